@@ -1,0 +1,1 @@
+"""Is the uncertainty the right size? Predictive checks, reference posteriors and calibration."""

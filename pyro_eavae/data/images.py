@@ -1,0 +1,63 @@
+"""Sets of images: a tensor, or something that is indexed like one and makes its batches on demand."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class LazyImages:
+    """Indexes like a float32 tensor (N, C, H, W), without holding one."""
+
+    dtype = torch.float32
+    shape: torch.Size
+
+    def take(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def to(self, device: torch.device) -> "LazyImages":
+        return self
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: int | slice | Tensor | np.ndarray | list[int]) -> Tensor:
+        if isinstance(index, int):
+            return self.take(torch.tensor([range(len(self))[index]]))[0]
+        if isinstance(index, slice):
+            return self.take(torch.tensor(range(len(self))[index], dtype=torch.long))
+        rows = torch.as_tensor(index)
+        return self.take(rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows % len(self))
+
+
+class MappedImages(LazyImages):
+    """Some rows of a memory-mapped array."""
+
+    def __init__(self, store: np.ndarray, rows: np.ndarray) -> None:
+        self.store, self.rows, self.shape = store, rows, torch.Size((len(rows), *store.shape[1:]))
+
+    def take(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(np.asarray(self.store[self.rows[rows.cpu().numpy()]]))
+
+
+Images = Tensor | LazyImages
+
+
+def batches(images: Images, size: int = 512) -> Iterator[Tensor]:
+    return (images[start : start + size] for start in range(0, len(images), size))
+
+
+def spread_rows(total: int, count: int) -> Tensor:
+    """At most `count` row numbers, evenly spaced."""
+    return torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).round().long()
+
+
+def spread(images: Images, count: int) -> Tensor:
+    """At most `count` images, evenly spaced, so that a sorted set is still represented."""
+    return images[spread_rows(len(images), count)]
+
+
+def contrast(x: Tensor) -> Tensor:
+    """The pixel sd of each image in (..., C, H, W)."""
+    return x.std(dim=(-3, -2, -1), correction=0)

@@ -1,0 +1,86 @@
+"""Whitened patches from large scenes, with test patches from pixels that training never saw."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_eavae.data.dataset import SPLITS, Data, Source, shuffled_rows
+from pyro_eavae.data.images import batches
+from pyro_eavae.data.preparation import Preparation, fit_whitening, tiles
+from pyro_eavae.errors import EavaeError, UsageError
+
+DEFAULT_SIZE, LARGEST_SIZE = 12, 40
+SIZE_LIMIT = 8 * 2**30
+
+Scene = Callable[[], Tensor]  # read on demand: thousands of scenes do not fit in memory
+
+
+def patch_size(source: Source) -> int:
+    size = source.size or DEFAULT_SIZE
+    if size > LARGEST_SIZE:
+        raise UsageError(f"Patches can be at most {LARGEST_SIZE} pixels wide, and --size is {size}.")
+    return size
+
+
+def patch_data(
+    scenes: Sequence[Scene],
+    source: Source,
+    preparation: Preparation,
+    splits: Sequence[str] | None = None,
+    mirror: bool = False,
+) -> Data:
+    """Cut and whiten. Each scene belongs whole to the split that `splits` names, or gives a strip to each."""
+    size, count = patch_size(source), source.patch_count
+    shape = (len(scenes[0]()), size, size)
+    if count * math.prod(shape) * 4 > SIZE_LIMIT:
+        raise UsageError(f"{count:,} such patches pass the limit of {SIZE_LIMIT >> 30} GiB. Lower --patch-count.")
+    counts = {"train": count * 4 // 5, "val": count // 5, "test": count // 10}
+    generator = torch.Generator().manual_seed(0)
+    patches, test_scenes = {}, None
+    for split in SPLITS:
+        own = [scene for index, scene in enumerate(scenes) if splits is None or splits[index] == split]
+        if splits is not None and split == "test":  # tiled as `score` tiles a new picture, to calibrate it
+            grids = [tiles(scene(), size) for scene in own]
+            patches[split] = torch.cat(grids)
+            test_scenes = torch.arange(len(grids)).repeat_interleave(torch.tensor([len(grid) for grid in grids]))
+            continue
+        patches[split] = torch.empty(counts[split], *shape)
+        for index, rows in enumerate(shuffled_rows(counts[split]).tensor_split(len(own))):
+            scene = own[index]()
+            columns = torch.arange(scene.shape[2] - size + 1) if splits else _strip_columns(scene, index, split, size)
+            patches[split][rows] = _cut(scene, columns, size, len(rows), generator, mirror and split == "train")
+    if preparation.whitening is None:
+        preparation = replace(preparation, whitening=fit_whitening(patches["train"]))
+    for images in patches.values():
+        for batch in batches(images, 8192):
+            batch.copy_(preparation.whiten(batch))
+    return Data(patches["train"], patches["val"], patches["test"], preparation, "patches", test_scenes=test_scenes)
+
+
+def _strip_columns(scene: Tensor, index: int, split: str, size: int) -> Tensor:
+    """The columns at which a patch lies wholly inside the split's strips of the scene.
+
+    The held-out strips, 16% and 20% of the width, move from scene to scene: a photograph is softer at its edges.
+    """
+    _, height, width = scene.shape
+    position = torch.arange(width) / width - 0.16 * (index % 5)
+    owner = torch.bucketize(position, torch.tensor([0, 0.16, 0.36]), right=True) % len(SPLITS)
+    if height < size or 0.16 * width < size + 1:
+        raise EavaeError(
+            f"A {width}×{height} picture is too small to give {size}×{size} patches to training, validation and "
+            "test. Lower --size, or train on whole images."
+        )
+    return (owner == SPLITS.index(split)).unfold(0, size, 1).all(1).nonzero()[:, 0]
+
+
+def _cut(scene: Tensor, columns: Tensor, size: int, count: int, generator: torch.Generator, mirror: bool) -> Tensor:
+    windows = scene.unfold(1, size, 1).unfold(2, size, 1).permute(1, 2, 0, 3, 4)
+    rows, picks = (torch.randint(places, (count,), generator=generator) for places in (len(windows), len(columns)))
+    patches = windows[rows, columns[picks]]
+    if mirror:
+        patches[::2] = patches[::2].flip(-1)
+        patches[: count // 2] = patches[: count // 2].flip(-2)
+    return patches

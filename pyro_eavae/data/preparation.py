@@ -1,0 +1,97 @@
+"""From a picture to what the model sees: resizing, or cutting and whitening patches."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from pyro_eavae.data.images import batches, spread_rows
+from pyro_eavae.errors import EavaeError
+
+LUMA = torch.tensor([0.299, 0.587, 0.114])
+MOST_TILES = 64
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """`images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened.
+
+    A new picture for a patch model is multiplied by `gain` (after its logarithm, if `log`): one number for all
+    pictures, since their contrast is the signal.
+    """
+
+    kind: Literal["images", "contrast", "patches"] = "images"
+    log: bool = False
+    gain: float = 1.0
+    whitening: Tensor | None = None
+
+    def apply(self, picture: Tensor, shape: Shape) -> Tensor:
+        """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""
+        if self.kind != "patches":
+            return conform(picture[None], shape) - (0.5 if self.kind == "contrast" else 0.0)
+        picture = with_channels(picture, shape[0])
+        scene = picture.clamp(min=1 / 65535).log() if self.log else picture
+        return self.whiten(tiles(scene * self.gain, shape[-1]))
+
+    def whiten(self, patches: Tensor) -> Tensor:
+        pixels = _centred(patches)
+        return (pixels if self.whitening is None else pixels @ self.whitening).reshape(patches.shape)
+
+
+def fit_whitening(patches: Tensor) -> Tensor:
+    """The matrix that whitens the top π/4 of the principal components and rotates back to pixels."""
+    patches = patches[:200_000]
+    covariance = torch.zeros(2 * [patches[0].numel()], dtype=torch.float64)
+    for batch in map(_centred, batches(patches, 8192)):
+        covariance += batch.T @ batch / len(patches)
+    variances, axes = torch.linalg.eigh(covariance)
+    if variances[-1] < 1e-12:
+        raise EavaeError("Every training patch is blank, so there is nothing to whiten or to learn.")
+    kept = int(len(variances) * math.pi / 4)
+    variances, axes = variances[-kept:].clamp(min=1e-7 * variances[-1]), axes[:, -kept:]
+    return (axes * variances.rsqrt() @ axes.T).float()
+
+
+def tiles(scene: Tensor, size: int) -> Tensor:
+    """Patches on a grid that covers the scene (C, H, W), thinned evenly to at most `MOST_TILES`."""
+    if min(scene.shape[1:]) < size:
+        raise EavaeError(f"It is {scene.shape[2]}×{scene.shape[1]}, smaller than the model's {size}×{size} patch.")
+    grid = scene.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
+    chosen = spread_rows(grid.shape[0] * grid.shape[1], MOST_TILES)
+    return grid[chosen // grid.shape[1], chosen % grid.shape[1]]
+
+
+def with_channels(x: Tensor, channels: int) -> Tensor:
+    """Grey to colour by repeating, or colour to grey by luma, for (..., C, H, W)."""
+    if x.shape[-3] == channels:
+        return x
+    grey = (x * LUMA[:, None, None]).sum(-3, keepdim=True) if x.shape[-3] == 3 else x.mean(-3, keepdim=True)
+    return grey.expand(*x.shape[:-3], channels, -1, -1)
+
+
+def conform(x: Tensor, shape: Shape) -> Tensor:
+    """Images (N, C, H, W) with the channels and size of `shape`: Pillow's bilinear filter, without its rounding."""
+    x = with_channels(x, shape[0])
+    if x.shape[2:] == shape[1:]:
+        return x
+    # The filter's weights sum to 1 only up to rounding.
+    return interpolate(x.contiguous(), shape[1:], mode="bilinear", antialias=True).clamp(x.min(), x.max())
+
+
+def across_domains(x: Tensor, origin: Preparation, target: Preparation, shape: Shape) -> Tensor:
+    """Another data set's prepared images as input for a model of `target`, by the paper's rules."""
+    x = conform(x, shape)
+    standard = (x - x.mean()) / x.std().clamp(min=1e-8)
+    if target.kind == "patches":
+        return standard
+    unit = x if origin.kind == "images" else (standard / 6 + 0.5).clamp(0, 1)
+    return unit - 0.5 if target.kind == "contrast" else unit
+
+
+def _centred(patches: Tensor) -> Tensor:
+    pixels = patches.flatten(1)
+    return pixels - pixels.mean(1, keepdim=True)

@@ -1,0 +1,118 @@
+"""The table of data names, and `load_data`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile, is_zipfile
+
+from pyro_eavae.data import labelled, natural
+from pyro_eavae.data.augmented import DRAWS, ContrastAugmented, contrast_augmented
+from pyro_eavae.data.corruptions import shuffle_pixels
+from pyro_eavae.data.dataset import SPLITS, Data, Source
+from pyro_eavae.data.download import MissingData
+from pyro_eavae.data.folders import own_images
+from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.errors import UsageError
+
+# A loader is given the preparation that a run stored, or None to fit one.
+Loader = Callable[[Source, Preparation | None], Data]
+
+SHUFFLED = "shuffled-"
+AUGMENTATION_NOISE = {"cmnist": 0.25, "cfashionmnist": 0.25, "cchestmnist": 0.1}
+
+
+def _augmented(name: str, source: Source, fitted: Preparation | None) -> Data:
+    return contrast_augmented(SOURCES[name[1:]](source, fitted), name, AUGMENTATION_NOISE[name])
+
+
+def _medmnist(name: str, source: Source, _fitted: Preparation | None) -> Data:
+    return labelled.medmnist_set(name, source)
+
+
+PATCH_SOURCES: dict[str, Loader] = {
+    "photos": natural.photos,
+    "vanhateren": natural.vanhateren,
+    "paper-patches": natural.paper_patches,
+}
+SOURCES: dict[str, Loader] = {
+    **PATCH_SOURCES,
+    "mnist": lambda source, _: labelled.torchvision_set("MNIST", source),
+    "fashionmnist": lambda source, _: labelled.torchvision_set("FashionMNIST", source),
+    **{name: partial(_medmnist, name) for name in labelled.MEDMNIST},
+    **{name: partial(_augmented, name) for name in AUGMENTATION_NOISE},
+}
+
+
+def data_root(root: str | Path | None = None, otherwise: str = "data") -> str:
+    return os.path.abspath(root or os.environ.get("EAVAE_DATA") or otherwise)
+
+
+def load_data(name: str | Path = "photos", root: str | Path | None = None, **options: Any) -> Data:
+    """Load a data set by name, or a user's folder or file by path. Put `shuffled-` first for its shuffled version.
+
+    `root` holds the named sets; it defaults to `EAVAE_DATA`, then `data/`. The options are `size`, `patches`,
+    `patch_count`, `colour`, `intensity_range`, `group_by` and `substitute` (a file to read in place of a named set's).
+    """
+    return load_source(describe_source(name, root, **options))
+
+
+def describe_source(name: str | Path, root: str | Path | None = None, **options: Any) -> Source:
+    prefix, base = _split_prefix(name) if isinstance(name, str) else ("", str(name))
+    if base not in SOURCES or isinstance(name, Path):
+        if not os.path.exists(base):
+            raise UsageError(f"{base!r} is neither a path nor a data name. The names are: {', '.join(SOURCES)}.")
+        base = os.path.abspath(base)
+    if substitute := options.get("substitute"):
+        options["substitute"] = os.path.abspath(substitute)
+    return Source.checked(name=prefix + base, root=data_root(root), **options)
+
+
+def load_source(source: Source, fitted: Preparation | None = None) -> Data:
+    prefix, name = _split_prefix(source.name)
+    data = _loader(name, source)(source.model_copy(update={"name": name}), fitted)
+    return replace(_shuffled(data) if prefix else data, source=source)
+
+
+def gives_patches(source: Source) -> bool:
+    name = _split_prefix(source.name)[1]
+    return source.patches or name in PATCH_SOURCES or bool(natural.scene_files(Path(name)))
+
+
+def _split_prefix(name: str) -> tuple[str, str]:
+    base = name.removeprefix(SHUFFLED)
+    return (SHUFFLED, base) if base != name and (base in SOURCES or not os.path.exists(name)) else ("", name)
+
+
+def _loader(name: str, source: Source) -> Loader:
+    path = Path(name)
+    if name in SOURCES:
+        if source.group_by or (source.patches and name not in PATCH_SOURCES):
+            raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
+        return SOURCES[name]
+    if not path.exists():
+        raise MissingData(f"The data is no longer at {path}.")
+    if path.suffix.lower() == ".pkl":
+        return lambda source, fitted: natural.paper_patches(source.model_copy(update={"substitute": name}), fitted)
+    if natural.scene_files(path):
+        return lambda source, fitted: natural.vanhateren(source.model_copy(update={"substitute": name}), fitted)
+    if _has_medmnist_layout(path) and not (source.patches or source.group_by):
+        return lambda source, _: labelled.medmnist_layout(path, source)
+    return own_images
+
+
+def _has_medmnist_layout(path: Path) -> bool:
+    if path.suffix.lower() != ".npz" or not is_zipfile(path):
+        return False
+    with ZipFile(path) as archive:
+        return all(f"{split}_images.npy" in archive.namelist() for split in SPLITS)
+
+
+def _shuffled(data: Data) -> Data:
+    """A contrast-augmented set gives one draw of each image, since shuffling needs them all at once."""
+    splits = [getattr(data, split) for split in SPLITS]
+    whole = (images[: len(images) // (DRAWS if isinstance(images, ContrastAugmented) else 1)] for images in splits)
+    train, val, test = map(shuffle_pixels, whole)
+    return replace(data, train=train, val=val, test=test, labels={}, test_scenes=None)

@@ -1,0 +1,43 @@
+"""Where the work runs, and with which random numbers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from pyro_eavae.errors import EavaeError, UsageError
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Under torchrun, each process takes its own GPU."""
+    name = str(name)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or (number and not number.isdecimal()):
+        raise UsageError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise EavaeError(f"Device {name!r} is not available: torch sees {count} CUDA devices. Use --device cpu.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 products are native. Emulated ones are slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def seeded(*keys: int) -> Iterator[None]:
+    """Draw from a stream that the keys fix, and leave the caller's own stream as it was."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus):
+        torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+        yield

@@ -1,0 +1,1 @@
+"""The Pyro program and its parts: priors, guide families, likelihoods and networks."""

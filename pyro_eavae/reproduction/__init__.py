@@ -1,0 +1,1 @@
+"""Redo the paper: the models to train, and the claims to judge."""

@@ -1,0 +1,67 @@
+"""`run.json`: what a run is, and the version of the folder's format."""
+
+import platform
+from importlib.metadata import version
+from typing import Literal
+
+from pydantic import Field
+
+from pyro_eavae import __version__
+from pyro_eavae.data.dataset import SPLITS, Data, Source
+from pyro_eavae.models.architecture import Architecture
+from pyro_eavae.settings import Settings
+from pyro_eavae.training.plan import Plan
+
+FORMAT_VERSION = 1
+
+
+class DataRecord(Settings):
+    """The source is None for data that was passed as tensors."""
+
+    source: Source | None
+    like: str
+    sizes: tuple[int, int, int]
+    kind: Literal["images", "contrast", "patches"]
+    log: bool
+    gain: float
+    whitened: bool
+
+    @classmethod
+    def of(cls, data: Data) -> "DataRecord":
+        train, val, test = (len(getattr(data, split)) for split in SPLITS)
+        preparation = data.preparation
+        return cls(
+            source=data.source,
+            like=data.like,
+            sizes=(train, val, test),
+            kind=preparation.kind,
+            log=preparation.log,
+            gain=preparation.gain,
+            whitened=preparation.whitening is not None,
+        )
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "pyro-ppl", "numpy")}
+    return {"pyro-eavae": __version__, "python": platform.python_version(), **libraries}
+
+
+class Manifest(Settings):
+    """`checks` is the number of rows in the metrics table. It is written last, and marks the run as finished."""
+
+    format_version: int = FORMAT_VERSION
+    architecture: Architecture
+    data: DataRecord
+    plan: Plan
+    versions: dict[str, str] = Field(default_factory=_versions)
+    checks: int | None = None
+
+    def differences(self, other: "Manifest") -> list[str]:
+        """The settings in which another run differs, apart from where its data lies."""
+        mine, theirs = self._choices(), other._choices()
+        return [f"{name} is {value}, not {theirs.get(name)}" for name, value in mine.items() if value != theirs.get(name)]
+
+    def _choices(self) -> dict[str, object]:
+        source = self.data.source.model_dump(exclude={"root"}) if self.data.source else {}
+        data = {f"data {name}": value for name, value in source.items()}
+        return {**dict(self.architecture), **dict(self.plan), **data, "the size of the splits": self.data.sizes}

@@ -1,0 +1,1 @@
+"""Outlier scores for new images."""

@@ -1,0 +1,1 @@
+"""Presets, schedules, the warm start, the step and the loop."""

@@ -1,0 +1,77 @@
+"""How a model is trained: the optimiser's settings, and the schedules of its rate and of the KL weights."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from pyro_eavae.settings import Settings
+
+WARM_UP_SHARE = 0.1
+
+
+class Anneal(Settings):
+    """A KL weight that holds at `start`, then moves linearly to `end`. `hold` and `ramp` are shares of the run."""
+
+    start: float = Field(1.0, gt=0, le=1e6)
+    end: float = Field(1.0, gt=0, le=1e6)
+    hold: float = Field(0.0, ge=0, le=1)
+    ramp: float = Field(0.0, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number_or_text(cls, value: object) -> object:
+        """Also take `4`, and `START:END` or `START:END:HOLD:RAMP`."""
+        if not isinstance(value, int | float | str):
+            return value
+        parts = str(value).split(":")
+        if len(parts) not in (1, 2, 4):
+            raise ValueError("write BETA, START:END or START:END:HOLD:RAMP")
+        complete = {1: [*parts, *parts, 0, 0], 2: [*parts, 0.1, 0.1], 4: parts}[len(parts)]
+        return dict(zip(("start", "end", "hold", "ramp"), complete))
+
+    @model_validator(mode="after")
+    def _ends_in_time(self) -> Self:
+        if self.hold + self.ramp > 1:
+            raise ValueError("hold and ramp are shares of the run, and must not add up to more than 1")
+        return self
+
+    def at(self, progress: float) -> float:
+        if progress >= self.hold + self.ramp:
+            return self.end
+        if progress <= self.hold:
+            return self.start
+        return self.start + (self.end - self.start) * (progress - self.hold) / self.ramp
+
+
+class Plan(Settings):
+    """`check_every` steps the model is validated and saved. `patience` counts checks without a better result."""
+
+    steps: int = Field(ge=1, le=10**9)
+    batch_size: int = Field(ge=1, le=2**20)
+    learning_rate: float = Field(gt=0, le=10)
+    rate_schedule: Literal["constant", "one-cycle"] = "one-cycle"
+    weight_decay: float = Field(0.0, ge=0, le=1)
+    beta_z: Anneal = Anneal()
+    beta_s: Anneal = Anneal()
+    warm_start: bool = False
+    check_every: int = Field(ge=1)
+    check_images: int = Field(4096, ge=1)
+    patience: int | None = Field(None, ge=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    tuned: bool = True
+
+    def betas(self, step: int) -> tuple[float, float]:
+        """The weights of z's and s's KLs in step 1 to `steps`. The last step has the final ones, however few."""
+        return self.beta_z.at(step / self.steps), self.beta_s.at(step / self.steps)
+
+    @property
+    def final_betas(self) -> tuple[float, float]:
+        return self.beta_z.end, self.beta_s.end
+
+    def rate(self, step: int) -> float:
+        if self.rate_schedule == "constant":
+            return self.learning_rate
+        progress = (step - 0.5) / self.steps
+        decay = max(0.0, progress - WARM_UP_SHARE) / (1 - WARM_UP_SHARE)
+        return self.learning_rate * min(1.0, progress / WARM_UP_SHARE) * (1 + math.cos(math.pi * decay)) / 2
