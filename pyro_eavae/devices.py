@@ -1,6 +1,8 @@
 """Where the work runs, and with which random numbers."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,3 +43,12 @@ def seeded(*keys: int) -> Iterator[None]:
     with torch.random.fork_rng(gpus):
         torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
         yield
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's buffers back to the system. Faulting them in again can halve the speed."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**29)
+        libc.mallopt(mmap_threshold, 2**25)

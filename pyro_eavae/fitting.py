@@ -62,7 +62,9 @@ def fit(
         detector = workers.by_leader(lambda: vars(fit_detector(vae, data)))
         if folder:
             workers.by_leader(partial(folder.finish, manifest, state, detector))
-    return Run(vae, manifest, data.preparation, pd.DataFrame(state.history), folder.path if folder else None, detector, data)
+    return Run(
+        vae, manifest, data.preparation, pd.DataFrame(state.history), folder.path if folder else None, detector, data
+    )
 
 
 def refuse_to_overwrite(folder: RunFolder) -> None:
@@ -78,8 +80,7 @@ def _begin_in(
     """The state to train from, or None if the folder's run is finished."""
     if resume and folder.has(MANIFEST):
         saved = folder.read_manifest()
-        if differences := saved.differences(manifest):
-            raise UsageError(f"The run in {folder.path} has other settings: {'; '.join(differences[:3])}.")
+        saved.require_same(manifest, folder.path)
         if saved.checks is not None:
             return None
         if folder.has(CHECKPOINT):

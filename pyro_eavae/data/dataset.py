@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from pyro_eavae.data.images import Images
+from pyro_eavae.data.images import Images, spread
 from pyro_eavae.data.intensity import Range
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import UsageError
@@ -53,6 +53,9 @@ class Data:
             shape = tuple(getattr(self, split).shape)
             if len(shape) != 4 or not shape[0] or shape[1:] != self.shape:
                 raise UsageError(f"Each split needs images (N, C, H, W) of one shape, and {split} is {shape}.")
+        sample = spread(self.train, 256)
+        if self.preparation.kind == "images" and not 0 <= sample.min() <= sample.max() <= 1 + 1e-6:
+            object.__setattr__(self, "preparation", Preparation("contrast"))  # a user's tensors, centred on 0
 
     @property
     def shape(self) -> tuple[int, int, int]:

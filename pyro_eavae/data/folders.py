@@ -35,7 +35,9 @@ def own_images(source: Source, fitted: Preparation | None) -> Data:
     names, shapes = [], []
     with tempfile.TemporaryFile() as cache:
         for name, pixels in _pictures(files, source, smallest=size if source.patches else 1):
-            pixels = with_channels(pixels, channels) if source.patches else conform(pixels[None], (channels, size, size))
+            pixels = (
+                with_channels(pixels, channels) if source.patches else conform(pixels[None], (channels, size, size))
+            )
             cache.write(pixels.contiguous().numpy().data)
             names.append(name)
             shapes.append(pixels.shape)

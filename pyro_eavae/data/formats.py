@@ -97,7 +97,9 @@ def _pillow_picture(file: Path, image: Image.Image, index: int, stated: Range | 
     image.seek(index)
     _check_size(*image.size)
     tags = getattr(image, "tag_v2", {})
-    is_deep_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in getattr(image, "tile", []))
+    is_deep_colour = image.mode in ("RGB", "RGBA") and any(
+        ";16" in str(tile.args) for tile in getattr(image, "tile", [])
+    )
     pixels = _pixels(image)
     if is_deep_colour and image.format != "BMP":  # BMP's ";16" is 16 bits for all three channels
         pixels = pixels.astype("u2") << 8 | _low_bytes(file, index)

@@ -44,7 +44,9 @@ def paper_patches(source: Source, _fitted: Preparation | None) -> Data:
         raise EavaeError(f"{file} should hold train_images and test_images of shape (N, 1600).")
     seen, test = (array.reshape(-1, 1, 40, 40) for array in arrays)
     rows = shuffled_rows(len(seen))[: source.patch_count].numpy()
-    train, val = (torch.from_numpy(seen[part].astype("f4", copy=False)) for part in np.split(rows, [len(rows) * 4 // 5]))
+    train, val = (
+        torch.from_numpy(seen[part].astype("f4", copy=False)) for part in np.split(rows, [len(rows) * 4 // 5])
+    )
     return Data(train, val, torch.from_numpy(test.astype("f4")), Preparation("patches"), "patches")
 
 

@@ -11,7 +11,7 @@ from pyro_eavae.models.decoders import LinearDecoder
 from pyro_eavae.models.encoders import Encoding, dense_layers, positive
 from pyro_eavae.models.likelihoods import Likelihood
 
-SUMMARIES, SUMMARY_UNITS = 4, 32
+SUMMARIES = 5
 
 
 class ConditionalEncoder(nn.Module):
@@ -27,7 +27,7 @@ class ConditionalEncoder(nn.Module):
         nn.init.zeros_(self.correction.bias)
         self.sparsity = nn.Parameter(torch.zeros(2, 3))
         self.s_head = (
-            nn.Sequential(dense_layers((SUMMARIES, SUMMARY_UNITS, SUMMARY_UNITS)), nn.Linear(SUMMARY_UNITS, 2))
+            nn.Sequential(nn.Linear(SUMMARIES, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 2))
             if scaled
             else None
         )
@@ -68,12 +68,18 @@ class ConditionalEncoder(nn.Module):
         """Read s from how large, and how sparse, the responses are in units of their noise."""
         if self.s_head is None:
             return None
-        power, share = response.square() / (evidence + 1e-8), evidence / (evidence.sum() + 1e-8)
-        root = (power + 1).sqrt()
-        averages = [(share * statistic).sum(-1) for statistic in (power + 1, root, root.log(), 1 / root)]
-        summaries = torch.stack([averages[0].log() / 2, averages[1].log(), averages[2], -averages[3].log()], -1)
-        # Their differences carry the sparseness and are small, so they are magnified.
-        summaries = torch.cat([summaries[:, 1:2], 10 * summaries.diff(dim=-1)], -1)
+        evidence = evidence + 1e-6
+        power = response.square() / evidence  # in units of the noise
+        # A clear image tells s by the mean amplitude of the units in use, and a faint one by their weighted power.
+        in_use = evidence / (evidence + 0.1 * evidence.mean())
+        amplitude, weight = in_use * evidence.rsqrt() / in_use.sum(), evidence / evidence.sum()
+        soft, softer = (power + 0.5).sqrt(), (power + 6).sqrt()
+        totals = [amplitude * soft, amplitude * softer, weight * softer, weight * power, weight * power * softer]
+        level, *others = ((total.sum(-1) + 0.01).log() for total in totals)
+        clarity = level - amplitude.sum().log()
+        # The other averages differ little from the first, and those differences carry the sparseness.
+        shape = [others[0] - level, others[1] - clarity, others[2] / 2 - clarity, others[3] / 3 - clarity]
+        summaries = torch.stack([level, *(value.clamp(-3, 3) for value in shape)], -1)
         with torch.autocast(response.device.type, enabled=False):  # the posterior of s can be narrower than a bf16 step
-            location, raw_spread = self.s_head(summaries).unbind(-1)
-        return summaries[:, 0] + location - 1, positive(raw_spread - 1)
+            location, raw_spread = self.s_head(4 * summaries).unbind(-1)
+        return level + location / 4, positive(raw_spread - 1)

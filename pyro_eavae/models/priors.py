@@ -62,7 +62,9 @@ def check_prior(prior: Any, site: str) -> None:
     if prior.batch_shape or prior.event_shape:
         raise UsageError(f"{subject}: it must describe one number, so give it scalar parameters.")
     support = prior.support
-    is_positive = isinstance(support, constraints.greater_than | constraints.greater_than_eq) and not support.lower_bound
+    is_positive = (
+        isinstance(support, constraints.greater_than | constraints.greater_than_eq) and not support.lower_bound
+    )
     if not (is_positive if site == "s" else isinstance(support, type(constraints.real))):
         needed = "all positive numbers" if site == "s" else "all real numbers"
         raise UsageError(f"{subject}: its support is {support}, and it must be {needed}.")
@@ -88,7 +90,9 @@ class PriorSpec(Settings):
             if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
         }
         name = type(prior).__name__
-        return cls(name=name, parameters=numbers, own=_known_class(name) is not type(prior) or numbers.keys() != set(names))
+        return cls(
+            name=name, parameters=numbers, own=_known_class(name) is not type(prior) or numbers.keys() != set(names)
+        )
 
     def create(self) -> Distribution:
         return _create(self.name, [], self.parameters)

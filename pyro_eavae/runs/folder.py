@@ -45,7 +45,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / LOCK, timeout=0).acquire()
         except Timeout:
-            raise EavaeError(f"Another process is training in {self.path}. Wait for it, or give another --out.") from None
+            raise EavaeError(
+                f"Another process is training in {self.path}. Wait for it, or give another --out."
+            ) from None
         except OSError as error:
             raise EavaeError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from None
         with lock:

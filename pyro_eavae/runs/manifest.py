@@ -2,12 +2,14 @@
 
 import platform
 from importlib.metadata import version
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from pyro_eavae import __version__
 from pyro_eavae.data.dataset import SPLITS, Data, Source
+from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.settings import Settings
 from pyro_eavae.training.plan import Plan
@@ -56,10 +58,13 @@ class Manifest(Settings):
     versions: dict[str, str] = Field(default_factory=_versions)
     checks: int | None = None
 
-    def differences(self, other: "Manifest") -> list[str]:
-        """The settings in which another run differs, apart from where its data lies."""
-        mine, theirs = self._choices(), other._choices()
-        return [f"{name} is {value}, not {theirs.get(name)}" for name, value in mine.items() if value != theirs.get(name)]
+    def require_same(self, asked: "Manifest", folder: Path) -> None:
+        """Refuse to go on with other settings. Only where the data lies may differ."""
+        saved = self._choices()
+        if others := [
+            f"{key} is {saved.get(key)}, not {new}" for key, new in asked._choices().items() if new != saved.get(key)
+        ]:
+            raise UsageError(f"The run in {folder} has other settings: {'; '.join(others[:3])}. Give another --out.")
 
     def _choices(self) -> dict[str, object]:
         source = self.data.source.model_dump(exclude={"root"}) if self.data.source else {}

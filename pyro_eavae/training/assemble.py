@@ -45,7 +45,7 @@ def build(
         raise UsageError(f"{model} has no scale. To give it a scale prior, start from gamma-{latent}.")
     if not 0 <= seed < 2**32:
         raise UsageError(f"seed: it must be from 0 to 2³² − 1 (got {seed}).")
-    defaults, _, note = choose_preset(preset, model, twin_of, data, overrides.get("network"))
+    defaults, _, note = choose_preset(preset, model, twin_of, data, overrides.get("network"), overrides.get("encoder"))
     if note:
         warn(note)
     usual_latent_prior = defaults.pop("latent_prior", LATENT_PRIORS[latent])
@@ -82,7 +82,8 @@ def make_plan(vae: EAVAE, data: Data, **overrides: Any) -> Plan:
         raise UsageError("Give steps or epochs, not both.")
     if overrides.get("epochs", 1) < 1:
         raise UsageError(f"epochs: it must be at least 1 (got {overrides['epochs']}).")
-    values = choose_preset(settings.preset, settings.model, settings.twin_of, data, settings.network).plan | overrides
+    preset = choose_preset(settings.preset, settings.model, settings.twin_of, data, settings.network, settings.encoder)
+    values = preset.plan | overrides
     if values.get("warm_start") and settings.network != "dense":
         raise UsageError("The warm start needs a linear decoder. Use --network dense.")
     values["batch_size"] = min(values["batch_size"], len(data.train))

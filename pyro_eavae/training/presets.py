@@ -55,7 +55,9 @@ class Preset(NamedTuple):
     note: str | None = None
 
 
-def choose_preset(name: str, model: str, twin_of: str | None, data: Data, network: str | None = None) -> Preset:
+def choose_preset(
+    name: str, model: str, twin_of: str | None, data: Data, network: str | None, encoder: str | None
+) -> Preset:
     if name not in PRESETS:
         raise UsageError(f"Unknown preset {name!r}. Choose from {', '.join(PRESETS)}.")
     network = network or ("dense" if data.like == "patches" else "conv")
@@ -63,29 +65,33 @@ def choose_preset(name: str, model: str, twin_of: str | None, data: Data, networ
         return _paper(model, twin_of, data, network)
     if name == "full" and (data.like, network) != ("patches", "dense"):
         raise UsageError("The full preset is the full-size dense model of patches. Use it with --data vanhateren.")
-    return _ours(name, data, network)
+    return _ours(name, data, network, encoder)
 
 
-def _ours(name: str, data: Data, network: str) -> Preset:
+def _ours(name: str, data: Data, network: str, encoder: str | None) -> Preset:
     pixels = math.prod(data.shape)
     if data.like == "patches":
         architecture = {"likelihood": "normal", "sigma": 0.46, "latents": round(pixels * 9 / 8)}
-        plan = {"steps": 8000, "batch_size": 256, "learning_rate": 2e-3 * min(1, 12 / data.shape[1]) ** 2}
+        steps = 12_000 if name == "full" else 8000 if pixels <= 400 else 2000
+        plan = {"steps": steps, "batch_size": 256, "learning_rate": 2e-3 * min(1, 12 / data.shape[1])}
     elif data.like == "own":
         architecture = {"likelihood": "normal", "learn_sigma": True, "latents": 16}
-        plan = {"steps": min(4000, round(4000 * 64**2 / pixels * data.shape[0])), "batch_size": 64, "learning_rate": 2e-3}
+        plan = {
+            "steps": min(4000, round(4000 * 64**2 / pixels * data.shape[0])),
+            "batch_size": 64,
+            "learning_rate": 2e-3,
+        }
     else:
         row = PAPER[data.like]
         architecture = {**_likelihood(row), "latents": row.latents}
-        plan = {"steps": 6000, "batch_size": 128, "learning_rate": 2e-3, "beta_z": row.beta_z}
-    if network == "dense":
-        architecture |= {"encoder": "conditional", "hidden": (256, 256)}
-    else:
+        plan = {"steps": 4000, "batch_size": 128, "learning_rate": 2e-3, "beta_z": row.beta_z}
+    if network == "conv":
         halvings = max(3, math.ceil(math.log2(max(data.shape[1:]) / 4)))
-        hidden = (16, 32, 64, 64, 64, 64, 64, 64)[:halvings]
-        architecture |= {"encoder": "mean-field", "hidden": hidden, "scale_branch": True}
-    if name == "full":
-        plan |= {"steps": 12_000}
+        architecture |= {"encoder": "mean-field", "hidden": (16, 32, 64, 64, 64, 64, 64, 64)[:halvings]}
+    elif encoder == "mean-field":  # wide enough for the warm start's two units per filter
+        architecture |= {"hidden": 2 * (min(round(pixels * 8 / 3), 2600 if data.like == "patches" else 384),)}
+    else:
+        architecture |= {"encoder": "conditional", "hidden": (64,)}
     return Preset({**architecture, "network": network}, {**plan, "warm_start": network == "dense", "patience": 10})
 
 
@@ -97,7 +103,9 @@ def _paper(model: str, twin_of: str | None, data: Data, network: str) -> Preset:
         is_listed = latent == "laplace" and data.shape == (1, 40, 40)
     else:
         key = data.like if data.like in PAPER else "chestmnist"
-        is_listed = latent == "normal" and scale in ("lognormal", "vae") and bool(data.source and data.source.name == key)
+        is_listed = (
+            latent == "normal" and scale in ("lognormal", "vae") and bool(data.source and data.source.name == key)
+        )
     row = PAPER[key]
     architecture = {
         **_likelihood(row),

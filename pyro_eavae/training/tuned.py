@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from pyro_eavae.devices import seeded
+from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import warn
 from pyro_eavae.models.elbo import loss_terms
 from pyro_eavae.models.vae import EAVAE
@@ -31,6 +31,7 @@ class TunedGradients:
         self.vae, self.bf16, self.batch_size = vae, bf16, len(example)
         self.parameters = [parameter for parameter in vae.parameters() if parameter.requires_grad]
         self.replay: Gradients = self.eager
+        keep_freed_memory()
         with seeded(0):
             self._record(example, example.new_ones(3), compiled)
 

@@ -12,8 +12,8 @@ from pyro_eavae.models.encoders import DenseEncoder
 from pyro_eavae.models.priors import prior_quantiles, prior_variance
 from pyro_eavae.models.vae import EAVAE
 
-IMAGES, BATCH, SWEEPS = 200_000, 20_000, 40
-SPARE_WEIGHT = 1e-3
+IMAGES, BATCH, SWEEPS = 200_000, 20_000, 60
+MOMENTUM, SPARE_WEIGHT = 0.6, 1e-3
 
 
 @torch.no_grad()
@@ -53,13 +53,14 @@ def independent_components(white: list[Tensor], start: Tensor, sweeps: int) -> T
     scikit-learn's takes the whole set each sweep, on the CPU alone, which is too slow at K = 1,256.
     """
     rotation = _orthonormal(start + 1e-3 * torch.randn_like(start))
+    update = torch.zeros_like(rotation)
     for sweep in range(sweeps):
         batch = white[sweep % len(white)]
         sources = batch @ rotation.to(batch.dtype)
         pull = (2 * sources).tanh()
         slope = 2 * (1 - pull.float().square().mean(0))
         # With the batch's own covariance in place of the identity, most of its sampling noise cancels.
-        update = (batch.T @ (sources * slope.to(batch.dtype) - pull)).float()
+        update = MOMENTUM * update + batch.T @ (sources * slope.to(batch.dtype) - pull)
         rotation = _orthonormal(update / update.norm(dim=0).clamp(min=1e-12))
     return rotation
 

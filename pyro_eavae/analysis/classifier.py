@@ -1,0 +1,87 @@
+"""Experiment 9: does the posterior's uncertainty reach a classifier that reads samples of z?"""
+
+import scipy.stats
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from pyro_eavae.analysis.arrays import labelled, standard_error
+from pyro_eavae.analysis.domains import OWN, SHUFFLED
+from pyro_eavae.analysis.morphing import blend
+from pyro_eavae.analysis.probe import Probe
+from pyro_eavae.data.corruptions import shuffle_pixels
+from pyro_eavae.data.images import batches, spread, spread_rows
+from pyro_eavae.devices import seeded
+from pyro_eavae.models.draws import guide_draws
+from pyro_eavae.models.vae import EAVAE
+
+TRAINING_IMAGES, IMAGE_PAIRS, STEPS = 10_000, 50, 11
+EPOCHS, PAPER_EPOCHS, DRAWS = 100, 1000, 1000
+
+
+def classifier_entropy(probe: Probe) -> xr.Dataset:
+    """The entropy, in nats, of the prediction averaged over draws of z: along blends, and on other domains."""
+    assert probe.labels is not None
+    vae, rows = probe.vae, spread_rows(len(probe.data.train), TRAINING_IMAGES)
+    epochs = PAPER_EPOCHS if vae.architecture.preset == "paper" else EPOCHS
+    own = spread(probe.x, 1000)
+    domains = {OWN: own, SHUFFLED: shuffle_pixels(own), **probe.foreign()}
+    shares = torch.linspace(0, 1, STEPS)
+    with seeded(0):
+        classifier = train_classifier(vae, probe.data.train[rows], probe.data.labels["train"][rows], epochs)
+        members = [(probe.labels == label).nonzero()[:, 0] for label in probe.labels.unique()]
+        curves = []
+        for pair in torch.combinations(torch.arange(len(members))):
+            # The same picks for every model, so that the test between twins is paired.
+            first, second = (probe.x[members[k][torch.arange(IMAGE_PAIRS) % len(members[k])]] for k in pair)
+            blends = blend(first, second, shares).flatten(0, 1)
+            curves.append(entropy(predict(classifier, vae, blends)).unflatten(0, (STEPS, -1)).T)
+        along = torch.cat(curves)
+        predictions = [predict(classifier, vae, spread(x, 1000)) for x in domains.values()]
+    accuracy = (predictions[0].argmax(1) == spread(probe.labels, 1000)).double().mean()
+    return xr.Dataset(
+        {
+            "entropy": labelled(along.mean(0), "entropy of the prediction (nats)", "share"),
+            "entropy_error": labelled(standard_error(along), "standard error", "share"),
+            "summed_entropy": labelled(along.sum(1), "entropy summed along a blend", "blend"),
+            "domain_entropy": labelled([float(entropy(p).mean()) for p in predictions], "entropy (nats)", "domain"),
+            "mid_blend": labelled(along[:, STEPS // 2].mean(), "entropy halfway along a blend"),
+            "accuracy": labelled(accuracy, "test accuracy"),
+        },
+        {"share": labelled(shares, "share of the second image", "share"), "domain": list(domains)},
+    )
+
+
+def compare_entropy(scaled: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
+    test = scipy.stats.ttest_rel(scaled["summed_entropy"], twin["summed_entropy"])
+    return xr.Dataset(
+        {
+            "t": labelled(test.statistic, "paired t of the summed entropy"),
+            "p": labelled(test.pvalue, "its p-value"),
+        }
+    )
+
+
+@torch.enable_grad()
+def train_classifier(vae: EAVAE, x: Tensor, labels: Tensor, epochs: int) -> nn.Module:
+    """Two hidden layers of 50, trained on z drawn afresh for each epoch."""
+    sizes = (vae.architecture.units, 50, 50, int(labels.max()) + 1)
+    first, second, last = (nn.Linear(*pair) for pair in zip(sizes, sizes[1:]))
+    classifier = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
+    optimiser = torch.optim.Adam(classifier.parameters(), 3e-3, fused=True)
+    for some_epochs in torch.arange(epochs).split(50):
+        for z in torch.cat([guide_draws(vae, batch, len(some_epochs))["z"] for batch in batches(x)], 1):
+            for rows in torch.randperm(len(x)).split(256):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(classifier(z[rows]), labels[rows]).backward()
+                optimiser.step()
+    return classifier
+
+
+@torch.no_grad()
+def predict(classifier: nn.Module, vae: EAVAE, x: Tensor) -> Tensor:
+    return torch.cat([classifier(guide_draws(vae, batch, DRAWS)["z"]).softmax(-1).mean(0) for batch in batches(x, 64)])
+
+
+def entropy(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities).sum(-1)

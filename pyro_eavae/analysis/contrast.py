@@ -1,0 +1,45 @@
+"""Experiment 1: does the posterior start at the prior, and narrow with contrast?"""
+
+import torch
+import xarray as xr
+
+from pyro_eavae.analysis.arrays import equal_groups, group_errors, group_means, labelled
+from pyro_eavae.analysis.probe import Probe
+
+BINS = 20
+GAMMA_PATCH_LIMIT = 2.0
+
+
+def contrast_response(probe: Probe) -> xr.Dataset:
+    """Signal mean, signal variance and noise variance of the informative units, by contrast."""
+    vae, units = probe.vae, probe.informative
+    mean = probe.q.z_mean[:, units]
+    noise = probe.q.z_std[:, units].square().mean(1) / probe.prior_variance
+    blank = vae.posterior(torch.full_like(probe.x[:1], vae.likelihood.background))
+    shown = torch.arange(len(mean))
+    if vae.architecture.scale_guide == "gamma-fixed" and probe.data.like == "patches":  # as the paper does
+        shown = shown[probe.contrast <= max(GAMMA_PATCH_LIMIT, float(probe.contrast.median()))]
+    bins = tuple(shown[rows] for rows in equal_groups(probe.contrast[shown], min(BINS, len(shown) // 5)))
+    deviation = torch.zeros(len(mean))
+    for rows in bins:
+        deviation[rows] = (mean[rows] - mean[rows].mean(0)).square().mean(1) * len(rows) / max(len(rows) - 1, 1)
+    curves = {}
+    for name, label, values in [
+        ("noise_variance", "noise variance / prior variance", noise),
+        ("signal_mean", "signal mean, ‖μ‖", mean.norm(dim=1)),
+        ("signal_variance", "signal variance", deviation),
+    ]:
+        curves[name] = labelled(group_means(values, bins), label, "contrast")
+        curves[f"{name}_error"] = labelled(group_errors(values, bins), "standard error", "contrast")
+    signal = curves["signal_mean"].values
+    blank_noise = blank.z_std[0, units].square().mean() / probe.prior_variance
+    top_noise = noise[equal_groups(probe.contrast, 10)[-1]].mean()
+    return xr.Dataset(
+        {
+            **curves,
+            "blank": labelled(blank_noise, "noise variance / prior variance, blank image"),
+            "top_tenth": labelled(top_noise, "noise variance / prior variance, top tenth by contrast"),
+            "late_growth": labelled(signal[-1] / signal[len(bins) * 3 // 4], "signal mean, last bin / upper quartile"),
+        },
+        {"contrast": labelled(group_means(probe.contrast, bins), "contrast (pixel sd)", "contrast")},
+    )

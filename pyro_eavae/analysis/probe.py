@@ -1,0 +1,81 @@
+"""A model and the test images that it is questioned on, with what several analyses share."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pyro_eavae.data.dataset import Data
+from pyro_eavae.data.images import contrast, spread, spread_rows
+from pyro_eavae.models.decoders import LinearDecoder
+from pyro_eavae.models.likelihoods import NormalPixels
+from pyro_eavae.models.posterior import Posterior
+from pyro_eavae.models.priors import prior_variance
+from pyro_eavae.models.vae import EAVAE
+
+MOST_IMAGES, MOST_PIXELS = 10_000, 2**25
+PAPER_THRESHOLD = 0.028  # at 40×40 and D = 1800
+# Without a floor, the busiest units of a collapsed model would still count as informative.
+LOWEST_THRESHOLD = 0.002
+
+
+class Probe:
+    """`x` is an even sample of the test set, so memory does not grow with it. `foreign` loads other domains."""
+
+    def __init__(self, vae: EAVAE, data: Data, foreign: Callable[[], dict[str, Tensor]] = dict) -> None:
+        self.vae, self.data, self.foreign = vae, data, foreign
+        rows = spread_rows(len(data.test), min(MOST_IMAGES, MOST_PIXELS // data.test[0].numel()))
+        self.x = data.test[rows]
+        self.labels = data.labels["test"][rows] if data.labels else None
+
+    @cached_property
+    def q(self) -> Posterior:
+        return self.vae.posterior(self.x)
+
+    @cached_property
+    def contrast(self) -> Tensor:
+        return contrast(self.x)
+
+    @property
+    def noise_level(self) -> float:
+        likelihood = self.vae.likelihood
+        return float(likelihood.sigma.detach()) if isinstance(likelihood, NormalPixels) else 0.0
+
+    @cached_property
+    def prior_variance(self) -> float:
+        return prior_variance(self.vae.latent_prior)[0]
+
+    @property
+    def filters(self) -> Tensor | None:
+        """A linear decoder's columns, (units, pixels)."""
+        decoder = self.vae.decoder
+        return decoder.weight.detach().T.cpu() if isinstance(decoder, LinearDecoder) else None
+
+    @cached_property
+    def unit_effects(self) -> Tensor:
+        """How much reconstructions change when a unit is replaced by its mean: squared, and summed over pixels."""
+        z, s = self.q.z_mean, self.q.s_mean
+        if self.filters is not None and isinstance(self.vae.likelihood, NormalPixels):
+            return (s[:, None] * (z - z.mean(0))).square().mean(0) * self.filters.square().sum(1)
+        usual, z, s = z.mean(0), spread(z, 256), spread(s, 256)
+        whole = self.vae.decode(z, s)
+        ablated = (self.vae.decode(z.where(kept, usual), s) for kept in ~torch.eye(z.shape[1], dtype=torch.bool))
+        return torch.stack([(images - whole).square().sum((1, 2, 3)).mean() for images in ablated])
+
+    @property
+    def threshold(self) -> float:
+        if (self.vae.architecture.shape, self.vae.architecture.latents) == ((1, 40, 40), 1800):
+            return PAPER_THRESHOLD
+        return max(0.05 * float(self.unit_effects.quantile(0.75)), LOWEST_THRESHOLD)
+
+    @cached_property
+    def informative(self) -> Tensor:
+        """The numbers of the units that matter to reconstructions."""
+        return (self.unit_effects > self.threshold).nonzero()[:, 0]
+
+    @cached_property
+    def responses(self) -> Tensor:
+        """The linear responses L of the informative units: each image dotted with their decoder columns."""
+        assert self.filters is not None
+        return self.x.flatten(1) @ self.filters[self.informative].T

@@ -1,0 +1,59 @@
+"""What every command shares: options, and errors and warnings as one line each."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pyro_eavae.errors import EavaeError, EavaeWarning, UsageError
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+root_option = click.option(
+    "--data-root", "root", metavar="DIR", help="Holds the named data sets. [default: $EAVAE_DATA, or data]"
+)
+seed_option = click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
+range_option = click.option(
+    "--intensity-range", type=(float, float), metavar="LOW HIGH", help="Black and white, for files that do not say."
+)
+
+
+class WrongCall(click.ClickException):
+    exit_code = 2
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(record.getMessage(), err=True)
+
+
+class Program(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        log, handler = logging.getLogger("pyro_eavae"), _Progress()
+        is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks
+        log.setLevel(logging.INFO if is_leader else logging.ERROR)
+        log.addHandler(handler)
+        try:
+            with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
+                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)  # type: ignore[assignment]
+                return super().invoke(context)
+        except UsageError as error:
+            raise WrongCall(str(error)) from None
+        except BrokenPipeError:
+            raise
+        except (EavaeError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not any(
+                words in str(error) for words in ("allocate", "out of memory")
+            ):
+                raise
+            raise click.ClickException("Out of memory. Lower --batch-size, --size, --latents or --images.") from None
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(logging.NOTSET)

@@ -1,0 +1,118 @@
+"""`analyze`: the experiments that fit some runs, side by side."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+
+import xarray as xr
+
+from pyro_eavae.analysis.arrays import labelled
+from pyro_eavae.analysis.fit import training_record
+from pyro_eavae.analysis.probe import Probe
+from pyro_eavae.data.foreign import foreign_images, foreign_sources
+from pyro_eavae.data.sources import data_root
+from pyro_eavae.errors import warn
+from pyro_eavae.report.experiments import Experiment, select
+from pyro_eavae.report.page import Report, Section, check_report_folder
+from pyro_eavae.report.panels import Curve
+from pyro_eavae.report.subjects import data_name, describe, label_runs, same_test_images, settings_of
+from pyro_eavae.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+COLLAPSED = (
+    "{label} has collapsed: no unit of z is informative. Try more --steps, a smaller --sigma, or annealing with "
+    "--beta-z 0.01:1."
+)
+
+
+def analyze(
+    runs: Run | Sequence[Run],
+    out: str | Path | None = None,
+    *,
+    only: Iterable[str | int] | str | None = None,
+    substitutes: Mapping[str, str] | None = None,
+) -> Report:
+    """Run each experiment that fits, or `only` those with the given names or numbers, and save the report in `out`.
+
+    `substitutes={"chestmnist": path}` names the x-rays to use as a foreign domain.
+    """
+    experiments = select(only)
+    check_report_folder(out)
+    report = analyze_labelled(label_runs(runs), experiments, substitutes or {})
+    if out is not None:
+        report.save(out)
+    return report
+
+
+def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], substitutes: Mapping[str, str]) -> Report:
+    sections = {
+        experiment.name: Section(
+            experiment.name,
+            f"{experiment.number}. {experiment.title}",
+            panels=experiment.panels,
+            reading=experiment.reading,
+            tabled=experiment.tabled,
+        )
+        for experiment in experiments
+    }
+    training = Section(
+        "training",
+        "Training",
+        panels=[Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
+        reading="the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per image.",
+    )
+    summary, skipped = [describe(label, run) for label, run in runs.items()], []
+    for label, run in runs.items():
+        data = run.load_data()
+        sources = foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
+        probe = Probe(run.vae, data, cache(partial(foreign_images, data, sources)))
+        training.results[label] = training_record(probe, run.metrics)
+        if not len(probe.informative):
+            summary.append(COLLAPSED.format(label=label))
+            warn(summary[-1])
+        for experiment in experiments:
+            if unmet := next((need for need in experiment.needs if not need.is_met(probe)), None):
+                skipped.append(f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}: not {label}.")
+                continue
+            log.info("%s: experiment %d (%s).", label, experiment.number, experiment.name)
+            sections[experiment.name].results[label] = experiment.compute(probe)
+        if "domains" in sections:
+            sections["domains"].notes = [
+                f"The x-rays are {Path(path).name}, standing in for ChestMNIST."
+                for name, path in substitutes.items()
+                if name == "chestmnist"
+            ]
+            skipped += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
+    if pair := _twins(runs):
+        _compare(pair, experiments, sections, training)
+    shown = [section for section in (*sections.values(), training) if section.results]
+    title = f"{' and '.join(runs) if len(runs) < 3 else f'{len(runs)} runs'} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
+    return Report(title, summary, shown, list(dict.fromkeys(skipped)), {"runs": settings_of(runs)})
+
+
+def _twins(runs: dict[str, Run]) -> tuple[str, str] | None:
+    """The first EA-VAE and plain VAE that share their test images and likelihood."""
+    pairs = (
+        (scaled, plain)
+        for scaled, first in runs.items()
+        for plain, second in runs.items()
+        if first.vae.scale_prior is not None
+        and second.vae.scale_prior is None
+        and first.vae.architecture.likelihood == second.vae.architecture.likelihood
+        and same_test_images(first, second)
+    )
+    return next(pairs, None)
+
+
+def _compare(
+    pair: tuple[str, str], experiments: Sequence[Experiment], sections: dict[str, Section], training: Section
+) -> None:
+    for experiment in experiments:
+        section = sections[experiment.name]
+        if experiment.compare and all(label in section.results for label in pair):
+            section.comparison = experiment.compare(*(section.results[label] for label in pair))
+    scaled, plain = (training.results[label]["negative_elbo_per_pixel"] for label in pair)
+    advantage = labelled(plain - scaled, f"−ELBO of {pair[1]} minus that of {pair[0]} (nats per pixel)")
+    training.comparison = xr.Dataset({"advantage": advantage})

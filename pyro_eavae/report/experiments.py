@@ -1,0 +1,201 @@
+"""The table of experiments: what each needs, what computes it, and how it is shown."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import xarray as xr
+
+from pyro_eavae.analysis.average import average_image
+from pyro_eavae.analysis.bow_ties import bow_ties
+from pyro_eavae.analysis.classifier import classifier_entropy, compare_entropy
+from pyro_eavae.analysis.contrast import contrast_response
+from pyro_eavae.analysis.corruption import corruption
+from pyro_eavae.analysis.domains import foreign_domains
+from pyro_eavae.analysis.filters import filters
+from pyro_eavae.analysis.latent_maps import latent_maps
+from pyro_eavae.analysis.morphing import morphing
+from pyro_eavae.analysis.normalisation import compare_weights, divisive_normalisation
+from pyro_eavae.analysis.probe import Probe
+from pyro_eavae.analysis.scale import scale_response
+from pyro_eavae.analysis.suppression import normalisation_index
+from pyro_eavae.errors import UsageError
+from pyro_eavae.report.panels import Curve, Dots, Heatmap, Histogram, Panel, Pictures
+
+
+class Need(NamedTuple):
+    what: str
+    is_met: Callable[[Probe], bool]
+
+
+SCALE = Need("a scale latent", lambda probe: probe.vae.scale_prior is not None)
+UNIT = Need("an informative unit", lambda probe: len(probe.informative) > 0)
+UNITS = Need("three informative units", lambda probe: len(probe.informative) >= 3)
+SET = Need("eight test images", lambda probe: len(probe.x) >= 8)
+WHOLE = Need("whole images with pixels from 0 to 1", lambda probe: probe.data.preparation.kind == "images")
+CLASSES = Need(
+    "labels of 2 to 20 classes", lambda probe: probe.labels is not None and 2 <= len(probe.labels.unique()) <= 20
+)
+SMALL = Need("at most 64 latents", lambda probe: probe.vae.architecture.latents <= 64)
+THREE = Need("exactly 3 latents", lambda probe: probe.vae.architecture.latents == 3)
+LINEAR = Need("a linear decoder of patches", lambda probe: probe.filters is not None and probe.data.like == "patches")
+PRIOR_SD = {"prior": "prior_sd"}
+
+
+class Experiment(NamedTuple):
+    """Its number is its place in the table. `compare` takes the results of an EA-VAE and of its twin."""
+
+    name: str
+    title: str
+    compute: Callable[[Probe], xr.Dataset]
+    needs: Sequence[Need]
+    panels: Sequence[Panel]
+    reading: str
+    tabled: Sequence[str] = ()
+    compare: Callable[[xr.Dataset, xr.Dataset], xr.Dataset] | None = None
+
+    @property
+    def number(self) -> int:
+        return EXPERIMENTS.index(self) + 1
+
+
+EXPERIMENTS = [
+    Experiment(
+        "contrast",
+        "Uncertainty against contrast",
+        contrast_response,
+        [UNIT],
+        [Curve("noise_variance", levels={"prior": 1}), Curve("signal_mean"), Curve("signal_variance")],
+        "noise variance is {blank} of the prior's on a blank image, and {top_tenth} in the top tenth by contrast.",
+    ),
+    Experiment(
+        "filters",
+        "Reconstructions and filters",
+        filters,
+        [],
+        [
+            Pictures("columns", each=True),
+            Pictures("receptive_fields", each=True),
+            Pictures("reconstructions"),
+            Histogram("unit_effect", log=True, marks={"informative above": "threshold"}),
+        ],
+        "{informative_units} of {units} units are informative.",
+    ),
+    Experiment(
+        "scale",
+        "The scale against contrast",
+        scale_response,
+        [SCALE],
+        [
+            Curve(
+                "s_mean", band=("s_low", "s_high"), levels={"prior median": "prior_median"}, marks={"σ": "noise_level"}
+            ),
+            Curve("s_sd", marks={"σ": "noise_level"}),
+        ],
+        "s (shaded: 90% HDI) has a rank correlation of {rank_correlation} with contrast above the noise level.",
+    ),
+    Experiment(
+        "average",
+        "The average image",
+        average_image,
+        [WHOLE],
+        [Histogram("test_widths", marks={"average image": "average_width", **PRIOR_SD}), Pictures("pictures")],
+        "the average image has width {average_width}, and a share of {share_wider} of test images are wider.",
+        tabled=["image"],
+    ),
+    Experiment(
+        "morphing",
+        "Morphing between classes",
+        morphing,
+        [WHOLE, CLASSES],
+        [Curve("width", levels=PRIOR_SD), Curve("peaks_by_window"), Pictures("blends")],
+        "width peaks between the two classes for {peaks} of {pairs} pairs.",
+    ),
+    Experiment(
+        "corruption",
+        "Blur and noise",
+        corruption,
+        [WHOLE],
+        [
+            Curve("blur_width", levels=PRIOR_SD, marks={"variance 16": 4}),
+            Curve("noise_width", levels=PRIOR_SD),
+            Curve("blur_scale", marks={"variance 16": 4}),
+            Curve("noise_scale"),
+            Pictures("examples"),
+        ],
+        "width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise.",
+    ),
+    Experiment(
+        "domains",
+        "Foreign domains",
+        foreign_domains,
+        [SET],
+        [
+            Histogram("widths", by="domain", marks=PRIOR_SD),
+            Dots("auroc", levels={"chance": 0.5}),
+            Dots("s_mean"),
+            Pictures("examples"),
+        ],
+        "width tells every other domain from the test set with an AUROC of at least {lowest_auroc}.",
+        tabled=["domain"],
+    ),
+    Experiment(
+        "latent-maps",
+        "Contrast across the latent space",
+        latent_maps,
+        [THREE],
+        [Heatmap("maps"), Heatmap("sphere")],
+        "at fixed s, or on a plain VAE's evenest plane, decoded contrast varies by {evenest} of its mean.",
+        tabled=["plane"],
+    ),
+    Experiment(
+        "classifier",
+        "A classifier on samples of z",
+        classifier_entropy,
+        [WHOLE, CLASSES, SMALL],
+        [Curve("entropy"), Dots("domain_entropy")],
+        "halfway between two classes, the prediction has an entropy of {mid_blend} nats.",
+        tabled=["domain"],
+        compare=compare_entropy,
+    ),
+    Experiment(
+        "bow-ties",
+        "Bow-tie dependence",
+        bow_ties,
+        [LINEAR, UNITS, SET],
+        [Heatmap("histograms"), Histogram("gaps", marks={"independent": 0})],
+        "a unit's relative sd rises by {gap} when its partner is active, against {linear_gap} for linear responses.",
+    ),
+    Experiment(
+        "normalisation",
+        "Divisive normalisation",
+        divisive_normalisation,
+        [LINEAR, UNITS, SET],
+        [Histogram("weights", log=True)],
+        "divisive normalisation with a median weight of {median_weight} explains {explained} of μ's variance.",
+        compare=compare_weights,
+    ),
+    Experiment(
+        "suppression",
+        "The normalisation index",
+        normalisation_index,
+        [LINEAR, UNITS, SET],
+        [Curve("by_contrast", marks={"σ": "noise_level"}), Curve("by_signal")],
+        "above σ, the index has rank correlations of {contrast_correlation} with contrast, {signal_correlation} with ‖μ‖.",
+    ),
+]
+
+
+def select(only: Iterable[str | int] | str | None) -> list[Experiment]:
+    """The experiments with these names or numbers, or all of them."""
+    if not only:
+        return EXPERIMENTS
+    known = {key: experiment for experiment in EXPERIMENTS for key in (experiment.name, str(experiment.number))}
+    wanted = split_choices(only)
+    if unknown := [key for key in wanted if key not in known]:
+        names = ", ".join(f"{experiment.number} {experiment.name}" for experiment in EXPERIMENTS)
+        raise UsageError(f"Unknown experiment {unknown[0]!r}. Give a number or a name: {names}.")
+    return [experiment for experiment in EXPERIMENTS if any(known[key] is experiment for key in wanted)]
+
+
+def split_choices(only: Iterable[str | int] | str) -> list[str]:
+    return [key.strip() for item in ([only] if isinstance(only, str) else only) for key in str(item).split(",")]

@@ -1,0 +1,36 @@
+"""Many images as one picture."""
+
+import io
+import math
+
+import numpy as np
+from PIL import Image
+
+GAP_COLOUR = (255, 255, 255)
+
+
+def mosaic(images: np.ndarray, each: bool = False) -> np.ndarray:
+    """Images (rows, columns, C, H, W), or (N, C, H, W) in a square, as RGB bytes (height, width, 3).
+
+    Pixels in [0, 1] show as they are. Signed ones show 0 as mid-grey, on one scale for all or, with `each`, per image.
+    """
+    images = np.nan_to_num(images)
+    if each or images.min() < -0.25 or images.max() > 1.25:
+        reach = np.abs(images).max((-3, -2, -1), keepdims=True) if each else np.quantile(np.abs(images), 0.995)
+        images = 0.5 + images / np.maximum(2 * reach, 1e-12)
+    columns = images.shape[1] if images.ndim == 5 else math.ceil(math.sqrt(len(images)))
+    tiles = (255 * images.clip(0, 1)).round().astype("u1").reshape(-1, *images.shape[-3:]).transpose(0, 2, 3, 1)
+    height, width = tiles.shape[1] + 1, tiles.shape[2] + 1
+    grid = np.full((math.ceil(len(tiles) / columns) * height - 1, columns * width - 1, 3), GAP_COLOUR, "u1")
+    for index, tile in enumerate(tiles):
+        top, left = index // columns * height, index % columns * width
+        grid[top : top + height - 1, left : left + width - 1] = tile if tile.shape[-1] == 3 else tile[..., :1]
+    return grid
+
+
+def as_png(grid: np.ndarray, least_width: int = 512) -> bytes:
+    """Enlarged by a whole factor, so that pixels stay sharp."""
+    zoom = math.ceil(least_width / grid.shape[1])
+    content = io.BytesIO()
+    Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1)).save(content, "PNG")
+    return content.getvalue()

@@ -1,0 +1,189 @@
+"""The one report builder: sections of labelled results in; a self-contained page, its JSON and its figures out."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+import numpy as np
+import xarray as xr
+
+from pyro_eavae import __version__
+from pyro_eavae.atomic import write_atomically
+from pyro_eavae.errors import EavaeError
+from pyro_eavae.report.panels import STYLE, Panel, label_of
+
+LARGEST_JSON_ARRAY = 500
+PAGE = "report.html"
+
+
+class Table(NamedTuple):
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+class Image(NamedTuple):
+    name: str
+    content: bytes
+    kind: str = "svg+xml"
+
+    @property
+    def address(self) -> str:
+        return f"data:image/{self.kind};base64,{base64.b64encode(self.content).decode()}"
+
+
+@dataclass(eq=False)
+class Section:
+    """One question. `results` holds each run's answer, and `reading` is a sentence to fill from its numbers.
+
+    Every single number of a result is tabled, and so is every variable along a dimension in `tabled`.
+    """
+
+    name: str
+    title: str
+    results: dict[str, xr.Dataset] = field(default_factory=dict)
+    panels: Sequence[Panel] = ()
+    reading: str = ""
+    notes: Sequence[str] = ()
+    tabled: Sequence[str] = ()
+    comparison: xr.Dataset | None = None
+
+    def readings(self) -> list[str]:
+        filled = {run: self.reading.format_map(_Numbers(_numbers(result))) for run, result in self.results.items()}
+        return [f"{run}: {sentence}" for run, sentence in filled.items() if sentence]
+
+    @cached_property
+    def images(self) -> list[Image]:
+        images = []
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            for panel in self.panels:
+                for number, figure in enumerate(panel.figures(self.results), 1):
+                    content = io.BytesIO()
+                    figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
+                    images.append(Image(file_name(f"{self.name}-{panel.name}-{number}"), content.getvalue()))
+        return images
+
+    def tables(self) -> Iterator[Table]:
+        for results in (self.results, {"EA-VAE against its twin": self.comparison} if self.comparison else {}):
+            labels = {name: label_of(result[name]) for result in results.values() for name in _numbers(result)}
+            rows = [
+                [label, *(_numbers(result).get(name) for result in results.values())] for name, label in labels.items()
+            ]
+            if rows:
+                yield Table("", ["", *results], rows)
+        for dim in self.tabled:
+            for run, result in self.results.items():
+                columns = [values for values in result.data_vars.values() if values.dims == (dim,)]
+                rows = list(zip(result[dim].values.tolist(), *(values.values.tolist() for values in columns)))
+                yield Table(run, [dim, *map(label_of, columns)], rows)
+
+    def as_json(self) -> dict[str, Any]:
+        results = self.results | ({"comparison": self.comparison} if self.comparison else {})
+        return {
+            run: {
+                name: _plain(array)
+                for name, array in result.variables.items()
+                if array.ndim < 3 and array.size <= LARGEST_JSON_ARRAY
+            }
+            for run, result in results.items()
+        }
+
+    def _repr_html_(self) -> str:
+        return _template().module.section(self)  # type: ignore[attr-defined]
+
+
+@dataclass(eq=False)
+class Report:
+    """What `analyze`, `ppc`, `audit` and `reproduce` return. It shows itself in a notebook.
+
+    `report["contrast"]` is a section, and `report["contrast"].results[run]` an `xarray.Dataset`.
+    """
+
+    title: str
+    summary: list[str]
+    sections: list[Section]
+    skipped: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    lead: Table | None = None
+
+    def __getitem__(self, name: str) -> Section:
+        return {section.name: section for section in self.sections}[name]
+
+    def __repr__(self) -> str:
+        return "\n".join([self.title, *self.summary])
+
+    def html(self) -> str:
+        return _template().render(report=self, version=__version__)
+
+    def save(self, out: str | Path) -> Path:
+        """Write `report.html`, `results.json` and `figures/*.svg` into the folder, and return the page's path."""
+        folder, page = Path(out), self.html()
+        for image in (image for section in self.sections for image in section.images):
+            write_atomically(folder / "figures" / f"{image.name}.svg", image.content)
+        results = {section.name: section.as_json() for section in self.sections}
+        content = {
+            "title": self.title,
+            "summary": self.summary,
+            **self.facts,
+            "skipped": self.skipped,
+            "results": results,
+        }
+        write_atomically(folder / "results.json", json.dumps(content, indent=1, allow_nan=False) + "\n")
+        write_atomically(folder / PAGE, page)
+        return folder / PAGE
+
+    def _repr_html_(self) -> str:
+        return _template().module.body(self)  # type: ignore[attr-defined]
+
+
+def check_report_folder(out: str | Path | None) -> None:
+    """Fail before the long work, not after it."""
+    if out is not None:
+        try:
+            Path(out).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise EavaeError(f"Cannot write a report into {out}: {error.strerror}. Give another --out.") from None
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip("-.")[:100]
+
+
+def show(value: Any) -> str:
+    """A table cell or a number in a sentence."""
+    if value is None or value != value:
+        return "–"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}" if abs(value) >= 10 else f"{value:.3g}"
+    return str(value)
+
+
+class _Numbers:
+    def __init__(self, numbers: Mapping[str, Any]) -> None:
+        self.numbers = numbers
+
+    def __getitem__(self, name: str) -> str:
+        return show(self.numbers.get(name))
+
+
+def _numbers(result: xr.Dataset) -> dict[str, Any]:
+    return {str(name): values.item() for name, values in result.data_vars.items() if values.ndim == 0}
+
+
+def _plain(array: xr.Variable) -> Any:
+    values = array.values
+    return (np.where(np.isfinite(values), values, None) if values.dtype.kind == "f" else values).tolist()  # type: ignore[call-overload]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True)
+    environment.filters["show"] = show
+    return environment.get_template("page.html")

@@ -1,0 +1,50 @@
+"""Judge each claim on the median of its figures over the seeds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pyro_eavae.report.experiments import EXPERIMENTS
+from pyro_eavae.report.page import Report, show
+from pyro_eavae.reproduction.claims import Claim
+from pyro_eavae.reproduction.studies import twin
+
+HOLDS, FAILS, NOT_RUN = "holds", "does not hold", "not run"
+
+
+def judge(claim: Claim, reports: Mapping[str, list[Report]], preset: str) -> dict[str, Any]:
+    """A row of the table. The verdict is the paper's kind of encoder's; the conditional one only stands beside it."""
+    figures = _figures(claim, reports.get(claim.study, []), preset)
+    beside = _figures(claim, reports.get(f"{claim.study}-conditional", []), preset)
+    return {
+        "experiment": claim.experiment,
+        "study": claim.study,
+        "model": claim.model,
+        "claim": claim.text,
+        "paper": claim.paper,
+        "ours": _in_words(claim, figures),
+        "verdict": NOT_RUN if not figures else HOLDS if claim.holds(*np.median(figures, 0)) else FAILS,
+        "rule": claim.rule,
+        "conditional_encoder": _in_words(claim, beside),
+        "by_seed": [[None if np.isnan(value) else value for value in seed] for seed in figures],
+    }
+
+
+def _figures(claim: Claim, reports: list[Report], preset: str) -> list[list[float]]:
+    """One list per seed. A model that collapsed has no result, and the claim then fails on NaNs."""
+    name, labels = EXPERIMENTS[claim.experiment - 1].name, (claim.model, twin(claim.model, preset)[0])
+    figures = []
+    for report in reports:
+        try:
+            figures.append(
+                [float(value) for value in claim.measure(*(report[name].results[label] for label in labels))]
+            )
+        except KeyError:  # the experiment was not chosen, a domain is absent, or there was nothing to measure
+            figures.append([])
+    width = max(map(len, figures), default=0)
+    return [seed or [np.nan] * width for seed in figures] if width else []
+
+
+def _in_words(claim: Claim, figures: list[list[float]]) -> str | None:
+    return claim.ours.format(*(show(float(value)) for value in np.median(figures, 0))) if figures else None
