@@ -16,8 +16,6 @@ from pyro_eavae.models.vae import EAVAE
 
 MOST_IMAGES, MOST_PIXELS = 10_000, 2**25
 PAPER_THRESHOLD = 0.028  # at 40×40 and D = 1800
-# Without a floor, the busiest units of a collapsed model would still count as informative.
-LOWEST_THRESHOLD = 0.002
 
 
 class Probe:
@@ -67,7 +65,9 @@ class Probe:
     def threshold(self) -> float:
         if (self.vae.architecture.shape, self.vae.architecture.latents) == ((1, 40, 40), 1800):
             return PAPER_THRESHOLD
-        return max(0.05 * float(self.unit_effects.quantile(0.75)), LOWEST_THRESHOLD)
+        # Without the floor, the busiest units of a collapsed model would still count as informative.
+        floor = 0.01 * (self.noise_level or 0.5) ** 2
+        return max(0.05 * float(self.unit_effects.quantile(0.75)), floor)
 
     @cached_property
     def informative(self) -> Tensor:

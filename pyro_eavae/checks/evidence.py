@@ -50,7 +50,7 @@ def _anneal(target: Target, temperatures: int, chains: int) -> Tensor:
 
     # The step is tuned on chains that are thrown away, since tuning on the way would bias the weights.
     pilot = target.from_guide(100)
-    _, step = warm_up(target.log_joint, pilot[:4], pilot.std(0), min(45, temperatures), LEAPS)
+    step = warm_up(target.log_joint, pilot[:4], pilot.std(0), min(45, temperatures), LEAPS)[1].mean(0)
     position = target.from_guide(chains)
     log_weights = torch.zeros_like(position[..., 0], dtype=torch.float64)
     for level in range(1, temperatures + 1):

@@ -12,7 +12,7 @@ from pyro_eavae.checks.target import Target
 
 Density = Callable[[Tensor], Tensor]
 TARGET_ACCEPTANCE = 0.75
-OVERDISPERSION = 3.0
+OVERDISPERSION = 2.0
 
 
 class Chains(NamedTuple):
@@ -24,7 +24,8 @@ class Chains(NamedTuple):
 
 def hmc_move(density: Density, position: Tensor, step: Tensor, leaps: int) -> tuple[Tensor, Tensor, Tensor]:
     """One transition, with a step per coordinate. Gives the new position, its density and the acceptance chance."""
-    step = step * (0.5 + torch.rand_like(position[..., :1]))  # jitter, against trajectories that loop
+    # Jitter keeps trajectories from looping, and its short steps free a chain from a funnel's neck.
+    step = step * (0.1 + 1.4 * torch.rand_like(position[..., :1]))
     start_momentum = torch.randn_like(position)
     start_density, gradient = _with_gradient(density, position)
     proposal, momentum = position, start_momentum.addcmul(step, gradient, value=0.5)
@@ -49,16 +50,16 @@ def warm_up(density: Density, position: Tensor, scale: Tensor, moves: int, leaps
                 visited.append(torch.stack([position, _with_gradient(density, position)[1]]))
         if stage < 2:
             # Between the marginal sd and the conditional one: s is wide on its own, and tight given z.
-            sd, gradient_sd = torch.cat(visited, 1).std(1)
-            scale = 0.9 * (sd / gradient_sd).sqrt().nan_to_num(0, 0) + 0.1 * scale
-    return position, size.median(0).values * scale
+            sd, gradient_sd = torch.stack(visited).std(0, correction=0)
+            scale = 0.9 * (sd / gradient_sd).sqrt().nan_to_num(0, 0, 0).quantile(0.5, 0) + 0.1 * scale
+    return position, size * scale
 
 
 def sample_hmc(target: Target, chains: int = 4, draws: int = 600, leaps: int = 16) -> Chains:
-    """Chains start from the guide widened threefold, so that R-hat can tell if they have not forgotten it."""
+    """Chains start from the guide widened twofold, so that R-hat can tell if they have not forgotten it."""
     pilot = target.from_guide(100)
     centre, scale = pilot.mean(0), pilot.std(0)
-    position = centre + OVERDISPERSION * scale * torch.randn_like(centre.expand(chains, -1, -1))
+    position = centre + OVERDISPERSION * (target.from_guide(chains) - centre)
     position, step = warm_up(target.log_joint, position, scale, draws * 2 // 5, leaps)
     positions, densities = position.new_empty(chains, draws, *position.shape[1:]), []
     for draw in range(draws):

@@ -26,7 +26,8 @@ def read_archive(file: Path) -> dict[str, np.ndarray]:
 
 
 def is_stack(array: np.ndarray) -> bool:
-    return array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4)
+    """Three dimensions are a stack of grey pictures, unless the last is a channel count or the first is 1."""
+    return array.ndim == 4 or (array.ndim == 3 and array.shape[-1] > 4 and len(array) > 1)
 
 
 def channels_last(stack: np.ndarray) -> np.ndarray:

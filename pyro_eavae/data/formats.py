@@ -15,7 +15,7 @@ from pyro_eavae.errors import EavaeError
 PIXEL_LIMIT = 64_000_000
 DICOM_LIMIT = 2**30
 PILLOW_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")  # and no other: EPS, for one, runs a program
-BITS_PER_SAMPLE, SAMPLE_FORMAT = 258, 339  # TIFF tags
+BITS_PER_SAMPLE, PHOTOMETRIC = 258, 262  # TIFF tags
 
 # What to add to the path, and how to get the picture (C, H, W) in [0, 1].
 Frames = Iterator[tuple[str, Callable[[], Tensor]]]
@@ -47,8 +47,7 @@ def dicom_frames(file: Path, stated: Range | None) -> Frames:
             pixels, bits = pydicom.pixels.apply_color_lut(pixels, dataset), None
         elif not np.array_equal(rescaled := pydicom.pixels.apply_modality_lut(pixels, dataset), pixels):
             pixels = rescaled
-        unit = to_unit_range(np.atleast_3d(pixels), stated, bits)
-        return 1 - unit if dataset.PhotometricInterpretation == "MONOCHROME1" else unit
+        return to_unit_range(np.atleast_3d(pixels), stated, bits, dataset.PhotometricInterpretation == "MONOCHROME1")
 
     count = int(dataset.get("NumberOfFrames") or 1)
     if count * dataset.Rows * dataset.Columns > DICOM_LIMIT or count > file.stat().st_size:
@@ -103,7 +102,8 @@ def _pillow_picture(file: Path, image: Image.Image, index: int, stated: Range | 
     pixels = _pixels(image)
     if is_deep_colour and image.format != "BMP":  # BMP's ";16" is 16 bits for all three channels
         pixels = pixels.astype("u2") << 8 | _low_bytes(file, index)
-    return to_unit_range(pixels, stated, 12 if tags.get(BITS_PER_SAMPLE) == (12,) else None)
+    is_inverted = tags.get(PHOTOMETRIC) == 0 and pixels.itemsize > 1  # Pillow inverts only up to 8 bits
+    return to_unit_range(pixels, stated, 12 if tags.get(BITS_PER_SAMPLE) == (12,) else None, is_inverted)
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

@@ -23,7 +23,9 @@ class AmbiguousRange(EavaeError):
     """The file does not say which value is white."""
 
 
-def to_unit_range(pixels: np.ndarray, stated: Range | None, bits: int | None = None) -> Tensor:
+def to_unit_range(
+    pixels: np.ndarray, stated: Range | None, bits: int | None = None, is_inverted: bool = False
+) -> Tensor:
     """Stored pixels (..., H, W, C) as float32 (..., C, H, W). Alpha is laid over black.
 
     `stated` is the user's range, and `bits` the depth that the file declares beyond its data type.
@@ -36,7 +38,7 @@ def to_unit_range(pixels: np.ndarray, stated: Range | None, bits: int | None = N
     if not np.isfinite([least, most]).all():
         raise EavaeError("It has NaN or infinite pixels.")
     low, high = _range(pixels.dtype, least, most, stated, bits)
-    unit = (colours.astype("f8") - low) / (high - low)
+    unit = (high - colours.astype("f8") if is_inverted else colours.astype("f8") - low) / (high - low)
     if has_alpha:
         alpha = pixels[..., -1:]
         unit *= alpha / (np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" and alpha.max() > high else high)

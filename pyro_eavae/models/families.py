@@ -17,8 +17,8 @@ LOG_LIMIT, SPREAD_LIMIT = 15.0, 3.0
 
 
 def gamma(log_mean: Tensor, spread: Tensor) -> Distribution:
-    """The spread is sd / mean. Shapes far below 1 would make samples underflow."""
-    shape = spread.clamp(max=1.5) ** -2
+    """The spread is sd / mean. Far below a shape of 1 samples underflow, and above 10⁵ the KL is lost to rounding."""
+    shape = (spread.clamp(max=1.5) + 0.003) ** -2
     return dist.Gamma(shape, shape * torch.exp(-log_mean.clamp(-LOG_LIMIT, LOG_LIMIT)))
 
 

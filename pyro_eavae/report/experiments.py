@@ -19,7 +19,7 @@ from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.analysis.scale import scale_response
 from pyro_eavae.analysis.suppression import normalisation_index
 from pyro_eavae.errors import UsageError
-from pyro_eavae.report.panels import Curve, Dots, Heatmap, Histogram, Panel, Pictures
+from pyro_eavae.report.panels import Curve, Dots, Heatmap, Histogram, Panel, Pictures, Scatter
 
 
 class Need(NamedTuple):
@@ -86,12 +86,15 @@ EXPERIMENTS = [
         scale_response,
         [SCALE],
         [
-            Curve(
-                "s_mean", band=("s_low", "s_high"), levels={"prior median": "prior_median"}, marks={"σ": "noise_level"}
+            Scatter(
+                "s_mean",
+                interval=("s_low", "s_high"),
+                levels={"prior median": "prior_median"},
+                marks={"σ": "noise_level"},
             ),
-            Curve("s_sd", marks={"σ": "noise_level"}),
+            Scatter("s_sd", marks={"σ": "noise_level"}),
         ],
-        "s (shaded: 90% HDI) has a rank correlation of {rank_correlation} with contrast above the noise level.",
+        "s (bars: 90% HDI) has a rank correlation of {rank_correlation} with contrast above the noise level.",
     ),
     Experiment(
         "average",

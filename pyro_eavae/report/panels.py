@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from pyro_eavae.report.mosaic import mosaic
 
@@ -71,9 +72,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Curve(Panel):
-    """Along the last dimension. `<name>_error`, or the two variables of `band`, shade around it."""
+    """Along the last dimension, shaded by `<name>_error` if the result has it."""
 
-    band: tuple[str, str] | None = None
     from_zero: bool = True
 
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
@@ -82,12 +82,25 @@ class Curve(Panel):
         names = [f"{run}, {name}" for name in result[values.dims[0]].values] if values.ndim == 2 else [run]
         for name, line, style in zip(names, np.atleast_2d(values), cycle(("-", "--", ":"))):
             axes.plot(x, line, style, color=colour, label=name, marker="." if len(x) <= 30 else None)
-        if self.band:
-            axes.fill_between(x, result[self.band[0]], result[self.band[1]], color=colour, alpha=0.25, linewidth=0)
-        elif (error := result.get(f"{self.name}_error")) is not None:
+        if (error := result.get(f"{self.name}_error")) is not None:
             axes.fill_between(x, values - error, values + error, color=colour, alpha=0.25, linewidth=0)
         if self.from_zero:
             axes.update_datalim([(0, 0)], updatex=False)
+        axes.set(xlabel=label_of(x), ylabel=label_of(values))
+
+
+@dataclass(frozen=True)
+class Scatter(Panel):
+    """One point per image, with a bar between the two variables of `interval`."""
+
+    interval: tuple[str, str] | None = None
+
+    def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
+        values = result[self.name]
+        x = result[values.dims[0]]
+        axes.plot(x, values, ".", color=colour, label=run)
+        if self.interval:
+            axes.vlines(x, *(result[name] for name in self.interval), color=colour, linewidth=0.8, alpha=0.6)
         axes.set(xlabel=label_of(x), ylabel=label_of(values))
 
 
@@ -112,6 +125,8 @@ class Histogram(Panel):
                 counts, edges = np.histogram(np.log10(shown) if self.log else shown, 40)
                 axes.stairs(counts / counts.max(), 10**edges if self.log else edges, color=shade, label=str(name))
         axes.set(xlabel=label_of(values), ylabel="frequency / highest", xscale="log" if self.log else "linear")
+        if self.log:  # the usual formatter writes maths markup, which is off so that run names stay text
+            axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ class RunFolder:
     def read_metrics(self, rows: int) -> pd.DataFrame:
         content = self._read(METRICS)
         try:
-            metrics = pd.read_csv(io.BytesIO(content), float_precision="round_trip")
+            metrics = pd.read_csv(io.BytesIO(content))
         except ValueError as error:
             raise self.damaged(METRICS, error) from None
         if len(metrics) != rows or not content.endswith(b"\n") or "val_loss" not in metrics:

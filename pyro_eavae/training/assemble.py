@@ -80,14 +80,15 @@ def make_plan(vae: EAVAE, data: Data, **overrides: Any) -> Plan:
     settings, overrides = vae.architecture, given(overrides)
     if "steps" in overrides and "epochs" in overrides:
         raise UsageError("Give steps or epochs, not both.")
-    if overrides.get("epochs", 1) < 1:
-        raise UsageError(f"epochs: it must be at least 1 (got {overrides['epochs']}).")
+    for name in ("epochs", "batch_size"):
+        if not 1 <= overrides.get(name, 1) <= 10**6:
+            raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {overrides[name]}).")
     preset = choose_preset(settings.preset, settings.model, settings.twin_of, data, settings.network, settings.encoder)
     values = preset.plan | overrides
     if values.get("warm_start") and settings.network != "dense":
         raise UsageError("The warm start needs a linear decoder. Use --network dense.")
     values["batch_size"] = min(values["batch_size"], len(data.train))
-    steps_per_epoch = math.ceil(len(data.train) / max(values["batch_size"], 1))
+    steps_per_epoch = math.ceil(len(data.train) / values["batch_size"])
     if (epochs := values.pop("epochs", None)) and "steps" not in overrides:
         values["steps"] = epochs * steps_per_epoch
     usual = steps_per_epoch if settings.preset == "paper" else min(max(math.ceil(values["steps"] / CHECKS), 20), 1000)

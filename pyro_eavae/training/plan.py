@@ -55,9 +55,9 @@ class Plan(Settings):
     beta_z: Anneal = Anneal()
     beta_s: Anneal = Anneal()
     warm_start: bool = False
-    check_every: int = Field(ge=1)
+    check_every: int = Field(ge=1, le=10**6)
     check_images: int = Field(4096, ge=1)
-    patience: int | None = Field(None, ge=1)
+    patience: int | None = Field(None, ge=1, le=10**9)
     seed: int = Field(0, ge=0, lt=2**32)
     tuned: bool = True
 

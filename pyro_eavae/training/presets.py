@@ -72,8 +72,10 @@ def _ours(name: str, data: Data, network: str, encoder: str | None) -> Preset:
     pixels = math.prod(data.shape)
     if data.like == "patches":
         architecture = {"likelihood": "normal", "sigma": 0.46, "latents": round(pixels * 9 / 8)}
-        steps = 12_000 if name == "full" else 8000 if pixels <= 400 else 2000
-        plan = {"steps": steps, "batch_size": 256, "learning_rate": 2e-3 * min(1, 12 / data.shape[1])}
+        steps = 6000 if name == "full" else 8000 if pixels <= 400 else 2000
+        rate = 2e-3 * min(1, 12 / data.shape[1]) ** 1.5  # Adam's noise in a filter grows with its pixels
+        beta_s = Anneal(start=2, end=1, hold=0.05, ramp=0.1)
+        plan = {"steps": steps, "batch_size": 256, "learning_rate": rate, "beta_s": beta_s}
     elif data.like == "own":
         architecture = {"likelihood": "normal", "learn_sigma": True, "latents": 16}
         plan = {

@@ -15,7 +15,7 @@ from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.tuned import Gradients, TunedGradients
 
 # Compiling takes about half a minute. It is decided from the plan, never from a clock, so a resumed run decides alike.
-STEPS_TO_COMPILE, WORK_TO_COMPILE = 20_000, 1e12
+STEPS_TO_COMPILE, WORK_TO_COMPILE = 5000, 1e12
 
 
 class Step:

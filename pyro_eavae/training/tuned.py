@@ -60,7 +60,8 @@ class TunedGradients:
         if compiled:
             log.info("Compiling the training step.")
             try:
-                fast = torch.compile(graph, fullgraph=True, dynamic=False)
+                # torch's own generator is faster than the compiler's on a CPU, and draws what stock Pyro would.
+                fast = torch.compile(graph, fullgraph=True, dynamic=False, options={"fallback_random": True})
                 fast(values, x, weights)
                 self.replay = lambda x, weights: fast(values, x.contiguous(), weights)
             except Exception as error:  # the compiler's failures share no class

@@ -1,0 +1,109 @@
+import os
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from helpers import digits, write_idx_set, write_scenes
+from hypothesis import settings
+from PIL import Image
+
+import pyro_eavae as ea
+from pyro_eavae.cli import main
+
+REAL_DATA = os.environ.pop("EAVAE_DATA", None)  # only the tests that ask for it see real data
+REAL_DATA = REAL_DATA and Path(REAL_DATA).resolve()
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Each test runs in its own folder with a fixed seed, and can look up no host but this one."""
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *arguments, **options):
+        if host not in ("127.0.0.1", "localhost"):
+            raise OSError(f"tests may not reach {host}")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    for name in [name for name in os.environ if name.lower() in ("http_proxy", "https_proxy", "all_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli():
+    def call(*arguments, status=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return REAL_DATA or pytest.skip("set EAVAE_DATA to a folder of real data sets")
+
+
+@pytest.fixture(scope="session")
+def photos():
+    return ea.load_data("photos", patch_count=10_000)
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return ea.load_data("photos", size=6, patch_count=1000)
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tmp_path_factory):
+    """A short real training."""
+    out = tmp_path_factory.mktemp("runs") / "gamma"
+    return ea.fit(ea.build("gamma-laplace", photos), photos, steps=700, batch_size=128, out=out, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def twin(photos, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "plain"
+    return ea.fit(ea.build("vae-laplace", photos), photos, steps=700, batch_size=128, out=out, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    """A data root with small files in the real layouts."""
+    folder = tmp_path_factory.mktemp("root")
+    images, labels = digits(28, classes=3)
+    write_idx_set(folder / "MNIST" / "raw", images, labels)
+    write_idx_set(folder / "FashionMNIST" / "raw", 255 - images, labels)
+    parts = {"train": slice(200), "val": slice(200, 250), "test": slice(250, 300)}
+    np.savez(
+        folder / "chestmnist.npz",
+        **{f"{split}_images": images[rows].transpose(0, 2, 1) for split, rows in parts.items()},
+        **{f"{split}_labels": np.zeros((len(images[rows]), 14), "u1") for split, rows in parts.items()},
+    )
+    write_scenes(folder / "vanhateren", 2)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A user's folder of PNG files, with a subfolder per class."""
+    path = tmp_path_factory.mktemp("own")
+    for number, (image, label) in enumerate(zip(*digits(32, classes=5))):
+        (path / f"class {label}").mkdir(exist_ok=True)
+        Image.fromarray(image).save(path / f"class {label}" / f"patient{number // 10}_{number}.png")
+    return path
+
+
+@pytest.fixture(scope="session")
+def own_run(folder, tmp_path_factory):
+    data, out = ea.load_data(folder), tmp_path_factory.mktemp("runs") / "own"
+    return ea.fit(ea.build("lognormal-normal", data, hidden=(8, 16, 16)), data, steps=300, out=out, device="cpu")

@@ -1,0 +1,162 @@
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+import xarray as xr
+from helpers import gaussian_truth, linear_model, scale_mixture_truth
+
+import pyro_eavae as ea
+from pyro_eavae.analysis.probe import Probe
+from pyro_eavae.checks.audit import AuditSettings, audit_guide
+from pyro_eavae.checks.calibration import agreement, rank_histogram, uniformity
+from pyro_eavae.checks.evidence import pareto_k
+from pyro_eavae.checks.hmc import sample_hmc, sample_nuts
+from pyro_eavae.checks.predictive import predictive_check, set_statistics
+from pyro_eavae.checks.ranking import rank
+from pyro_eavae.checks.target import Target
+from pyro_eavae.checks.verdict import in_words, overall
+from pyro_eavae.models.draws import guide_draws, replicate
+
+# The shift of the mean, in true sds, and the factor on the sd.
+GUIDES = {"right": (0, 1), "too narrow": (0, 0.6), "too wide": (0, 1.6), "biased": (1, 1)}
+
+
+def distort(vae, shift, factor):
+    exact = vae.encoder._shrink
+
+    def shrink(*arguments):
+        mean, sd = exact(*arguments)
+        return mean + shift * sd, factor * sd
+
+    vae.encoder._shrink = shrink
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_agreement_matches_the_normal_distribution(guide):
+    shift, factor = GUIDES[guide]
+    found = agreement(shift + factor * torch.randn(40_000, 2), torch.randn(40_000, 2))
+    mass = [
+        np.diff(scipy.stats.norm.cdf(scipy.stats.norm.interval(level, shift, factor))).item() for level in (0.5, 0.9)
+    ]
+    assert torch.stack(found).mean(1) == pytest.approx([factor, shift, *mass], abs=0.02)
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_rank_histograms_have_their_telltale_shapes(guide):
+    shift, factor = GUIDES[guide]
+    histogram = rank_histogram(shift + factor * torch.randn(99, 2000), torch.randn(2000))
+    ends = tuple("high" if end > 1.3 else "low" if end < 0.7 else "even" for end in histogram[[0, -1]])
+    shapes = {
+        "right": ("even", "even"),
+        "too narrow": ("high", "high"),
+        "too wide": ("low", "low"),
+        "biased": ("high", "low"),
+    }
+    assert ends == shapes[guide]
+    assert (uniformity(histogram, 2000) > 0.01) == (guide == "right")
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_the_audit_tells_guides_apart(guide):
+    vae, data = linear_model()
+    shift, factor = GUIDES[guide]
+    distort(vae, shift, factor)
+    result = audit_guide(Probe(vae, data), AuditSettings(images=15, draws=250, nuts_images=0))
+    assert set(result["verdict"].values) == {"pass" if guide == "right" else f"z {guide}"}
+    assert overall(result) == ("pass" if guide == "right" else "fail")
+    kl = 3 * ((factor**2 + shift**2 - 1) / 2 - np.log(factor))
+    assert result["elbo_gap"].mean() == pytest.approx(kl, abs=0.12)
+    assert (result["z_rank_p"] > 0.01) == (guide == "right")
+    if guide in ("too narrow", "too wide"):
+        assert (result["pareto_k"].mean() > 0.4) == (guide == "too narrow")
+
+
+def test_chains_that_did_not_converge_never_pass():
+    vae, data = linear_model()
+    result = audit_guide(Probe(vae, data), AuditSettings(images=5, draws=10, nuts_images=0))
+    assert overall(result) == "unknown"
+    assert "unknown" in in_words(result, (1, 1))[0]
+    assert "tempered" in in_words(result, (4, 1))[-1]
+    assert "tempered" not in " ".join(in_words(result, (1, 1)))
+
+
+def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
+    vae, data = linear_model("gamma-normal", orthogonal=False)
+    x = data.test[:4] * torch.tensor([0.05, 0.5, 1, 3]).reshape(-1, 1, 1, 1)
+    mean, sd, evidence = scale_mixture_truth(vae, x)
+    many = sample_hmc(Target(vae, x), chains=32, draws=300, leaps=8).positions.flatten(0, 1)
+    assert ((many.mean(0) - mean) / sd).abs().max() < 0.1
+    assert (many.std(0) / sd - 1).abs().max() < 0.1
+    nuts = sample_nuts(Target(vae, x[2:3]), 400)
+    assert ((nuts.mean(0) - many.mean(0)[2]) / sd[2]).abs().max() < 0.35
+    assert (nuts.std(0) / many.std(0)[2] - 1).abs().max() < 0.3
+    assert ea.log_likelihood(vae, x, 100, 64).double() == pytest.approx(evidence, abs=0.25)
+
+
+def test_log_p_matches_the_closed_form_even_from_a_poor_guide():
+    vae, data = linear_model(orthogonal=False)
+    distort(vae, 1, 0.6)
+    x = data.test[:10]
+    exact = gaussian_truth(vae, x)[2]
+    assert (ea.log_likelihood(vae, x, 1, 8) - exact).mean() < -0.5
+    assert ea.log_likelihood(vae, x, 200, 32).double() == pytest.approx(exact, abs=0.25)
+
+
+@pytest.mark.parametrize("k", [0.2, 0.9])
+def test_pareto_k_finds_a_planted_tail(k):
+    assert pareto_k(-k * torch.rand(4000, 20).log()).mean() == pytest.approx(k, abs=0.08)
+
+
+@pytest.mark.parametrize("from_posterior", [False, True])
+@pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
+def test_a_replicated_image_is_never_the_observed_one(tiny, likelihood, from_posterior):
+    vae, x = ea.build("gamma-laplace", tiny, likelihood=likelihood), tiny.test[:5].sigmoid()
+    latents = guide_draws(vae, x, 300) if from_posterior else None
+    draws = replicate(vae, x, 300, latents)
+    assert draws["x"].shape == (300, *x.shape)
+    assert (draws["x"] - x).abs().amax((2, 3, 4)).min() > 1e-3
+    noise = (draws["x"] - vae.decode(draws["z"], draws["s"])).std()
+    assert noise == pytest.approx(0.46 if likelihood == "normal" else 0, abs=0.01)
+
+
+def test_statistics_of_white_noise_and_of_a_scale_mixture():
+    x = 2 * torch.randn(500, 1, 20, 20)
+    mean, spread, _, kurtosis, correlation, residual = set_statistics(x, x / 4).values()
+    assert [mean, spread, kurtosis, correlation, residual] == pytest.approx([2, 0.07, 3, 0, 0.5], abs=0.03)
+    assert set_statistics(x * torch.rand(500, 1, 1, 1))["correlation of squared filter responses"] > 0.15
+
+
+def test_the_true_model_passes_its_checks_and_a_wrong_one_does_not():
+    vae, data = linear_model()
+    for from_posterior in (False, True):
+        tails = predictive_check(vae, data.test[:200], 200, from_posterior)["tail"]
+        assert ((tails > 0.01) & (tails < 0.99)).all()
+    assert predictive_check(vae, 2 * data.test[:200], 200, False)["tail"].sel(statistic="mean contrast") == 0
+
+
+def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigma(trained, twin, tmp_path):
+    report = ea.ppc([trained, twin], "out", images=100, replicates=30, temperatures=5)
+    scaled, plain = report["prior"].results.values()
+    assert plain["replicated_spread"] < 0.3 * plain["observed_spread"]
+    assert scaled["replicated_spread"] > 0.7 * scaled["observed_spread"]
+    assert all(result["observed_floor"] < 0.2 < 0.42 < result["replicated_floor"] for result in (scaled, plain))
+    assert report["ranking"].results["all runs"]["run"].values.tolist() == ["gamma-laplace", "vae-laplace"]
+    assert xr.load_dataset(tmp_path / "out" / "vae-laplace.nc", group="posterior")["z"].shape == (2, 100, 16, 162)
+
+
+def test_unlike_runs_are_not_ranked(trained, own_run):
+    data = own_run.load_data()
+    pseudo = ea.fit(ea.build("vae-normal", data, likelihood="bernoulli", hidden=(4,)), data, steps=2)
+    report = ea.ppc([trained, own_run, pseudo], images=4, replicates=4, temperatures=2)
+    assert ["rank" in result for result in report["ranking"].results.values()] == [False] * 3
+    assert "not ranked" in str(report)
+    assert "pseudo-likelihood" in str(report)
+    assert "residual size" not in report["posterior"].results["vae-normal"]["statistic"]
+
+
+def test_gaps_have_paired_errors():
+    values = 10 * torch.randn(100)
+    result = rank({"worse": values - 1, "better": values})
+    assert result["run"].values.tolist() == ["better", "worse"]
+    assert result["error"].values == pytest.approx([values.std() / 10] * 2)
+    assert [*result["gap"].values, *result["gap_error"].values] == pytest.approx([0, -1, 0, 0], abs=1e-5)

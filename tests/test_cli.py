@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+import torch
+from helpers import REPOSITORY, TINY
+from PIL import Image
+
+import pyro_eavae as ea
+from pyro_eavae.cli import main
+
+
+def modules_after(code):
+    script = f"import sys\n{code}\nprint(*sys.modules)"
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+
+
+def test_help_imports_nothing_heavy():
+    code = "from pyro_eavae.cli import main\nfor name in main.commands: main([name, '--help'], standalone_mode=False)"
+    assert not {"torch", "numpy", "matplotlib", "arviz"} & set(modules_after(code))
+
+
+@pytest.mark.slow
+def test_training_imports_neither_arviz_nor_medmnist():
+    code = "import pyro_eavae as ea\nd = ea.load_data(size=6, patch_count=200)\nea.fit(ea.build('vae-normal', d), d, steps=1)"
+    assert not {"arviz", "medmnist"} & set(modules_after(code))
+
+
+def test_every_public_name_resolves_and_is_documented():
+    assert sorted(ea.__all__) == sorted(ea._HOMES)
+    manual = (REPOSITORY / "docs" / "python.md").read_text(encoding="utf-8")
+    assert all(getattr(ea, name).__doc__ and f"`{name}" in manual for name in ea.__all__)
+
+
+def test_every_option_is_in_the_manual():
+    manual = (REPOSITORY / "docs" / "command-line.md").read_text(encoding="utf-8")
+    options = [
+        option for command in main.commands.values() for option in command.params if isinstance(option, click.Option)
+    ]
+    assert [name for option in options for name in option.opts if name not in manual] == []
+
+
+def test_svi_writes_a_run_and_its_report_under_runs(cli):
+    output = cli("svi", *TINY, "--steps", 40)
+    folder = Path("runs/gamma-laplace-photos")
+    assert "Estimated training time" in output
+    assert "on a blank image" in output
+    assert output.strip().endswith(str(folder / "report.html"))
+    results = json.loads((folder / "results.json").read_text())["results"]
+    assert list(results) == ["contrast", "filters", "scale", "training"]
+    assert 0 < results["contrast"]["gamma-laplace"]["top_tenth"] < results["contrast"]["gamma-laplace"]["blank"]
+    assert len(list(folder.glob("figures/*.svg"))) == (folder / "report.html").read_text(encoding="utf-8").count("<img")
+    assert "gamma-laplace-photos-2" in cli("svi", *TINY, "--epochs", 1)
+
+
+def test_analyze_says_why_it_skips(cli, trained, twin):
+    output = cli("analyze", trained.path, twin.path, "--only", "1,scale", "--only", "morphing")
+    assert "Experiment 3 (scale) needs a scale latent: not vae-laplace." in output
+    assert "Experiment 5 (morphing) needs whole images" in output
+    results = json.loads(Path("runs/analyze-gamma-plain/results.json").read_text())["results"]
+    assert list(results["contrast"]) == ["gamma-laplace", "vae-laplace"]
+    assert "1 contrast, 2 filters" in cli("analyze", trained.path, "--only", "13", status=2)
+
+
+def test_sample_is_seeded(cli, trained):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        cli("sample", trained.path, "--out", f"{name}.png", "--seed", seed, "--count", 4)
+    a, b, c = (Image.open(f"{name}.png").tobytes() for name in "abc")
+    assert a == b != c
+
+
+def test_audit_of_a_convolutional_model(cli, own_run):
+    assert "Verdict: unknown" in cli(
+        "audit", own_run.path, "--out", "out", "--images", 5, "--draws", 8, "--nuts-images", 1
+    )
+    assert json.loads(Path("out/results.json").read_text())["verdict"] == "unknown"
+    assert Path("out/audit.nc").is_file()
+
+
+def test_wrong_calls(cli):
+    assert "softlaplace-normal" in cli("svi", "--model", "gamma", status=2)
+    assert "chestmnist" in cli("svi", "--model", "vae-normal", "--data", "absent", status=2)
+    assert "Give --model" in cli("svi", status=2)
+    assert "cannot be the twin" in cli("svi", *TINY, "--twin-of", "gamma-laplace", status=2)
+    assert "needs a linear decoder" in cli("svi", *TINY, "--network", "conv", "--encoder", "conditional", status=2)
+    assert "Unknown device" in cli("svi", *TINY, "--device", "tpu", status=2)
+    assert "not available" in cli("svi", *TINY, "--device", f"cuda:{torch.cuda.device_count()}", status=1)
+    assert "not a run folder" in cli("audit", "absent", status=1)
+    assert not Path("runs").exists()
+
+
+NUMERIC = [
+    (name, option.opts[0])
+    for name, command in main.commands.items()
+    for option in command.params
+    if isinstance(option.type, click.types.IntParamType | click.types.FloatParamType)
+    or option.name in ("beta_z", "beta_s", "hidden", "seeds")
+]
+ZERO_IS_FINE = {"--seed", "--weight-decay", "--nuts-images"}
+
+
+@pytest.mark.parametrize(("command", "option"), NUMERIC)
+def test_zero_negative_and_absurd_values_are_refused(cli, trained, root, command, option):
+    arguments = {
+        "svi": TINY,
+        "score": [trained.path, REPOSITORY / "cli.py", "--out", "s.csv"],
+        "reproduce": ["--only", "cmnist-3d", "--data-root", root],
+    }.get(command, [trained.path])
+    for value in ["-1", "nan", str(10**20), *([] if option in ZERO_IS_FINE else ["0"])]:
+        output = cli(command, *arguments, option, value, status=2)
+        assert option.removeprefix("--").split("-")[0] in output.split("Error:")[1], value

@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import pyro_eavae as ea
+from pyro_eavae.data.dataset import Source
+from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.training.assemble import make_plan
+
+
+def like(name):
+    side, kind = (
+        (40, "patches") if name == "patches" else (32, "images" if name in ("mnist", "chestmnist") else "contrast")
+    )
+    x = torch.zeros(1, 1, side, side).expand(1024, -1, -1, -1)
+    return ea.Data(x, x, x, Preparation(kind), name, source=Source(name=name))
+
+
+@pytest.mark.parametrize(
+    ("data", "model", "twin_of", "row"),
+    [
+        # D, σ, β1, β2, learning rate, weight decay, batch, epochs
+        ("patches", "softlaplace-laplace", None, (1800, 0.4, (1, 1), (10, 1), 3e-5, 1e-6, 512, 5000)),
+        ("patches", "lognormal-laplace", None, (1800, 0.4, (1, 1), (10, 1), 3e-5, 1e-6, 512, 5000)),
+        ("patches", "vae-laplace", "lognormal-laplace", (1800, 0.4, (0.01, 1), (1, 1), 3e-5, 1e-6, 512, 5000)),
+        ("patches", "gamma-laplace", None, (1800, 0.46, (1, 1), (2, 2), 3e-5, 1e-5, 128, 10_000)),
+        ("patches", "vae-laplace", None, (1800, 0.46, (1, 1), (2, 2), 3e-5, 1e-5, 128, 10_000)),
+        ("mnist", "lognormal-normal", None, (5, None, (4, 4), (1, 1), 1e-3, 1e-5, 128, 500)),
+        ("mnist", "vae-normal", None, (5, None, (4, 4), (1, 1), 1e-3, 1e-5, 128, 500)),
+        ("chestmnist", "lognormal-normal", None, (5, None, (1, 1), (1, 1), 1e-3, 1e-5, 128, 500)),
+        ("cmnist", "lognormal-normal", None, (10, 0.25, (1, 1), (1, 1), 1e-4, 1e-5, 128, 500)),
+        ("cfashionmnist", "lognormal-normal", None, (10, 0.25, (1, 1), (1, 1), 1e-4, 1e-5, 128, 500)),
+        ("cchestmnist", "lognormal-normal", None, (4, 0.1, (1, 1), (1, 1), 1e-4, 1e-5, 128, 500)),
+    ],
+)
+def test_the_paper_preset_is_the_papers_table(data, model, twin_of, row):
+    data = like(data)
+    vae = ea.build(model, data, preset="paper", twin_of=twin_of)
+    settings, plan = vae.architecture, make_plan(vae, data)
+    sigma = settings.sigma if settings.likelihood == "normal" else None
+    betas = [(beta.start, beta.end) for beta in (plan.beta_z, plan.beta_s)]
+    epochs = plan.steps * plan.batch_size / 1024
+    assert (settings.latents, sigma, *betas, plan.learning_rate, plan.weight_decay, plan.batch_size, epochs) == row
+    assert (settings.encoder, plan.warm_start, plan.rate_schedule, plan.patience) == (
+        "mean-field",
+        False,
+        "constant",
+        None,
+    )
+    assert plan.check_every == 1024 / plan.batch_size
+    assert settings.units == settings.latents - (not model.startswith("vae"))
+    if data.like == "patches":
+        assert sum(weight.numel() for weight in vae.parameters()) == pytest.approx(17.3e6, rel=0.005)
+        assert vae.latent_prior.scale.item() == pytest.approx(1 if sigma == 0.4 else 0.5**0.5)
+
+
+def test_the_papers_arrow_and_gamma_guide():
+    data = like("patches")
+    plan = make_plan(ea.build("softlaplace-laplace", data, preset="paper"), data)
+    assert [plan.betas(2 * epoch)[1] for epoch in (100, 150, 200)] == pytest.approx([10, 5.5, 1])
+    vae = ea.build("gamma-laplace", data, preset="paper")
+    assert vae.s_guide(vae.encode(data.test[:2])).concentration.tolist() == [2, 2]
+
+
+def test_a_pair_that_the_paper_lacks_says_so():
+    with pytest.warns(ea.EavaeWarning, match="no row for gamma-laplace.*mnist"):
+        assert ea.build("gamma-laplace", like("mnist"), preset="paper").architecture.latents == 5
+
+
+@pytest.mark.parametrize("name", ["patches", "mnist", "cmnist", "own"])
+def test_twins_get_equal_quick_settings(name):
+    data = like(name)
+    scaled, plain = (ea.build(model, data) for model in ("lognormal-normal", "vae-normal"))
+    own = {"model", "scale_prior", "scale_guide"}
+    assert scaled.architecture.model_dump(exclude=own) == plain.architecture.model_dump(exclude=own)
+    assert make_plan(scaled, data) == make_plan(plain, data)

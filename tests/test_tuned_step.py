@@ -1,0 +1,125 @@
+import os
+import subprocess
+import sys
+
+import pyro.distributions as dist
+import pytest
+import torch
+from helpers import COMMAND, REPOSITORY, TINY, run_command
+from pyro.infer import TraceMeanField_ELBO
+
+import pyro_eavae as ea
+from pyro_eavae.training.tuned import TunedGradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no closed form")
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+]
+
+
+def assert_equals_stock(vae, tuned, x, tolerance=1e-4):
+    """While β anneals and the weights move, and on short last batches."""
+    for seed, (size, beta_z, beta_s) in enumerate(
+        [(len(x), 0.1, 9.0), (len(x), 0.6, 2.0), (5, 0.8, 1.5), (1, 1.0, 1.0)]
+    ):
+        torch.manual_seed(seed)
+        loss, *gradients = tuned(x[:size].flip(0), torch.tensor([beta_z, beta_s, 1 / size]))
+        torch.manual_seed(seed)
+        vae.zero_grad()
+        stock = TraceMeanField_ELBO().loss_and_grads(vae.model, vae.guide, x[:size].flip(0), beta_z, beta_s)
+        assert loss.item() == pytest.approx(stock / size, rel=tolerance)
+        for parameter, gradient in zip(vae.parameters(), gradients, strict=True):
+            assert gradient.stride() == parameter.stride() or gradient.is_contiguous()
+            assert (gradient - parameter.grad / size).norm() <= 10 * tolerance * parameter.grad.norm() / size + 1e-6
+            parameter.data += 0.01 * torch.randn_like(parameter)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gamma-laplace", {}),
+        ("softlaplace-laplace", {"encoder": "mean-field"}),
+        ("lognormal-normal", {"network": "conv", "learn_sigma": True, "scale_branch": True}),
+        ("vae-normal", {}),
+        ("gamma-laplace", {"scale_prior": dist.Weibull(1.0, 1.5), "latent_prior": dist.StudentT(4.0)}),
+    ],
+)
+def test_the_recording_equals_stock_pyro(tiny, name, options):
+    vae, x = ea.build(name, tiny, **options), tiny.train[:16]
+    tuned = TunedGradients(vae, x, bf16=False, compiled=False)
+    assert tuned.replay != tuned.eager
+    assert_equals_stock(vae, tuned, x)
+
+
+@pytest.mark.slow
+def test_the_compiled_recording_equals_stock_pyro(tiny):
+    vae, x = ea.build("gamma-laplace", tiny, encoder="mean-field"), tiny.train[:16]
+    assert_equals_stock(vae, TunedGradients(vae, x, bf16=False, compiled=True), x)
+
+
+@pytest.mark.parametrize("network", ["dense", "conv"])
+def test_bf16_stays_inside_the_networks_and_nothing_waits_for_the_host(tiny, network):
+    vae, x = ea.build("gamma-laplace", tiny, network=network), tiny.train[:64]
+    weights, results = torch.tensor([1, 1, 1 / 64]), []
+    for bf16 in (False, True):
+        tuned = TunedGradients(vae, x, bf16, compiled=False)
+        torch.manual_seed(0)
+        with torch.profiler.profile() as profile:
+            results.append(torch.cat([value.flatten() for value in tuned(x, weights)]))
+        assert "aten::_local_scalar_dense" not in {event.key for event in profile.key_averages()}
+    exact, rounded = results
+    assert rounded.dtype == torch.float32
+    assert rounded[0] != exact[0]
+    assert rounded[0].item() == pytest.approx(exact[0].item(), rel=0.01)
+    assert torch.cosine_similarity(rounded[1:], exact[1:], 0) > 0.99
+
+
+def test_a_prior_that_branches_on_its_data_still_trains_correctly(tiny):
+    class Branching(dist.Weibull):
+        def expand(self, batch_shape, _instance=None):
+            return Branching(self.scale.expand(batch_shape), self.concentration.expand(batch_shape))
+
+        def log_prob(self, value):
+            return super().log_prob(value) * (1 if value.sum() > 3 else 2)
+
+    vae, x = ea.build("gamma-laplace", tiny, scale_prior=Branching(1.0, 2.0)), tiny.train[:16]
+    with pytest.warns(ea.EavaeWarning, match="cannot be recorded"):
+        tuned = TunedGradients(vae, x, bf16=False, compiled=False)
+    assert_equals_stock(vae, tuned, x)
+
+
+@pytest.mark.slow
+def test_without_a_compiler_training_works_and_says_so(tmp_path):
+    environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    result = run_command("svi", *TINY, "--steps", 5000, "--batch-size", 2, "--encoder", "mean-field", env=environment)
+    assert result.returncode == 0, result.stderr
+    assert "could not be compiled" in result.stderr
+    assert "slower" in result.stderr
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_processes_gradient():
+    result = subprocess.run(
+        [*TORCHRUN, REPOSITORY / "tests" / "two_processes.py"], capture_output=True, text=True, timeout=300
+    )
+    assert result.stdout.count("gradients match") == 2, result.stderr
+
+
+@pytest.mark.slow
+def test_torchrun_has_one_writer_and_resumes(tiny, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pyro_eavae.training.loop._is_done", lambda _, state: state.step >= 20 and stop())
+        ea.fit(ea.build("gamma-laplace", tiny), tiny, steps=60, batch_size=799, out="run")  # a last batch of one
+    command = [*TORCHRUN, COMMAND[1], "svi", "--resume", "--out", "run", "--device", "cpu"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Report:") == 1
+    assert ea.load("run").metrics["step"].tolist() == [20, 40, 60]
