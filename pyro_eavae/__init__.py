@@ -20,7 +20,7 @@ _HOMES = {
     "audit": "report.audit",
     "build": "training.assemble",
     "encode": "scoring.score",
-    "fit": "fitting",
+    "fit": "workflow.fitting",
     "load": "runs.run",
     "load_data": "data.sources",
     "log_likelihood": "checks.evidence",
@@ -62,7 +62,6 @@ if TYPE_CHECKING:
     from pyro_eavae.data.dataset import Data
     from pyro_eavae.data.sources import load_data
     from pyro_eavae.errors import EavaeError, EavaeWarning
-    from pyro_eavae.fitting import fit
     from pyro_eavae.models.posterior import Posterior
     from pyro_eavae.models.priors import SoftplusLaplace
     from pyro_eavae.models.vae import EAVAE
@@ -76,6 +75,7 @@ if TYPE_CHECKING:
     from pyro_eavae.scoring.score import encode, score
     from pyro_eavae.training.assemble import build
     from pyro_eavae.training.plan import Anneal
+    from pyro_eavae.workflow.fitting import fit
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     kind, _, number = name.partition(":")
     if kind != "cuda" or (number and not number.isdecimal()):
         raise UsageError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise EavaeError(f"Device {name!r} is not available: torch sees {count} CUDA devices. Use --device cpu.")
     torch.cuda.set_device(index)

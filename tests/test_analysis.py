@@ -84,7 +84,7 @@ def test_4_the_average_image(planted):
     result = average_image(planted)
     assert result["share_wider"] == 0
     assert result["average_width"] == pytest.approx(math.exp(-20 * contrast(planted.x.mean(0))), rel=1e-4)
-    assert result["width"].sel(image="average") == pytest.approx(result["average_width"], rel=0.05)
+    assert result["width"].sel(image="average") == pytest.approx(result["average_width"].item(), rel=0.05)
 
 
 def test_5_peaks_on_made_up_curves_and_a_planted_model(planted):
@@ -100,8 +100,8 @@ def test_5_peaks_on_made_up_curves_and_a_planted_model(planted):
 def test_6_full_blur_removes_all_contrast(planted):
     result = corruption(planted)
     assert result["blur_width"][-1] == pytest.approx(1, abs=1e-3)
-    assert result["blur_ratio"] == pytest.approx(1 / planted.q.width.mean(), rel=1e-3)
-    assert result["noise_width"][0] == pytest.approx(result["blur_width"][0], rel=1e-4)
+    assert result["blur_ratio"] == pytest.approx(1 / planted.q.width.mean().item(), rel=1e-3)
+    assert result["noise_width"][0] == pytest.approx(result["blur_width"][0].item(), rel=1e-4)
 
 
 def test_7_domains(planted):

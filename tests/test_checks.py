@@ -158,5 +158,5 @@ def test_gaps_have_paired_errors():
     values = 10 * torch.randn(100)
     result = rank({"worse": values - 1, "better": values})
     assert result["run"].values.tolist() == ["better", "worse"]
-    assert result["error"].values == pytest.approx([values.std() / 10] * 2)
+    assert result["error"].values == pytest.approx([values.std().item() / 10] * 2)
     assert [*result["gap"].values, *result["gap_error"].values] == pytest.approx([0, -1, 0, 0], abs=1e-5)

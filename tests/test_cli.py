@@ -25,7 +25,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.slow
 def test_training_imports_neither_arviz_nor_medmnist():
-    code = "import pyro_eavae as ea\nd = ea.load_data(size=6, patch_count=200)\nea.fit(ea.build('vae-normal', d), d, steps=1)"
+    code = "from pyro_eavae import *\nd = load_data(size=6, patch_count=200)\nfit(build('vae-normal', d), d, steps=1)"
     assert not {"arviz", "medmnist"} & set(modules_after(code))
 
 

@@ -21,7 +21,7 @@ def test_the_whole_paper_at_a_tiny_size(cli, root, monkeypatch):
         "scoring.detector.FIT_IMAGES": 100,
         "scoring.detector.CALIBRATION_IMAGES": 100,
         "training.warm_start.SWEEPS": 2,
-        "launch.PATCH_OPTIONS": {"quick": {"size": 6, "patch_count": 1000}},
+        "workflow.launch.PATCH_OPTIONS": {"quick": {"size": 6, "patch_count": 1000}},
     }.items():
         monkeypatch.setattr(f"pyro_eavae.{name}", value)
     output = cli("reproduce", "--data-root", root, "--steps", 30, "--out", "out")
@@ -47,9 +47,8 @@ def test_runs_are_reused_and_missing_data_is_not_run(cli, root, monkeypatch):
         "--seeds",
         "3,",
     ]
-    with pytest.warns(ea.EavaeWarning, match="Zenodo"):
-        ea.reproduce(root="root", steps=2, only=["mnist", "patches", 4, 12], seeds=[3])
-    monkeypatch.setattr("pyro_eavae.fitting.train", None)
+    cli(*arguments)
+    monkeypatch.setattr("pyro_eavae.workflow.fitting.train", None)
     assert "Zenodo" in cli(*arguments)
     claims = json.loads(Path("runs/reproduction/results.json").read_text())["claims"]
     assert [(row["experiment"], row["study"]) for row in claims if row["verdict"] != "not run"] == [(4, "mnist")]

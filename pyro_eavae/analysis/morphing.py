@@ -18,10 +18,12 @@ def morphing(probe: Probe) -> xr.Dataset:
     prototypes = probe.vae.decode(z, s)
     shares = torch.linspace(0, 1, STEPS)
     pairs = torch.combinations(torch.arange(len(members)))
-    widths = torch.stack([probe.vae.posterior(blend(*prototypes[pair], shares)).width for pair in pairs])
+    widths = torch.stack([probe.vae.posterior(blend(prototypes[a], prototypes[b], shares)).width for a, b in pairs])
     windows = np.linspace(0, 0.5, 26)
     peaks = count_peaks(widths.numpy(), windows)
-    examples = torch.stack([blend(*prototypes[pair], shares[::10]) for pair in pairs[:: len(pairs) // 3 + 1]])
+    examples = torch.stack(
+        [blend(prototypes[a], prototypes[b], shares[::10]) for a, b in pairs[:: len(pairs) // 3 + 1]]
+    )
     return xr.Dataset(
         {
             "blends": labelled(examples, "blends of decoded class means", "example", "stage", *IMAGE),

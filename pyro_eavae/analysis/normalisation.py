@@ -51,7 +51,8 @@ def fit_normalisation(responses: Tensor, mean: Tensor, targets: Tensor) -> tuple
     others = torch.arange(responses.shape[1])[:, None] != targets
     log_weights = (0.1 * torch.randn(FITS, *others.shape) - 7).requires_grad_()
     log_floor = torch.zeros(FITS, 1, 1, requires_grad=True)
-    optimiser = torch.optim.Adam([log_weights, log_floor], 2e-2, fused=True)
+    # A short memory: the first gradients are huge, and Adam would go on dividing by them.
+    optimiser = torch.optim.Adam([log_weights, log_floor], 5e-2, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
     for rows in torch.randint(len(mean), (STEPS, FITS, BATCH)):
         optimiser.zero_grad()

@@ -22,7 +22,7 @@ class Probe:
     """`x` is an even sample of the test set, so memory does not grow with it. `foreign` loads other domains."""
 
     def __init__(self, vae: EAVAE, data: Data, foreign: Callable[[], dict[str, Tensor]] = dict) -> None:
-        self.vae, self.data, self.foreign = vae, data, foreign
+        self.vae, self.data, self.foreign, self.noise_level = vae, data, foreign, vae.noise_level
         rows = spread_rows(len(data.test), min(MOST_IMAGES, MOST_PIXELS // data.test[0].numel()))
         self.x = data.test[rows]
         self.labels = data.labels["test"][rows] if data.labels else None
@@ -34,11 +34,6 @@ class Probe:
     @cached_property
     def contrast(self) -> Tensor:
         return contrast(self.x)
-
-    @property
-    def noise_level(self) -> float:
-        likelihood = self.vae.likelihood
-        return float(likelihood.sigma.detach()) if isinstance(likelihood, NormalPixels) else 0.0
 
     @cached_property
     def prior_variance(self) -> float:

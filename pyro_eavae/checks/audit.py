@@ -28,11 +28,11 @@ GROUPS, GUIDE_DRAWS, WATCHED_UNITS, SIMULATIONS = 5, 1000, 12, 500
 class AuditSettings(Settings):
     """`images` defaults to 200 for a small linear decoder, and to 20 where each gradient costs far more."""
 
-    images: int | None = Field(None, ge=GROUPS, le=10_000)
-    draws: int = Field(600, ge=4, le=20_000)
-    chains: int = Field(4, ge=2, le=64)
-    nuts_images: int = Field(2, ge=0, le=GROUPS)
-    seed: int = Field(0, ge=0)
+    images: int | None = Field(default=None, ge=GROUPS, le=10_000)
+    draws: int = Field(default=600, ge=4, le=20_000)
+    chains: int = Field(default=4, ge=2, le=64)
+    nuts_images: int = Field(default=2, ge=0, le=GROUPS)
+    seed: int = Field(default=0, ge=0)
 
 
 class Examined(NamedTuple):
@@ -77,11 +77,14 @@ def audit_guide(probe: Probe, settings: AuditSettings) -> xr.Dataset:
     result["pareto_k"] = labelled([found.pareto_k[part].median() for part in rows], "median Pareto k̂", "group")
     for site, place in {"z": slice(len(units)), **({"s": slice(-1, None)} if scaled else {})}.items():
         result = result.assign(_by_group(site, Agreement(*(values[:, place] for values in found.agreement)), rows))
-    result = result.merge(simulated).assign(
-        r_hat=labelled(found.r_hat, "worst R-hat of an image", "image"),
-        ess=labelled(found.ess, "least effective sample size of an image", "image"),
-        image_log_likelihood=labelled(found.log_likelihood, "log p(x)", "image"),
-        **nuts,
+    result = (
+        result.merge(simulated)
+        .assign(nuts)
+        .assign(
+            r_hat=labelled(found.r_hat, "worst R-hat of an image", "image"),
+            ess=labelled(found.ess, "least effective sample size of an image", "image"),
+            image_log_likelihood=labelled(found.log_likelihood, "log p(x)", "image"),
+        )
     )
     return result.assign(verdict=labelled(judge(result), "verdict", "group"))
 

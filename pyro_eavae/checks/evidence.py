@@ -40,8 +40,9 @@ def pareto_k(log_weights: Tensor) -> Tensor:
     """The tail index of each image's weights (draws, N). Above 0.7, the guide is no safe importance proposal."""
     tail = math.ceil(min(0.2 * len(log_weights), 3 * len(log_weights) ** 0.5))
     top = log_weights.double().cpu().topk(tail + 1, dim=0).values
-    weights = (top - top[0]).exp()
-    return torch.tensor([fit_generalized_pareto(excess)[0] for excess in (weights[:-1] - weights[-1]).T])
+    excesses = (top[:-1] - top[-1]).clamp(max=700).expm1().T
+    # An exact guide's weights differ by rounding alone, and have no tail to fit.
+    return torch.tensor([fit_generalized_pareto(row[row > 0])[0] if row.median() > 1e-4 else 0.0 for row in excesses])
 
 
 def _anneal(target: Target, temperatures: int, chains: int) -> Tensor:

@@ -35,7 +35,8 @@ def set_statistics(x: Tensor, residual: Tensor | None = None) -> dict[str, Tenso
 def predictive_check(vae: EAVAE, x: Tensor, replicates: int, from_posterior: bool) -> xr.Dataset:
     """Each statistic of the images (N, C, H, W) beside its replicates, with the chance of one at least as high."""
     has_residual = from_posterior and vae.architecture.likelihood == "normal"  # replicated means have none
-    observed_parts, replicated_parts = [], []
+    observed_parts: list[Tensor] = []
+    replicated_parts: list[Tensor] = []
     for chunk in torch.arange(replicates).split(max(1, 2**21 // x.numel())):
         draws = replicate(vae, x, len(chunk), guide_draws(vae, x, len(chunk)) if from_posterior else None)
         images, mean = draws["x"], vae.decode(draws["z"], draws.get("s")) if has_residual else None

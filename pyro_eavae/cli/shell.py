@@ -40,7 +40,7 @@ class Program(click.Group):
         log.addHandler(handler)
         try:
             with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
-                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)  # type: ignore[assignment]
+                warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(context)
         except UsageError as error:
             raise WrongCall(str(error)) from None

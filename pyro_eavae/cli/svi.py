@@ -60,11 +60,11 @@ def svi(out: Path | None, device: str, resume: bool, overwrite: bool, **flags: A
     if resume and overwrite:
         raise UsageError("Give --resume or --overwrite, not both.")
 
-    from pyro_eavae import launch
     from pyro_eavae.devices import pick_device
     from pyro_eavae.models.priors import parse_prior
     from pyro_eavae.report.analyze import analyze
     from pyro_eavae.training import workers
+    from pyro_eavae.workflow import launch
 
     flags |= {name: parse_prior(flags[name]) for name in ("scale_prior", "latent_prior") if flags[name] is not None}
     flags["hidden"] = None if flags["hidden"] is None else flags["hidden"].split(",")

@@ -22,9 +22,9 @@ class Source(Settings):
     name: str
     root: str = "data"
     substitute: str | None = None
-    size: int | None = Field(None, ge=4, le=256)
+    size: int | None = Field(default=None, ge=4, le=256)
     patches: bool = False
-    patch_count: int = Field(100_000, ge=100, le=2_000_000)
+    patch_count: int = Field(default=100_000, ge=100, le=2_000_000)
     colour: bool | None = None
     intensity_range: Range | None = None
     group_by: str | None = None

@@ -29,7 +29,7 @@ class Picture(NamedTuple):
 def find_files(paths: Iterable[str | Path]) -> list[str]:
     """Named files, and the image files under named folders, in a fixed order."""
     files: list[str] = []
-    for path in map(os.fspath, paths):
+    for path in map(str, paths):
         if not os.path.exists(path):
             raise UsageError(f"{path} does not exist.")
         found = list(_walk(path, set())) if os.path.isdir(path) else [path]
@@ -74,6 +74,8 @@ def _decode(name: str, decode: Callable[[], Tensor]) -> Picture:
 
 
 def _reason(error: Exception) -> EavaeError:
+    if isinstance(error, Image.UnidentifiedImageError):
+        return EavaeError("It cannot be read: it is damaged, or its content is not what its name says.")
     if isinstance(error, Image.DecompressionBombError):
         return EavaeError(f"It is past the limit of {PIXEL_LIMIT // 10**6} megapixels.")
     return error if isinstance(error, EavaeError) else EavaeError(f"It cannot be read: {' '.join(str(error).split())}")

@@ -22,7 +22,8 @@ Frames = Iterator[tuple[str, Callable[[], Tensor]]]
 
 
 def pillow_frames(file: Path, stated: Range | None) -> Frames:
-    with Image.open(file, formats=PILLOW_FORMATS) as image:
+    # From a stream, since Pillow garbles a turned TIFF that it has memory-mapped by name.
+    with file.open("rb") as stream, Image.open(stream, formats=PILLOW_FORMATS) as image:
         # A camera's JPEG may carry previews as further frames.
         count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         for index in range(count):

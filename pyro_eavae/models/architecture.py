@@ -24,7 +24,7 @@ class Architecture(Settings):
     hidden: tuple[Width, ...] = Field(min_length=1, max_length=8)
     scale_branch: bool = False
     likelihood: Literal["normal", "bernoulli"]
-    sigma: float = Field(0.1, ge=1e-4, le=1e4)
+    sigma: float = Field(default=0.1, ge=1e-4, le=1e4)
     learn_sigma: bool = False
     background: float = 0.0
     scale_prior: PriorSpec | None = None

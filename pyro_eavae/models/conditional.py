@@ -59,8 +59,8 @@ class ConditionalEncoder(nn.Module):
         # All three are 0 where the image says nothing, which leaves the prior.
         cues = (wiener_power + wiener_variance).log(), wiener_power.log1p(), 1 - wiener_variance
         for_mean, for_sd = (
-            torch.exp(-sum(weight * cue for weight, cue in zip(weights, cues)).clamp(-20, 20)) / self.variance
-            for weights in self.sparsity
+            torch.exp(-(a * cues[0] + b * cues[1] + c * cues[2]).clamp(-20, 20)) / self.variance
+            for a, b, c in self.sparsity
         )
         return drive / (for_mean + precision), (for_sd + precision).rsqrt()
 

@@ -49,7 +49,7 @@ def fixed_elbo(vae: EAVAE, x: Tensor, draws: int = 4) -> Tensor:
     levels = torch.tensor(half, device=vae.device).clamp(1e-6, 1 - 1e-6)
     levels = torch.cat([levels, 1 - levels])[:, None]
     with _AtQuantiles({"s": levels[..., 0], "z": levels[..., 1:]}), pyro.plate("draws", len(levels), dim=-2):
-        return -sum(term.mean(0) for term in loss_terms(vae, x).values()).to(x.device)  # type: ignore[attr-defined]
+        return -torch.stack([term.mean(0) for term in loss_terms(vae, x).values()]).sum(0).to(x.device)
 
 
 class _AtQuantiles(Messenger):

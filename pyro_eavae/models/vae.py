@@ -57,7 +57,7 @@ class EAVAE(nn.Module):
                 pyro.sample("z", self.z_guide(encoding, s))
 
     def z_prior(self) -> Distribution:
-        return self.latent_prior.expand([self.architecture.units]).to_event(1)  # type: ignore[attr-defined]
+        return self.latent_prior.expand([self.architecture.units]).to_event(1)
 
     def x_given(self, z: Tensor, s: Tensor | None) -> Distribution:
         """The likelihood of images (..., C, H, W). Its `.mean` is the decoded image."""
@@ -102,6 +102,11 @@ class EAVAE(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def noise_level(self) -> float:
+        """The Normal likelihood's σ, or 0 for Bernoulli pixels."""
+        return float(self.likelihood.sigma.detach()) if isinstance(self.likelihood, NormalPixels) else 0.0
 
     def _moments(self, x: Tensor) -> Posterior:
         encoding = self.encode(torch.as_tensor(x))

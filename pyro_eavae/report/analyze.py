@@ -63,13 +63,14 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
         panels=[Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
         reading="the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per image.",
     )
-    summary, skipped = [describe(label, run) for label, run in runs.items()], []
+    summary, skipped, collapsed = [describe(label, run) for label, run in runs.items()], [], []
     for label, run in runs.items():
         data = run.load_data()
         sources = foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
         probe = Probe(run.vae, data, cache(partial(foreign_images, data, sources)))
         training.results[label] = training_record(probe, run.metrics)
         if not len(probe.informative):
+            collapsed.append(label)
             summary.append(COLLAPSED.format(label=label))
             warn(summary[-1])
         for experiment in experiments:
@@ -79,17 +80,16 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
             log.info("%s: experiment %d (%s).", label, experiment.number, experiment.name)
             sections[experiment.name].results[label] = experiment.compute(probe)
         if "domains" in sections:
-            sections["domains"].notes = [
-                f"The x-rays are {Path(path).name}, standing in for ChestMNIST."
-                for name, path in substitutes.items()
-                if name == "chestmnist"
-            ]
+            if xrays := substitutes.get("chestmnist"):
+                sections["domains"].notes = [f"The x-rays are {Path(xrays).name}, standing in for ChestMNIST."]
             skipped += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
     if pair := _twins(runs):
         _compare(pair, experiments, sections, training)
     shown = [section for section in (*sections.values(), training) if section.results]
-    title = f"{' and '.join(runs) if len(runs) < 3 else f'{len(runs)} runs'} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
-    return Report(title, summary, shown, list(dict.fromkeys(skipped)), {"runs": settings_of(runs)})
+    subject = " and ".join(runs) if len(runs) < 3 else f"{len(runs)} runs"
+    title = f"{subject} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
+    facts = {"experiments": list(sections), "collapsed": collapsed, "runs": settings_of(runs)}
+    return Report(title, summary, shown, list(dict.fromkeys(skipped)), facts)
 
 
 def _twins(runs: dict[str, Run]) -> tuple[str, str] | None:

@@ -183,7 +183,7 @@ EXPERIMENTS = [
         normalisation_index,
         [LINEAR, UNITS, SET],
         [Curve("by_contrast", marks={"σ": "noise_level"}), Curve("by_signal")],
-        "above σ, the index has rank correlations of {contrast_correlation} with contrast, {signal_correlation} with ‖μ‖.",
+        "above σ, its rank correlation is {contrast_correlation} with contrast and {signal_correlation} with ‖μ‖.",
     ),
 ]
 

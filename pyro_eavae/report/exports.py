@@ -77,7 +77,9 @@ def write_encodings(run: Run, paths: Sequence[str], out: Path, intensity_range: 
     with replacing(out) as scratch:
         if suffix == ".npz":
             with scratch.open("wb") as archive:
-                np.savez(archive, **{str(name): array.values for name, array in codes.variables.items()})
+                np.savez(
+                    archive, allow_pickle=False, **{str(name): array.values for name, array in codes.variables.items()}
+                )
         else:
             wide = [pd.DataFrame(codes[name].values).add_prefix(f"{name}_") for name in ("z_mean", "z_std")]
             narrow = pd.DataFrame({name: codes[name].values for name in ("path", "error", "s_mean", "s_std")})

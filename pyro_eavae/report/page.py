@@ -82,7 +82,7 @@ class Section:
         for dim in self.tabled:
             for run, result in self.results.items():
                 columns = [values for values in result.data_vars.values() if values.dims == (dim,)]
-                rows = list(zip(result[dim].values.tolist(), *(values.values.tolist() for values in columns)))
+                rows = list(map(list, zip(*(values.values.tolist() for values in (result[dim], *columns)))))
                 yield Table(run, [dim, *map(label_of, columns)], rows)
 
     def as_json(self) -> dict[str, Any]:

@@ -100,7 +100,8 @@ class Scatter(Panel):
         x = result[values.dims[0]]
         axes.plot(x, values, ".", color=colour, label=run)
         if self.interval:
-            axes.vlines(x, *(result[name] for name in self.interval), color=colour, linewidth=0.8, alpha=0.6)
+            low, high = (result[name] for name in self.interval)
+            axes.vlines(x, low, high, color=colour, linewidth=0.8, alpha=0.6)
         axes.set(xlabel=label_of(x), ylabel=label_of(values))
 
 

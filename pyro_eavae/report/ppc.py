@@ -15,7 +15,6 @@ from pyro_eavae.checks.predictive import predictive_check
 from pyro_eavae.checks.ranking import rank
 from pyro_eavae.data.images import spread
 from pyro_eavae.devices import keep_freed_memory, seeded
-from pyro_eavae.models.likelihoods import NormalPixels
 from pyro_eavae.report.page import Report, Section, check_report_folder, file_name, show
 from pyro_eavae.report.panels import Histogram, Pictures
 from pyro_eavae.report.subjects import describe, label_runs, same_test_images, settings_of
@@ -31,10 +30,10 @@ PSEUDO = (
 
 
 class PpcSettings(Settings):
-    images: int = Field(200, ge=2, le=10_000)
-    replicates: int = Field(200, ge=2, le=10_000)
-    temperatures: int | None = Field(None, ge=1, le=100_000)
-    seed: int = Field(0, ge=0)
+    images: int = Field(default=200, ge=2, le=10_000)
+    replicates: int = Field(default=200, ge=2, le=10_000)
+    temperatures: int | None = Field(default=None, ge=1, le=100_000)
+    seed: int = Field(default=0, ge=0)
 
 
 def ppc(runs: Run | Sequence[Run], out: str | Path | None = None, **options: Any) -> Report:
@@ -61,11 +60,10 @@ def ppc(runs: Run | Sequence[Run], out: str | Path | None = None, **options: Any
     for label, run in subjects.items():
         log.info("%s: predictive checks and log p(x).", label)
         vae, x = run.vae, spread(run.load_data().test, settings.images)
-        sigma = vae.likelihood.sigma if isinstance(vae.likelihood, NormalPixels) else 0.0
         for section in (prior, posterior):
             with seeded(settings.seed):
                 result = predictive_check(vae, x, settings.replicates, from_posterior=section is posterior)
-            section.results[label] = result.assign(noise_level=labelled(sigma, "noise level σ"))
+            section.results[label] = result.assign(noise_level=labelled(vae.noise_level, "noise level σ"))
         temperatures = settings.temperatures or (20 if vae.architecture.latents <= 32 else 100)
         evidence[label] = log_likelihood(vae, x, temperatures, seed=settings.seed)
         if out is not None:

@@ -29,9 +29,7 @@ def data_name(run: Run) -> str:
 
 def describe(label: str, run: Run) -> str:
     settings = run.settings.architecture
-    noise = (
-        f"σ {float(run.vae.likelihood.sigma.detach()):.3g}" if settings.likelihood == "normal" else "Bernoulli pixels"
-    )  # type: ignore[operator]
+    noise = f"σ {run.vae.noise_level:.3g}" if settings.likelihood == "normal" else "Bernoulli pixels"
     stand_in = (
         ""
         if prior_variance(run.vae.latent_prior)[1]

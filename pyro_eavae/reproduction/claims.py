@@ -1,6 +1,6 @@
 """The paper's claims, each with the figures that it rests on and the rule that judges it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import xarray as xr
@@ -11,12 +11,12 @@ from pyro_eavae.analysis.normalisation import compare_weights
 from pyro_eavae.data.foreign import NATURAL, XRAYS
 from pyro_eavae.reproduction.studies import IMAGE_MODELS, PATCH_MODELS
 
-Measure = Callable[[xr.Dataset, xr.Dataset], Sequence[Any]]
+Measure = Callable[[xr.Dataset, xr.Dataset], Iterable[Any]]
 AUGMENTED = ("cmnist", "cfashionmnist", "cchestmnist")
 
 
 class Claim(NamedTuple):
-    """`measure` takes figures from an EA-VAE's result and its twin's. `ours` shows their medians; `holds` judges them."""
+    """`measure` takes figures from an EA-VAE's result and its twin's. `ours` shows them, and `holds` judges them."""
 
     experiment: int
     study: str
@@ -37,13 +37,17 @@ def _both(*names: str, **where: str) -> Measure:
     return lambda *results: [result[name].sel(where) for result in results for name in names]
 
 
+def _falls(blank: float, top: float) -> bool:
+    return 0.8 <= blank <= 1.25 and top <= blank / 2
+
+
 def _narrows(study: str, model: str, paper: str) -> Claim:
     return Claim(
         1, study, "Noise variance starts at the prior's and falls with contrast, in the EA-VAE only", paper,
         _both("blank", "top_tenth"), "{} → {} (VAE {} → {})",
         "blank 0.8 to 1.25 of the prior and top tenth at most half of that; not so for the twin",
         lambda blank, top, plain_blank, plain_top: (
-            0.8 <= blank <= 1.25 and top <= blank / 2 and not (0.8 <= plain_blank <= 1.25 and plain_top <= plain_blank / 2)
+            _falls(blank, top) and not _falls(plain_blank, plain_top)
         ),
         model,
     )  # fmt: skip
@@ -67,7 +71,8 @@ def _widens(study: str, domain: str) -> Claim:
 def _hesitates(domain: str, paper: str) -> Claim:
     return Claim(
         9, "mnist", f"The classifier is less sure on another domain: {domain}", paper,
-        _both("domain_entropy", domain=domain), "{} nats (VAE {})", "above the twin's", lambda scaled, plain: scaled > plain,
+        _both("domain_entropy", domain=domain), "{} nats (VAE {})", "above the twin's",
+        lambda scaled, plain: scaled > plain,
     )  # fmt: skip
 
 
@@ -77,7 +82,8 @@ CLAIMS = [
     *(_narrows("patches", model, "falls") for model in PATCH_MODELS[1:]),
     *(_narrows(study, IMAGE_MODELS[0], "falls") for study in AUGMENTED),
     Claim(1, "patches", "The signal mean saturates in the EA-VAE only", "saturates",
-          _both("late_growth"), "×{} over the top quarter of contrast (VAE ×{})", "at most ×1.25, and the twin above that",
+          _both("late_growth"), "×{} over the top quarter of contrast (VAE ×{})",
+          "at most ×1.25, and the twin above that",
           lambda scaled, plain: scaled <= 1.25 < plain, PATCH_MODELS[0]),
     *(Claim(2, "patches", "Filters are localised and oriented in both models", "both are",
             _both("localisation", "orientation"), "localisation {}, orientation {} (VAE {}, {})",
@@ -85,7 +91,8 @@ CLAIMS = [
       for model in PATCH_MODELS),
     Claim(2, "patches", "Only some of the units are informative", "0.61 (VAE 0.64)",
           lambda *results: [result["informative_units"] / result["units"] for result in results], "{} (VAE {})",
-          "a share of 0.5 to 0.8 in both", lambda *shares: all(0.5 <= share <= 0.8 for share in shares), PATCH_MODELS[0]),
+          "a share of 0.5 to 0.8 in both",
+          lambda *shares: all(0.5 <= share <= 0.8 for share in shares), PATCH_MODELS[0]),
     *(_follows("patches", model) for model in PATCH_MODELS),
     *(_follows(study, IMAGE_MODELS[0]) for study in AUGMENTED),
     Claim(3, "patches", "s is near 0 below the noise level", "near 0",
@@ -130,6 +137,7 @@ CLAIMS = [
           lambda scaled, plain, distance: scaled > plain and distance >= 0.3, PATCH_MODELS[0]),
     Claim(12, "patches", "The normalisation index falls with contrast and ‖μ‖, in the EA-VAE only", "falls",
           _both("contrast_correlation", "signal_correlation"), "rank correlations {}, {} (VAE {}, {})",
-          "both below −0.3, and neither of the twin's", lambda a, b, c, d: max(a, b) < -0.3 <= min(c, d), PATCH_MODELS[0]),
+          "both below −0.3, and neither of the twin's",
+          lambda a, b, c, d: max(a, b) < -0.3 <= min(c, d), PATCH_MODELS[0]),
 ]
 # fmt: on

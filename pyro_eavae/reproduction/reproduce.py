@@ -13,8 +13,6 @@ from pyro_eavae.data.natural import PAPER_FILE, scene_files
 from pyro_eavae.data.sources import data_root, load_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.fitting import fit
-from pyro_eavae.launch import source_for
 from pyro_eavae.report.analyze import analyze_labelled
 from pyro_eavae.report.experiments import select, split_choices
 from pyro_eavae.report.page import Report, Table, check_report_folder
@@ -23,6 +21,8 @@ from pyro_eavae.reproduction.studies import STUDIES, Study, twin
 from pyro_eavae.reproduction.verdicts import FAILS, HOLDS, NOT_RUN, judge
 from pyro_eavae.runs.run import Run
 from pyro_eavae.training.assemble import build
+from pyro_eavae.workflow.fitting import fit
+from pyro_eavae.workflow.launch import source_for
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from pyro_eavae.report.experiments import EXPERIMENTS
 from pyro_eavae.report.page import Report, show
@@ -24,27 +25,28 @@ def judge(claim: Claim, reports: Mapping[str, list[Report]], preset: str) -> dic
         "claim": claim.text,
         "paper": claim.paper,
         "ours": _in_words(claim, figures),
-        "verdict": NOT_RUN if not figures else HOLDS if claim.holds(*np.median(figures, 0)) else FAILS,
+        "verdict": NOT_RUN if not figures else HOLDS if all(figures) and claim.holds(*np.median(figures, 0)) else FAILS,
         "rule": claim.rule,
         "conditional_encoder": _in_words(claim, beside),
-        "by_seed": [[None if np.isnan(value) else value for value in seed] for seed in figures],
+        "by_seed": [[value if np.isfinite(value) else None for value in seed] for seed in figures],
     }
 
 
 def _figures(claim: Claim, reports: list[Report], preset: str) -> list[list[float]]:
-    """One list per seed. A model that collapsed has no result, and the claim then fails on NaNs."""
+    """One list per seed. It is empty where a model collapsed, which counts against the claim."""
     name, labels = EXPERIMENTS[claim.experiment - 1].name, (claim.model, twin(claim.model, preset)[0])
     figures = []
     for report in reports:
         try:
-            figures.append(
-                [float(value) for value in claim.measure(*(report[name].results[label] for label in labels))]
-            )
+            results = [report[name].results.get(label, xr.Dataset()) for label in labels]
+            figures.append([float(value) for value in claim.measure(*results)])
         except KeyError:  # the experiment was not chosen, a domain is absent, or there was nothing to measure
-            figures.append([])
-    width = max(map(len, figures), default=0)
-    return [seed or [np.nan] * width for seed in figures] if width else []
+            if name in report.facts["experiments"] and set(labels) & set(report.facts["collapsed"]):
+                figures.append([])
+    return figures
 
 
 def _in_words(claim: Claim, figures: list[list[float]]) -> str | None:
+    if not all(figures):
+        return "a model collapsed"
     return claim.ours.format(*(show(float(value)) for value in np.median(figures, 0))) if figures else None

@@ -38,7 +38,8 @@ class Detector:
 
     def scores(self, measured: Measured) -> Tensor:
         """The negative log density of each row, (N,). Higher is stranger."""
-        return -self._log_densities(self._standard(measured)).logsumexp(1)
+        # Rounded to fp32, which hides the order in which the sums were taken.
+        return -self._log_densities(self._standard(measured)).logsumexp(1).float().double()
 
     def p_values(self, scores: Tensor) -> Tensor:
         """The conformal p-value: the share of held-out images that are at least as strange, counting this one."""
@@ -62,8 +63,8 @@ class Detector:
         return (_features(measured, self.directions) - self.centre) / self.unit
 
     def _log_densities(self, features: Tensor) -> Tensor:
-        """(N, components). Sums in place of matrix products, whose rounding depends on N."""
-        white = ((features[:, None] - self.means)[..., None] * self.whiteners).sum(-2)
+        """(N, components)."""
+        white = torch.einsum("nkf,kfg->nkg", features[:, None] - self.means, self.whiteners)
         return self.log_weights + self.whiteners.diagonal(dim1=1, dim2=2).log().sum(1) - white.square().sum(-1) / 2
 
 
@@ -89,7 +90,7 @@ def fit_detector(vae: EAVAE, data: Data) -> Detector:
 
 
 def _features(measured: Measured, directions: Tensor) -> Tensor:
-    return torch.cat([(measured.statistics + 1e-9).log(), (measured.z_mean[..., None] * directions).sum(1)], 1)
+    return torch.cat([(measured.statistics + 1e-9).log(), measured.z_mean @ directions], 1)
 
 
 def _best_mixture(features: Tensor) -> GaussianMixture:

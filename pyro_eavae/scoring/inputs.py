@@ -44,7 +44,7 @@ def prepared_chunks(run: Run, inputs: Inputs, intensity_range: Range | None) -> 
 def _prepare(run: Run, inputs: Inputs, intensity_range: Range | None) -> Iterator[Prepared]:
     shape, source = run.vae.architecture.shape, run.settings.data.source
     stated = Source.checked(name="", intensity_range=intensity_range).intensity_range or (
-        source and source.intensity_range
+        source.intensity_range if source else None
     )
     nothing = torch.empty(0, *shape)
     pictures: Iterable[Picture]

@@ -48,7 +48,7 @@ def score_chunks(
         means = torch.stack([part.mean(0) for part in values.split([len(item.x) for item in chunk])])
         scored = means.isfinite().all(1).numpy()
         table = pd.DataFrame(means.numpy(), columns=MEASURES).assign(
-            p_value=detector.p_values(means[:, -1].contiguous())
+            p_value=detector.p_values(means[:, -1].contiguous()).numpy()
         )
         table["flagged"] = (table["p_value"] <= false_alarm_rate).astype("boolean")
         table.loc[~scored] = None

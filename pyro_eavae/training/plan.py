@@ -13,10 +13,10 @@ WARM_UP_SHARE = 0.1
 class Anneal(Settings):
     """A KL weight that holds at `start`, then moves linearly to `end`. `hold` and `ramp` are shares of the run."""
 
-    start: float = Field(1.0, gt=0, le=1e6)
-    end: float = Field(1.0, gt=0, le=1e6)
-    hold: float = Field(0.0, ge=0, le=1)
-    ramp: float = Field(0.0, ge=0, le=1)
+    start: float = Field(default=1.0, gt=0, le=1e6)
+    end: float = Field(default=1.0, gt=0, le=1e6)
+    hold: float = Field(default=0.0, ge=0, le=1)
+    ramp: float = Field(default=0.0, ge=0, le=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -27,7 +27,7 @@ class Anneal(Settings):
         parts = str(value).split(":")
         if len(parts) not in (1, 2, 4):
             raise ValueError("write BETA, START:END or START:END:HOLD:RAMP")
-        complete = {1: [*parts, *parts, 0, 0], 2: [*parts, 0.1, 0.1], 4: parts}[len(parts)]
+        complete = {1: [*parts, *parts, "0", "0"], 2: [*parts, "0.1", "0.1"], 4: parts}[len(parts)]
         return dict(zip(("start", "end", "hold", "ramp"), complete))
 
     @model_validator(mode="after")
@@ -51,14 +51,14 @@ class Plan(Settings):
     batch_size: int = Field(ge=1, le=2**20)
     learning_rate: float = Field(gt=0, le=10)
     rate_schedule: Literal["constant", "one-cycle"] = "one-cycle"
-    weight_decay: float = Field(0.0, ge=0, le=1)
+    weight_decay: float = Field(default=0.0, ge=0, le=1)
     beta_z: Anneal = Anneal()
     beta_s: Anneal = Anneal()
     warm_start: bool = False
     check_every: int = Field(ge=1, le=10**6)
-    check_images: int = Field(4096, ge=1)
-    patience: int | None = Field(None, ge=1, le=10**9)
-    seed: int = Field(0, ge=0, lt=2**32)
+    check_images: int = Field(default=4096, ge=1)
+    patience: int | None = Field(default=None, ge=1, le=10**9)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     tuned: bool = True
 
     def betas(self, step: int) -> tuple[float, float]:

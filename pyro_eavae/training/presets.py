@@ -78,11 +78,9 @@ def _ours(name: str, data: Data, network: str, encoder: str | None) -> Preset:
         plan = {"steps": steps, "batch_size": 256, "learning_rate": rate, "beta_s": beta_s}
     elif data.like == "own":
         architecture = {"likelihood": "normal", "learn_sigma": True, "latents": 16}
-        plan = {
-            "steps": min(4000, round(4000 * 64**2 / pixels * data.shape[0])),
-            "batch_size": 64,
-            "learning_rate": 2e-3,
-        }
+        # About 40 epochs, after which a few thousand images are overfitted; fewer steps for larger images.
+        steps = min(max(len(data.train) * 40 // 64, 1000), 4000, max(500, 4000 * 64**2 // math.prod(data.shape[1:])))
+        plan = {"steps": steps, "batch_size": 64, "learning_rate": 2e-3}
     else:
         row = PAPER[data.like]
         architecture = {**_likelihood(row), "latents": row.latents}

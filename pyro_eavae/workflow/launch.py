@@ -7,7 +7,6 @@ from typing import Any
 from pyro_eavae.data.dataset import Source
 from pyro_eavae.data.sources import data_root, describe_source, gives_patches, load_source
 from pyro_eavae.errors import UsageError
-from pyro_eavae.fitting import fit, refuse_to_overwrite
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.priors import PriorSpec, split_name
 from pyro_eavae.runs.folder import CHECKPOINT, MANIFEST, RunFolder
@@ -17,6 +16,7 @@ from pyro_eavae.training import workers
 from pyro_eavae.training.assemble import build
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.presets import PATCH_OPTIONS
+from pyro_eavae.workflow.fitting import fit, refuse_to_overwrite
 
 RUNS = Path("runs")
 

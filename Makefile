@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint benchmark gpu
+
+run: $(VENV)/.has-base
+	$(BIN)/python cli.py svi --model gamma-laplace
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.has-benchmark
+	$(BIN)/python benchmarks/step.py
+
+# The GPU tests, the benchmark, and the full-size model. The last needs van Hateren scenes in the data root.
+gpu: $(VENV)/.has-test $(VENV)/.has-benchmark
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device.')"
+	$(BIN)/python -m pytest tests/test_gpu.py
+	$(BIN)/python benchmarks/step.py --device cuda
+	$(BIN)/python cli.py svi --model gamma-laplace --data vanhateren --preset full --device cuda
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp per set of extras, so that each target installs only what it needs, once.
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@

@@ -1,0 +1,75 @@
+"""Time a training step against other ways to take it, interleaved in one run: python benchmarks/step.py"""
+
+import statistics
+import time
+from itertools import accumulate
+
+import click
+import torch
+from contenders import STEPS, Steps, floor, ours, plain_torch, pythae, stock_pyro
+from machine import hardware
+
+import pyro_eavae as ea
+from pyro_eavae.data.dataset import Source
+from pyro_eavae.devices import pick_device
+from pyro_eavae.training.assemble import make_plan
+
+# The model, the preset, and the data that random pixels stand in for. A step's cost does not depend on the pixels.
+CASES = {
+    "quick": ("gamma-laplace", "quick", "patches", 12),
+    "paper-dense": ("gamma-laplace", "paper", "patches", 40),
+    "paper-conv": ("lognormal-normal", "paper", "mnist", 32),
+}
+
+
+def milliseconds(steps: Steps, device: torch.device) -> float:
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    started = time.perf_counter()
+    steps()
+    wait()
+    return 1000 * (time.perf_counter() - started) / STEPS
+
+
+def peak_megabytes(steps: Steps, device: torch.device) -> float:
+    """The most that tensors take during the steps, beyond the weights and the optimiser's state."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        steps()
+        return (torch.cuda.max_memory_allocated() - held) / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        steps()
+    assert profile.kineto_results
+    changes = sorted(
+        (event.start_ns(), event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]"
+    )
+    return max(accumulate(change for _, change in changes)) / 1e6
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--device", "device_name", default="auto")
+@click.option("--rounds", default=7)
+def main(cases: tuple[str, ...], device_name: str, rounds: int) -> None:
+    device = pick_device(device_name)
+    print(f"{hardware(device)}\n\n| case | step | ms | time / ours | peak MB |\n| --- | --- | --- | --- | --- |")
+    for case in cases or CASES:
+        model, preset, like, side = CASES[case]
+        images = torch.rand(4096, 1, side, side) if like == "mnist" else torch.randn(4096, 1, side, side)
+        data = ea.Data(images, images, images, like=like, source=Source(name=like))
+        contenders = {}
+        for make in [ours, stock_pyro, plain_torch, *([pythae] if like == "mnist" else []), floor]:
+            vae = ea.build(model, data, preset=preset).to(device)
+            plan = make_plan(vae, data)
+            contenders[make.__name__] = make(vae, plan, images[: plan.batch_size].to(device))
+            contenders[make.__name__]()
+        times = [{name: milliseconds(steps, device) for name, steps in contenders.items()} for _ in range(rounds)]
+        for name, steps in contenders.items():
+            median = statistics.median(turn[name] for turn in times)
+            ratio = statistics.median(turn[name] / turn["ours"] for turn in times)
+            print(f"| {case} | {name} | {median:.1f} | {ratio:.2f} | {peak_megabytes(steps, device):.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

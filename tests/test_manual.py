@@ -1,0 +1,60 @@
+"""The notebooks and the manual's Python run as written, at a small size."""
+
+import re
+import shutil
+
+import nbclient
+import nbformat
+import pytest
+from helpers import REPOSITORY
+
+import pyro_eavae as ea
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), REPOSITORY / "data" / "README.md"]
+SNIPPETS = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES[:-1]
+}
+SMALL = """
+from functools import partial
+import torch, pyro_eavae as ea
+torch.set_num_threads(1)
+STEPS, IMAGES, DRAWS = 20, 5, 8
+ea.load_data = partial(ea.load_data, size=5, patch_count=500)
+ea.ppc = partial(ea.ppc, temperatures=2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path):
+    notebook = nbformat.read(path, as_version=4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    parameters.source = SMALL
+    nbclient.execute(notebook, timeout=300)
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("<img" in output.get("text/html", "") for output in outputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+@pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets])
+def test_snippets(page, own_run, folder, monkeypatch):
+    small = {
+        "load_data": {"size": 5, "patch_count": 500},
+        "fit": {"steps": 20},
+        "audit": {"images": 5, "draws": 8, "nuts_images": 0},
+        "ppc": {"images": 4, "temperatures": 2},
+    }
+    for name, options in small.items():
+        real = getattr(ea, name)
+        monkeypatch.setitem(vars(ea), name, lambda *a, real=real, options=options, **k: real(*a, **k | options))
+    shutil.copytree(own_run.path, "runs/chest")
+    shutil.copytree(folder / "class 0", "incoming")
+    names = {}
+    exec("\n".join(SNIPPETS[page]), names)
+    assert any(isinstance(value, ea.Run) for value in names.values())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
