@@ -3,7 +3,7 @@ import math
 import pyro.distributions as dist
 import pytest
 import torch
-from helpers import TINY, same_weights
+from helpers import TINY, gaussian_truth, linear_model, same_weights
 
 import pyro_eavae as ea
 from pyro_eavae.models.priors import PriorSpec, parse_prior, prior_variance
@@ -110,3 +110,11 @@ def test_other_text_is_refused_and_never_run(text, tmp_path):
     with pytest.raises(ea.EavaeError):
         parse_prior(text)
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_conditional_guide_allows_for_a_prior_off_zero():
+    vae, data = linear_model(latent_prior=dist.Normal(2.0, 1.0))
+    shifted = data.test - vae.decode(torch.full((3,), 2.0))
+    assert vae.posterior(data.test).z_mean.numpy() == pytest.approx(
+        2 + gaussian_truth(vae, shifted)[0].numpy(), abs=1e-4
+    )

@@ -149,3 +149,9 @@ def test_pixels_outside_the_likelihood_are_refused(tiny):
     data.train[30, 0, 0, 0] = torch.nan
     with pytest.raises(ea.EavaeError, match="NaN"):
         ea.fit(ea.build("vae-normal", data), data, steps=1)
+
+
+def test_fitting_again_goes_on_from_the_weights(trained, photos):
+    vae = ea.load(trained.path).vae
+    ea.fit(vae, photos, steps=1, learning_rate=1e-9, device="cpu")
+    torch.testing.assert_close(vae.decoder.weight, trained.vae.decoder.weight)

@@ -73,7 +73,7 @@ def score(
         summary.append(
             "AUROC {auroc:.4f}, AUPR {aupr:.4f}, FPR at 95% recall {fpr_at_95_recall:.4f}.".format(**metrics)
         )
-    click.echo("\n".join([*summary, f"Scores: {out}"]).encode(errors="backslashreplace").decode())
+    click.echo("\n".join([*summary, f"Scores: {out}"]))
     if page:
         from pyro_eavae.report.strangest import strangest_page
 

@@ -1,7 +1,9 @@
 """What every command shares: options, and errors and warnings as one line each."""
 
+import io
 import logging
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,9 @@ class Program(click.Group):
         is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks
         log.setLevel(logging.INFO if is_leader else logging.ERROR)
         log.addHandler(handler)
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA while compiling for CPU
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for file names that the terminal cannot show
         try:
             with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)

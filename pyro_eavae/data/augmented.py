@@ -35,6 +35,7 @@ class ContrastAugmented(LazyImages):
 
     def to(self, device: torch.device) -> "ContrastAugmented":
         moved = copy.copy(self)
+        moved.device = device
         vars(moved).update({name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
         return moved
 

@@ -43,7 +43,8 @@ def dicom_frames(file: Path, stated: Range | None) -> Frames:
     _check_size(dataset.Columns, dataset.Rows)
 
     def picture(index: int) -> Tensor:
-        pixels, bits = pydicom.pixels.pixel_array(dataset, index=index), dataset.get("BitsStored")
+        pixels = pydicom.pixels.pixel_array(dataset, index=index)
+        bits = None if dataset.PixelRepresentation else dataset.BitsStored  # signed pixels have no natural black
         if dataset.PhotometricInterpretation == "PALETTE COLOR":
             pixels, bits = pydicom.pixels.apply_color_lut(pixels, dataset), None
         elif not np.array_equal(rescaled := pydicom.pixels.apply_modality_lut(pixels, dataset), pixels):

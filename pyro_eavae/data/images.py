@@ -10,7 +10,7 @@ from torch import Tensor
 class LazyImages:
     """Indexes like a float32 tensor (N, C, H, W), without holding one."""
 
-    dtype = torch.float32
+    dtype, device = torch.float32, torch.device("cpu")
     shape: torch.Size
 
     def take(self, rows: Tensor) -> Tensor:

@@ -61,6 +61,8 @@ def load_data(name: str | Path = "photos", root: str | Path | None = None, **opt
 
 def describe_source(name: str | Path, root: str | Path | None = None, **options: Any) -> Source:
     prefix, base = _split_prefix(name) if isinstance(name, str) else ("", str(name))
+    if base.lower() in SOURCES and not os.path.exists(base):
+        base = base.lower()
     if base not in SOURCES or isinstance(name, Path):
         if not os.path.exists(base):
             raise UsageError(f"{base!r} is neither a path nor a data name. The names are: {', '.join(SOURCES)}.")

@@ -16,16 +16,22 @@ SUMMARIES = 5
 
 class ConditionalEncoder(nn.Module):
     def __init__(
-        self, decoder: LinearDecoder, likelihood: Likelihood, hidden: tuple[int, ...], scaled: bool, variance: float
+        self,
+        decoder: LinearDecoder,
+        likelihood: Likelihood,
+        hidden: tuple[int, ...],
+        scaled: bool,
+        centre: float,
+        variance: float,
     ) -> None:
         super().__init__()
         self.reads = (decoder, likelihood)  # in a tuple, so that their weights are not registered twice
-        self.variance = variance
+        self.centre, self.variance = centre, variance  # of the latent prior
         self.layers = dense_layers((decoder.out_features + 1, *hidden))
         self.correction = nn.Linear(hidden[-1], 2 * decoder.in_features)
         nn.init.zeros_(self.correction.weight)
         nn.init.zeros_(self.correction.bias)
-        self.sparsity = nn.Parameter(torch.zeros(2, 3))
+        self.sparsity = nn.Parameter(torch.zeros(2, 3))  # the weights of three cues, for the mean and for the sd
         self.s_head = (
             nn.Sequential(nn.Linear(SUMMARIES, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 2))
             if scaled
@@ -37,18 +43,20 @@ class ConditionalEncoder(nn.Module):
         pixels, sigma = likelihood.linearised(x.flatten(1))
         filters = decoder.weight
         evidence = filters.square().sum(0) / sigma**2  # the precision that an image gives a unit at s = 1
-        offset = (decoder.bias[:, None] * filters).sum(0) / sigma**2
+        baseline = decoder.bias + self.centre * filters.sum(1) if self.centre else decoder.bias
+        offset = (baseline[:, None] * filters).sum(0) / sigma**2
         response = (pixels @ filters).to(x.dtype) / sigma**2
 
         gain = (pixels.square().mean(-1, keepdim=True) + sigma**2).sqrt()
         features = self.layers(torch.cat([pixels / gain, gain.log()], -1))
         shift, stretch = self.correction(features).to(x.dtype).chunk(2, -1)
+        # The factors of 10 here and 4 below only set how fast each part learns.
         corrected, stretch = response + shift * evidence * gain / 10, stretch.tanh().exp()
 
         def z_given(s: Tensor | None) -> tuple[Tensor, Tensor]:
             s = x.new_ones(1) if s is None else s[..., None]
             mean, sd = self._shrink(s * (corrected - s * offset), s**2 * evidence)
-            return mean, sd * stretch
+            return self.centre + mean, sd * stretch
 
         return Encoding(self._scale(response, evidence), z_given)
 

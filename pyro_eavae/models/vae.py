@@ -34,6 +34,7 @@ class EAVAE(nn.Module):
         super().__init__()
         self.architecture, self.scale_prior, self.latent_prior = architecture, scale_prior, latent_prior
         self.likelihood, self.encoder, self.decoder = _parts(architecture, latent_prior)
+        self.is_trained = False  # once it is, `fit` goes on from its weights, with no warm start
         self._take_store_name()
 
     def model(self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0) -> None:
@@ -161,4 +162,5 @@ def _parts(settings: Architecture, latent_prior: Distribution) -> tuple[Likeliho
     decoder = LinearDecoder(units, shape)
     if settings.encoder == "mean-field":
         return likelihood, DenseEncoder(shape, hidden, units, scaled, settings.scale_branch), decoder
-    return likelihood, ConditionalEncoder(decoder, likelihood, hidden, scaled, prior_variance(latent_prior)[0]), decoder
+    centre, variance = float(getattr(latent_prior, "loc", 0)), prior_variance(latent_prior)[0]
+    return likelihood, ConditionalEncoder(decoder, likelihood, hidden, scaled, centre, variance), decoder

@@ -78,7 +78,8 @@ EXPERIMENTS = [
             Pictures("reconstructions"),
             Histogram("unit_effect", log=True, marks={"informative above": "threshold"}),
         ],
-        "{informative_units} of {units} units are informative.",
+        "{informative_units} of {units} units are informative; their filters have localisation {localisation} and "
+        "orientation {orientation}.",
     ),
     Experiment(
         "scale",

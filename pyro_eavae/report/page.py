@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -57,8 +57,15 @@ class Section:
     comparison: xr.Dataset | None = None
 
     def readings(self) -> list[str]:
-        filled = {run: self.reading.format_map(_Numbers(_numbers(result))) for run, result in self.results.items()}
-        return [f"{run}: {sentence}" for run, sentence in filled.items() if sentence]
+        """One sentence per run. A clause is left out if the run lacks one of its numbers."""
+        sentences = []
+        for run, result in self.results.items():
+            numbers = {name: show(value) for name, value in _numbers(result).items() if value == value}
+            clauses = self.reading.removesuffix(".").split("; ")
+            known = [clause for clause in clauses if clause and numbers.keys() >= set(re.findall(r"{(\w+)}", clause))]
+            if known:
+                sentences.append(f"{run}: {'; '.join(known).format_map(numbers)}.")
+        return sentences
 
     @cached_property
     def images(self) -> list[Image]:
@@ -164,14 +171,6 @@ def show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}" if abs(value) >= 10 else f"{value:.3g}"
     return str(value)
-
-
-class _Numbers:
-    def __init__(self, numbers: Mapping[str, Any]) -> None:
-        self.numbers = numbers
-
-    def __getitem__(self, name: str) -> str:
-        return show(self.numbers.get(name))
 
 
 def _numbers(result: xr.Dataset) -> dict[str, Any]:

@@ -30,7 +30,7 @@ PSEUDO = (
 
 
 class PpcSettings(Settings):
-    images: int = Field(default=200, ge=2, le=10_000)
+    images: int | None = Field(default=None, ge=2, le=10_000)
     replicates: int = Field(default=200, ge=2, le=10_000)
     temperatures: int | None = Field(default=None, ge=1, le=100_000)
     seed: int = Field(default=0, ge=0)
@@ -59,7 +59,8 @@ def ppc(runs: Run | Sequence[Run], out: str | Path | None = None, **options: Any
     evidence = {}
     for label, run in subjects.items():
         log.info("%s: predictive checks and log p(x).", label)
-        vae, x = run.vae, spread(run.load_data().test, settings.images)
+        vae, test = run.vae, run.load_data().test
+        x = spread(test, settings.images or min(200, max(16, 2**18 // test[0].numel())))
         for section in (prior, posterior):
             with seeded(settings.seed):
                 result = predictive_check(vae, x, settings.replicates, from_posterior=section is posterior)

@@ -79,6 +79,7 @@ def load(
     vae = recreate(manifest.architecture, scale_prior, latent_prior)
     try:
         vae.load_state_dict(weights)
+        vae.is_trained = True
     except RuntimeError:
         raise folder.damaged(source, "its weights do not fit the model in run.json") from None
     return Run(vae.to(pick_device(device)), manifest, folder.read_preparation(manifest), metrics, folder.path, detector)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ class Checkpoint:
 
 
 def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
-    if plan.warm_start:
+    if plan.warm_start and not vae.is_trained:
         log.info("Starting the filters from ICA.")
         with seeded(plan.seed):
             warm_start(vae, data.train)
@@ -57,9 +58,10 @@ def train(vae: EAVAE, data: Data, plan: Plan, state: Checkpoint, save: Callable[
     images = _resident(data.train, vae.device)
     step = Step(vae, plan, images[workers.shard(torch.arange(plan.batch_size))].to(vae.device))
     step.restore(state.optimiser)
-    rows = _batch_rows(len(images), plan, state.step, images.device if isinstance(images, Tensor) else "cpu")
+    rows = _batch_rows(len(images), plan, state.step, images.device)
     shown = log.isEnabledFor(logging.INFO) and workers.rank() == 0
-    with tqdm(total=plan.steps, initial=state.step, desc="training", unit=" steps", disable=not shown) as bar:
+    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every update
+    with tqdm(desc="training", total=plan.steps, initial=state.step, mininterval=pause, disable=not shown) as bar:
         while not _is_done(plan, state):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
@@ -80,8 +82,11 @@ def train(vae: EAVAE, data: Data, plan: Plan, state: Checkpoint, save: Callable[
             history = [*state.history, {**record, "seconds": seconds}]
             state = Checkpoint(weights, weights if is_best else state.best, step.state(), history)
             workers.by_leader(partial(save, state))
-            bar.set_postfix({name: f"{record[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")})
+            bar.set_postfix(
+                {name: f"{record[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")}, refresh=False
+            )
     vae.load_state_dict(state.best)
+    vae.is_trained = True
     return state
 
 
@@ -120,7 +125,7 @@ def _validate(vae: EAVAE, images: Images, plan: Plan) -> dict[str, float]:
     return {"val_loss": error + beta_z * kl_z + beta_s * kl_s, "reconstruction": error, "kl_z": kl_z, "kl_s": kl_s}
 
 
-def _batch_rows(size: int, plan: Plan, done: int, device: torch.device | str) -> Iterator[Tensor]:
+def _batch_rows(size: int, plan: Plan, done: int, device: torch.device) -> Iterator[Tensor]:
     """The rows of each batch after the first `done`. Each epoch has its own seeded order."""
     first, skipped = divmod(done, math.ceil(size / plan.batch_size))
     for epoch in count(first):

@@ -28,7 +28,7 @@ class Step:
             self.parameters.values(), plan.learning_rate, weight_decay=plan.weight_decay, fused=True
         )
         self.gradients: Gradients = self._stock_gradients
-        if plan.tuned:
+        if plan.tuned and len(example):
             if compiled is None:
                 work = plan.steps * plan.batch_size * sum(value.numel() for value in self.parameters.values())
                 compiled = plan.steps >= STEPS_TO_COMPILE or (plan.steps >= 1000 and work >= WORK_TO_COMPILE)

@@ -37,6 +37,7 @@ def fit(
     These override the model's preset: `steps` or `epochs`, `batch_size`, `learning_rate`, `rate_schedule`,
     `weight_decay`, `beta_z` and `beta_s` (a number or an `Anneal`), `warm_start`, `check_every`, `check_images`,
     `patience`, `seed` and `tuned`. `resume` goes on with the run in `out`, whose settings must be the same.
+    A model that was fitted or loaded before goes on from its weights.
     """
     if resume and (overwrite or out is None):
         raise UsageError("resume needs the run's folder as out, and cannot go with overwrite.")
@@ -56,6 +57,7 @@ def fit(
             assert folder
             finished = load(folder.path, scale_prior=vae.scale_prior, latent_prior=vae.latent_prior)
             vae.load_state_dict(finished.vae.state_dict())
+            vae.is_trained = True
             return replace(finished, vae=vae, _data=data)
         state = train(vae, data, manifest.plan, state, folder.write_checkpoint if folder else lambda _: None)
         manifest = manifest.model_copy(update={"checks": len(state.history)})
