@@ -36,7 +36,7 @@ def in_words(audit: xr.Dataset, betas: tuple[float, float]) -> list[str]:
     )
     sentences = [
         {
-            PASS: "Verdict: pass. In every contrast group, the guide is as uncertain as the true posterior.",
+            PASS: "Verdict: pass. In every contrast group, the guide's sds and 90% intervals are the right size.",
             "fail": f"Verdict: fail. The guide's uncertainty is not the true posterior's ({others}).",
             UNKNOWN: f"Verdict: unknown. The reference chains did not converge ({others}). Try more --draws.",
         }[overall(audit)],

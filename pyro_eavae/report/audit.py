@@ -54,7 +54,7 @@ def audit(run: Run, out: str | Path | None = None, **options: Any) -> Report:
             "Simulation-based calibration",
             part("ranks", "z_rank_p", "s_rank_p"),
             [Curve("ranks", levels={"right": 1})],
-            "on images drawn from the model itself, uniform ranks have a p-value of {z_rank_p} for z; for s it is {s_rank_p}.",
+            "on images drawn from the model itself, uniform ranks have p = {z_rank_p} for z; p = {s_rank_p} for s.",
             ["Flat is right. A cup means a guide that is too narrow, a hump too wide, and a slope biased."],
         ),
         Section(

@@ -139,7 +139,7 @@ EXPERIMENTS = [
             Dots("s_mean"),
             Pictures("examples"),
         ],
-        "width tells every other domain from the test set with an AUROC of at least {lowest_auroc}.",
+        "the lowest AUROC of width, for another domain against the test set, is {lowest_auroc}.",
         tabled=["domain"],
     ),
     Experiment(

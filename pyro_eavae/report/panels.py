@@ -137,6 +137,7 @@ class Dots(Panel):
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         values = result[self.name]
         axes.plot(result[values.dims[0]].values.astype(str), values, "o", color=colour, label=run)
+        axes.update_datalim([(0, 0)], updatex=False)
         axes.tick_params("x", rotation=25)
         axes.set(xlabel=str(values.dims[0]), ylabel=label_of(values))
 
