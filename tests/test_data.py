@@ -5,6 +5,7 @@ import pickle
 import shutil
 import threading
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from pyro_eavae.data.dataset import SPLITS, Source
 from pyro_eavae.data.images import contrast
 from pyro_eavae.data.natural import PAPER_FILE
 from pyro_eavae.data.patches import patch_data
-from pyro_eavae.data.preparation import Preparation, across_domains, conform
+from pyro_eavae.data.preparation import Preparation, across_domains, conform, tiles
 
 
 def test_photos_are_white_on_three_quarters_of_their_components(photos):
@@ -47,7 +48,7 @@ def test_named_sets_load_from_a_read_only_root_and_leave_it_alone(root):
     assert set(mnist.labels["test"].tolist()) == {0, 1, 2}
     assert chest.labels == {}
     assert ea.load_data(root / "chestmnist.npz").test.equal(chest.test)
-    assert ea.load_data("vanhateren", root, size=40, patch_count=2000).shape == (1, 40, 40)
+    assert ea.load_data("vanhateren", root, size=40, patch_count=4000).shape == (1, 40, 40)
     assert sorted(root.rglob("*")) == before
 
 
@@ -60,7 +61,7 @@ def test_the_medmnist_names_are_its_two_dimensional_sets(monkeypatch, tmp_path):
 
 def test_colour_medmnist(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype="u1")
-    arrays = {"images": images, "labels": np.arange(9)[:, None] % 3}
+    arrays = {"images": images, "labels": np.array([["a"], ["b"], ["c"]] * 3)}
     np.savez(
         tmp_path / "bloodmnist.npz", **{f"{split}_{kind}": array for split in SPLITS for kind, array in arrays.items()}
     )
@@ -202,3 +203,25 @@ def test_real_mnist(real_data):
     assert [len(getattr(data, split)) for split in SPLITS] == [48_000, 12_000, 10_000]
     assert data.labels["test"][:5].tolist() == [7, 2, 1, 0, 4]
     assert data.train.mean().item() == pytest.approx(0.1307, abs=0.002)
+
+
+def test_tiles_cover_a_picture_evenly():
+    assert tiles(torch.arange(240 * 252.0).reshape(1, 240, 252), 12).unique().numel() == 240 * 252
+    assert tiles(torch.arange(756.0).expand(1, 756, 756), 12)[:, 0, 0, 0].unique().diff().max() == 24
+
+
+def test_options_that_cannot_work_are_refused():
+    with pytest.raises(ea.EavaeError, match="at least 360"):
+        ea.load_data("photos", patch_count=100)
+    with pytest.raises(ea.EavaeError, match="photos reads none"):
+        ea.load_data("photos", substitute="other.npz")
+    Path("photos").mkdir()
+    with pytest.warns(ea.EavaeWarning, match="write ./photos"):
+        ea.load_data("photos", patch_count=400)
+
+
+def test_own_arrays_become_float_tensors():
+    x = np.random.default_rng(0).random((9, 1, 8, 8))
+    assert ea.Data(x, x, x).test.equal(torch.tensor(x).float())
+    with pytest.raises(ea.EavaeError, match="uint8"):
+        ea.Data(x, x, x.astype("u1"))

@@ -61,6 +61,9 @@ FORMS = {
     "lossless.webp": lambda path: Image.fromarray(GREY).save(path, lossless=True),
     "cmyk.tif": lambda path: Image.fromarray(GREY).convert("CMYK").save(path),
     "deep.png": lambda path: Image.fromarray(DEEP).save(path),
+    "deep alpha.png": lambda path: write_png(
+        path, 30, 20, 16, 4, b"".join(b"\0" + row.astype(">u2").tobytes() for row in np.dstack([DEEP, DEEP | 65535]))
+    ),
     "deep.tif": lambda path: Image.fromarray(DEEP).save(path, compression="tiff_lzw"),
     "big-endian.tif": lambda path: tifffile.imwrite(path, DEEP, byteorder=">"),
     "white is zero.tif": lambda path: tifffile.imwrite(path, 255 - GREY, photometric="miniswhite"),
@@ -115,12 +118,20 @@ def test_an_ambiguous_range_asks_for_the_flag_and_nothing_is_clipped():
     assert "outside the intensity range 0 to 1000" in read("twelve.png", (0, 1000))
 
 
+def test_a_stated_range_holds_for_dark_floats_and_yields_to_files_that_say():
+    np.save("dark.npy", np.full((8, 8), 0.5))
+    assert [read("dark.npy", stated).unique().item() for stated in [(-1, 1), (0, 2), (0, 4095)]] == [0.75, 0.25, 0.5]
+    write_dicom("twelve.dcm", np.full((8, 8), 4095, "u2"), bits=12)
+    assert read("twelve.dcm", (0, 65535)).unique() == 1
+
+
 def test_each_frame_is_a_picture():
     frames = np.stack([GREY, 255 - GREY])
     tifffile.imwrite("a.tif", frames, photometric="minisblack")
     write_dicom("b.dcm", frames)
     np.save("c.npy", frames)
-    for name in ("a.tif", "b.dcm", "c.npy"):
+    np.savez("d.npz", x=frames, y=np.eye(2, 10))
+    for name in ("a.tif", "b.dcm", "c.npy", "d.npz"):
         pictures = list(read_file(name, None))
         assert [picture.name for picture in pictures] == [f"{name}[0]", f"{name}[1]"]
         assert torch.cat([picture.pixels for picture in pictures]).numpy() == pytest.approx(frames / 255)

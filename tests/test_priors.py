@@ -25,6 +25,7 @@ class Mine(dist.Weibull):
         ("scale_prior", dist.InverseGamma(3.0, 2.0)),
         ("scale_prior", dist.Exponential(0.7)),
         ("latent_prior", dist.StudentT(3.0)),
+        ("latent_prior", dist.Gumbel(0.0, 1.0)),
         ("latent_prior", dist.Cauchy(0.0, 0.3)),
     ],
     ids=str,

@@ -30,6 +30,7 @@ def test_a_run_loads_elsewhere_as_it_was(trained):
     assert run.settings.versions["torch"] in torch.__version__
 
 
+@pytest.mark.filterwarnings("ignore:This run was calibrated")
 @pytest.mark.parametrize("name", ["v1-patches", "v1-images"])
 def test_a_released_run_folder_opens_whole(name):
     """These folders and their expected outputs never change."""
@@ -42,6 +43,15 @@ def test_a_released_run_folder_opens_whole(name):
     assert len(run.metrics) == run.settings.checks
     if name == "v1-patches":
         torch.testing.assert_close(run.load_data().test[:4], expected["x"], rtol=1e-3, atol=1e-3)
+
+
+def test_a_moved_folder_is_found_under_the_data_root(cli, folder):
+    shutil.copytree(folder / "class 0", "old/scans")
+    cli("svi", "--model", "vae-normal", "--data", "old/scans", "--steps", 2, "--hidden", 4, "--out", "run")
+    Path("old").rename("new")
+    assert "--data-root" in cli("analyze", "run", status=1)
+    assert len(ea.load("run").load_data("new").test) == 36
+    cli("svi", "--resume", "--out", "run", "--data", "new/scans")
 
 
 def test_a_released_checkpoint_resumes(cli):

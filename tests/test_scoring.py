@@ -54,7 +54,8 @@ def test_files_arrays_and_lossless_forms_agree(own_run, folder):
     Image.fromarray(pixels.astype("u2") * 257).save("deep.tif")
     Image.fromarray(pixels).convert("RGBA").save("colour.png")
     scores = [
-        ea.score(own_run, source)["outlier_score"].item() for source in (file, "deep.tif", ["colour.png"], pixels)
+        ea.score(own_run, source)["outlier_score"].item()
+        for source in (file, "deep.tif", ["colour.png"], pixels, [pixels])
     ]
     assert len(set(scores)) == 1
 
@@ -132,6 +133,11 @@ def test_a_patch_run_scores_whole_pictures_without_its_training_files():
     assert ea.score(run, skimage.data.brick())["flagged"].item()
     assert "smaller than the model's" in ea.score(run, grass[:6, :6])["error"].item()
     assert ea.encode(run, grass[:16, :16])["path"].size == 4
+
+
+def test_a_run_calibrated_on_single_patches_says_so(trained):
+    with pytest.warns(ea.EavaeWarning, match="calibrated on single patches"):
+        ea.score(trained, skimage.data.grass()[:48, :48])
 
 
 @pytest.mark.slow

@@ -155,3 +155,11 @@ def test_fitting_again_goes_on_from_the_weights(trained, photos):
     vae = ea.load(trained.path).vae
     ea.fit(vae, photos, steps=1, learning_rate=1e-9, device="cpu")
     torch.testing.assert_close(vae.decoder.weight, trained.vae.decoder.weight)
+
+
+def test_clipping_limits_the_gradient_that_adam_sees(tiny):
+    vae, x = ea.build("gamma-laplace", tiny), 100 * tiny.train[:8]
+    step = Step(vae, make_plan(vae, tiny, clip_norm=0.5, steps=1), x)
+    step(x, torch.ones(3), 1e-3)
+    first_moment = torch.cat([value.flatten() for name, value in step.state().items() if name.endswith("/exp_avg")])
+    assert first_moment.norm().item() == pytest.approx(0.1 * 0.5, rel=1e-3)

@@ -47,6 +47,7 @@ from pyro_eavae.errors import UsageError
 @click.option("--batch-size", type=int)
 @click.option("--learning-rate", type=float)
 @click.option("--weight-decay", type=float)
+@click.option("--clip-norm", type=float, help="Scale down any gradient that is longer than this.")
 @click.option("--beta-z", metavar="SCHEDULE", help="The weight of z's KL: B, START:END or START:END:HOLD:RAMP.")
 @click.option("--beta-s", metavar="SCHEDULE", help="The same for s. HOLD and RAMP are shares of the run.")
 @click.option("--check-every", type=int, help="Steps between validations and checkpoints.")

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from pyro_eavae.data.images import Images, spread
+from pyro_eavae.data.images import Images, LazyImages, spread
 from pyro_eavae.data.intensity import Range
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import UsageError
@@ -50,10 +50,14 @@ class Data:
 
     def __post_init__(self) -> None:
         for split in SPLITS:
-            shape = tuple(getattr(self, split).shape)
+            if not isinstance(images := getattr(self, split), LazyImages):
+                if not (images := torch.as_tensor(images)).is_floating_point():
+                    raise UsageError(f"{split} holds {images.dtype}. Scale the pixels to floats from 0 to 1.")
+                object.__setattr__(self, split, images.detach().float().cpu())
+            shape = tuple(images.shape)
             if len(shape) != 4 or not shape[0] or shape[1:] != self.shape:
                 raise UsageError(f"Each split needs images (N, C, H, W) of one shape, and {split} is {shape}.")
-        sample = spread(self.train, 256)
+        sample = spread(self.train, 64)
         if self.preparation.kind == "images" and not 0 <= sample.min() <= sample.max() <= 1 + 1e-6:
             object.__setattr__(self, "preparation", Preparation("contrast"))  # a user's tensors, centred on 0
 

@@ -64,6 +64,8 @@ def npy_frames(file: Path, stated: Range | None) -> Frames:
 
 def npz_frames(file: Path, stated: Range | None) -> Frames:
     arrays = {key: array for key, array in read_archive(file).items() if array.ndim > 1 and "label" not in key}
+    stack_lengths = {len(array) for array in arrays.values() if is_stack(array)}  # a table this long describes a stack
+    arrays = {key: array for key, array in arrays.items() if array.ndim > 2 or len(array) not in stack_lengths}
     for key, array in arrays.items():
         for index, picture in array_frames(array, stated):
             yield (f"[{key}]" if len(arrays) > 1 else "") + index, picture
@@ -120,13 +122,15 @@ def _low_bytes(file: Path, index: int) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour. Read with the other byte order, it keeps the low one."""
 
     def swapped(mode: str) -> str:
-        return mode[:-1] + ("L" if mode.endswith("B") else "B")
+        return "RGBA" if mode == "LA;16B" else mode[:-1] + ("L" if mode.endswith("B") else "B")
 
     with Image.open(file, formats=PILLOW_FORMATS) as image:
         image.seek(index)
+        # Grey with alpha has no other byte order, but its four bytes can be read as they lie.
+        channels = [1, 1, 1, 3] if image.tile[0].args == "LA;16B" else slice(None)
         image.tile = [
             tile._replace(args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:]))
             for tile in image.tile
             if (args := tile.args)
         ]
-        return _pixels(image)
+        return _pixels(image)[..., channels]

@@ -53,6 +53,11 @@ def spread_rows(total: int, count: int) -> Tensor:
     return torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).round().long()
 
 
+def spread_batches(images: Images, count: int, size: int = 512) -> Iterator[Tensor]:
+    """The images of `spread` a batch at a time, for sets whose sample would not fit in memory."""
+    return (images[rows] for rows in spread_rows(len(images), count).split(size))
+
+
 def spread(images: Images, count: int) -> Tensor:
     """At most `count` images, evenly spaced, so that a sorted set is still represented."""
     return images[spread_rows(len(images), count)]

@@ -37,7 +37,7 @@ def to_unit_range(
     least, most = float(colours.min()), float(colours.max())
     if not np.isfinite([least, most]).all():
         raise EavaeError("It has NaN or infinite pixels.")
-    low, high = _range(pixels.dtype, least, most, stated, bits)
+    low, high = _range(colours, least, most, stated, bits)
     unit = (high - colours.astype("f8") if is_inverted else colours.astype("f8") - low) / (high - low)
     if has_alpha:
         alpha = pixels[..., -1:]
@@ -45,12 +45,15 @@ def to_unit_range(
     return torch.from_numpy(np.ascontiguousarray(np.moveaxis(unit, -1, -3), "f4"))
 
 
-def _range(dtype: np.dtype, least: float, most: float, stated: Range | None, bits: int | None) -> Range:
+def _range(pixels: np.ndarray, least: float, most: float, stated: Range | None, bits: int | None) -> Range:
     values = f"Its values run from {least:g} to {most:g}"
-    if dtype.kind == "b" or (dtype.kind == "f" and bits is None and least >= 0 and most <= 1):
+    dtype = pixels.dtype
+    fits_unit = dtype.kind == "f" and bits is None and least >= 0 and most <= 1
+    # A range of whole counts, such as 0 to 4095, is not meant for a picture that holds only fractions of one count.
+    if dtype.kind == "b" or (fits_unit and (not stated or (stated[1] - stated[0] >= 255 and (pixels % 1).any()))):
         return 0, 1
-    if dtype == np.uint8 and bits in (None, 8):
-        return 0, 255
+    if dtype.kind == "u" and (depth := bits or 8 * dtype.itemsize) < 16:  # the file itself says what white is
+        stated = 0, 2**depth - 1
     if stated:
         if least < stated[0] or most > stated[1]:
             raise EavaeError(f"{values}, outside the intensity range {stated[0]:g} to {stated[1]:g}.")

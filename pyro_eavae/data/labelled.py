@@ -80,8 +80,11 @@ def _data(source: Source, like: str, images: list[np.ndarray], labels: list[np.n
     train, val, test = (_prepared(array, shape, source) for array in images)
     # One class per image; ChestMNIST's 14 findings per image are no classes.
     has_classes = all(classes.size == len(array) for classes, array in zip(labels, images))
-    by_split = {split: torch.from_numpy(classes.astype("i8")).flatten() for split, classes in zip(SPLITS, labels)}
-    return Data(train, val, test, like=like, labels=by_split if has_classes else {})
+    if not has_classes:
+        return Data(train, val, test, like=like)
+    numbers = np.unique(np.concatenate([classes.ravel() for classes in labels]), return_inverse=True)[1]
+    by_split = torch.from_numpy(numbers).split(list(map(len, images)))
+    return Data(train, val, test, like=like, labels=dict(zip(SPLITS, by_split)))
 
 
 def _prepared(images: np.ndarray, shape: tuple[int, int, int], source: Source) -> Tensor:

@@ -1,7 +1,7 @@
 """Whitened patches from large scenes, with test patches from pixels that training never saw."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -37,13 +37,15 @@ def patch_data(
     shape = (len(scenes[0]()), size, size)
     if count * math.prod(shape) * 4 > SIZE_LIMIT:
         raise UsageError(f"{count:,} such patches pass the limit of {SIZE_LIMIT >> 30} GiB. Lower --patch-count.")
+    if count < (fewest := math.ceil(2.5 * math.prod(shape))):
+        raise UsageError(f"Whitening {size}×{size} patches needs a --patch-count of at least {fewest:,}.")
     counts = {"train": count * 4 // 5, "val": count // 5, "test": count // 10}
     generator = torch.Generator().manual_seed(0)
     patches, test_scenes = {}, None
     for split in SPLITS:
         own = [scene for index, scene in enumerate(scenes) if splits is None or splits[index] == split]
         if splits is not None and split == "test":  # tiled as `score` tiles a new picture, to calibrate it
-            grids = [tiles(scene(), size) for scene in own]
+            grids = list(_within_budget(tiles(scene(), size) for scene in own))
             patches[split] = torch.cat(grids)
             test_scenes = torch.arange(len(grids)).repeat_interleave(torch.tensor([len(grid) for grid in grids]))
             continue
@@ -58,6 +60,14 @@ def patch_data(
         for batch in batches(images, 8192):
             batch.copy_(preparation.whiten(batch))
     return Data(patches["train"], patches["val"], patches["test"], preparation, "patches", test_scenes=test_scenes)
+
+
+def _within_budget(grids: Iterator[Tensor]) -> Iterator[Tensor]:
+    total = 0
+    for grid in grids:
+        yield grid
+        if (total := total + grid.nbytes) > SIZE_LIMIT / 8:
+            return
 
 
 def _strip_columns(scene: Tensor, index: int, split: str, size: int) -> Tensor:

@@ -12,7 +12,7 @@ from pyro_eavae.data.images import batches, spread_rows
 from pyro_eavae.errors import EavaeError
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
-MOST_TILES = 64
+MOST_TILES = 32  # along each side
 Shape = tuple[int, ...]
 
 
@@ -57,12 +57,12 @@ def fit_whitening(patches: Tensor) -> Tensor:
 
 
 def tiles(scene: Tensor, size: int) -> Tensor:
-    """Patches on a grid that covers the scene (C, H, W), thinned evenly to at most `MOST_TILES`."""
+    """Patches on a grid that covers the scene (C, H, W), thinned evenly if it has too many rows or columns."""
     if min(scene.shape[1:]) < size:
         raise EavaeError(f"It is {scene.shape[2]}×{scene.shape[1]}, smaller than the model's {size}×{size} patch.")
     grid = scene.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
-    chosen = spread_rows(grid.shape[0] * grid.shape[1], MOST_TILES)
-    return grid[chosen // grid.shape[1], chosen % grid.shape[1]]
+    rows, columns = (spread_rows(count, MOST_TILES) for count in grid.shape[:2])
+    return grid[rows[:, None], columns].flatten(0, 1)
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:

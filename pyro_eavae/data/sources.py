@@ -15,7 +15,7 @@ from pyro_eavae.data.dataset import SPLITS, Data, Source
 from pyro_eavae.data.download import MissingData
 from pyro_eavae.data.folders import own_images
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.errors import UsageError
+from pyro_eavae.errors import UsageError, warn
 
 # A loader is given the preparation that a run stored, or None to fit one.
 Loader = Callable[[Source, Preparation | None], Data]
@@ -63,6 +63,8 @@ def describe_source(name: str | Path, root: str | Path | None = None, **options:
     prefix, base = _split_prefix(name) if isinstance(name, str) else ("", str(name))
     if base.lower() in SOURCES and not os.path.exists(base):
         base = base.lower()
+    if isinstance(name, str) and base in SOURCES and os.path.isdir(base) and data_root(root) != os.getcwd():
+        warn(f"{base} is a data name, and that set is used. For the folder of that name, write ./{base}")
     if base not in SOURCES or isinstance(name, Path):
         if not os.path.exists(base):
             raise UsageError(f"{base!r} is neither a path nor a data name. The names are: {', '.join(SOURCES)}.")
@@ -78,6 +80,18 @@ def load_source(source: Source, fitted: Preparation | None = None) -> Data:
     return replace(_shuffled(data) if prefix else data, source=source)
 
 
+def relocated(source: Source, root: str | Path | None) -> Source:
+    """A saved source under today's root. A file or folder that has gone is looked for there by its name."""
+    root = data_root(root, source.root)
+
+    def found(path: str) -> str:
+        moved = os.path.join(root, os.path.basename(path))
+        return moved if os.path.isabs(path) and not os.path.exists(path) and os.path.exists(moved) else path
+
+    substitute = source.substitute and found(source.substitute)
+    return source.model_copy(update={"root": root, "name": found(source.name), "substitute": substitute})
+
+
 def gives_patches(source: Source) -> bool:
     name = _split_prefix(source.name)[1]
     return source.patches or name in PATCH_SOURCES or bool(natural.scene_files(Path(name)))
@@ -90,12 +104,14 @@ def _split_prefix(name: str) -> tuple[str, str]:
 
 def _loader(name: str, source: Source) -> Loader:
     path = Path(name)
+    if source.substitute and name not in (*labelled.MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
+        raise UsageError(f"--substitute stands in for a MedMNIST set's file, and {name} reads none.")
     if name in SOURCES:
         if source.group_by or (source.patches and name not in PATCH_SOURCES):
             raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
         return SOURCES[name]
     if not path.exists():
-        raise MissingData(f"The data is no longer at {path}.")
+        raise MissingData(f"The data is no longer at {path}. Give the folder that now holds it as --data-root.")
     if path.suffix.lower() == ".pkl":
         return lambda source, fitted: natural.paper_patches(source.model_copy(update={"substitute": name}), fitted)
     if natural.scene_files(path):

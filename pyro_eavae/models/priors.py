@@ -1,9 +1,9 @@
 """Priors: the named ones, what any other must satisfy, and how one is written down."""
 
-import copy
 import inspect
 import math
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -150,11 +150,18 @@ def prior_quantiles(prior: Distribution, levels: list[float]) -> list[float]:
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a distribution with `function` applied to its tensors: distributions have no `.to`."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list):
-        return [map_tensors(item, function) for item in value]
-    if isinstance(value, Distribution | Transform):
-        value = copy.copy(value)
-        vars(value).update({name: map_tensors(item, function) for name, item in vars(value).items()})
-    return value
+    copies: dict[int, Any] = {}  # a transform and its inverse refer to each other
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return function(value)
+        if isinstance(value, list):
+            return list(map(mapped, value))
+        if not isinstance(value, Distribution | Transform):
+            return None if isinstance(value, weakref.ref) else value  # older torch caches the inverse weakly
+        if id(value) not in copies:
+            copies[id(value)] = object.__new__(type(value))
+            vars(copies[id(value)]).update({name: mapped(item) for name, item in vars(value).items()})
+        return copies[id(value)]
+
+    return mapped(value)

@@ -72,7 +72,8 @@ def write_encodings(run: Run, paths: Sequence[str], out: Path, intensity_range: 
     _refuse_input(out, files)
     codes = encode(run, files, intensity_range)
     if suffix == ".nc":
-        save_netcdf(codes, out)
+        names = [path.encode(errors="backslashreplace").decode() for path in codes["path"].values]
+        save_netcdf(codes.assign_coords(path=names), out)
         return codes
     with replacing(out) as scratch:
         if suffix == ".npz":

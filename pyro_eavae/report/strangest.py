@@ -14,7 +14,7 @@ from pyro_eavae.scoring.statistics import measure
 def strangest_page(run: Run, tally: Tally, rate: float, summary: list[str]) -> Report:
     detector, rows = detector_of(run), []
     for score, p_value, item in tally.strangest:
-        measured = measure(run.vae, item.x)
+        measured = measure(run.vae, [item.x])
         x = item.x[detector.scores(measured).argmax()][None]
         mean = run.vae.reconstruct(x)
         pictures = [_picture("image", x), _picture("reconstruction", mean), _picture("residual", x - mean, each=True)]

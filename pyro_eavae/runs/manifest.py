@@ -68,5 +68,6 @@ class Manifest(Settings):
 
     def _choices(self) -> dict[str, object]:
         source = self.data.source.model_dump(exclude={"root"}) if self.data.source else {}
+        source |= {key: Path(source[key]).name for key in ("name", "substitute") if source.get(key)}
         data = {f"data {name}": value for name, value in source.items()}
         return {**dict(self.architecture), **dict(self.plan), **data, "the size of the splits": self.data.sizes}

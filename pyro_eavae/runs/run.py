@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.data.sources import data_root, load_source
+from pyro_eavae.data.sources import load_source, relocated
 from pyro_eavae.devices import pick_device, seeded
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.architecture import Architecture
@@ -50,8 +50,7 @@ class Run:
         if self._data is None or root is not None:
             if (source := self.settings.data.source) is None:
                 raise EavaeError("This run was trained on tensors, which it cannot load again.")
-            source = source.model_copy(update={"root": data_root(root, source.root)})
-            data = load_source(source, self.preparation)
+            data = load_source(relocated(source, root), self.preparation)
             if (sizes := (len(data.train), len(data.val), len(data.test))) != self.settings.data.sizes:
                 warn(f"The data has changed since training: its splits were {self.settings.data.sizes}, now {sizes}.")
             self._data = data

@@ -13,7 +13,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.data.images import spread
+from pyro_eavae.data.images import spread_batches
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.scoring.statistics import STATISTICS, Measured, measure
@@ -35,6 +35,8 @@ class Detector:
     means: Tensor
     whiteners: Tensor
     calibration: Tensor
+    # Whether a patch model was calibrated on whole pictures, not on single patches.
+    on_pictures: Tensor = torch.tensor(False)
 
     def scores(self, measured: Measured) -> Tensor:
         """The negative log density of each row, (N,). Higher is stranger."""
@@ -70,7 +72,7 @@ class Detector:
 
 def fit_detector(vae: EAVAE, data: Data) -> Detector:
     """Fit on training and validation images, and calibrate on test images, which nothing else has seen."""
-    seen = measure(vae, torch.cat([spread(data.val, FIT_IMAGES // 2), spread(data.train, FIT_IMAGES // 2)]))
+    seen = measure(vae, (x for part in (data.val, data.train) for x in spread_batches(part, FIT_IMAGES // 2)))
     centred = seen.z_mean - seen.z_mean.mean(0)
     directions = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -LATENT_DIRECTIONS:]
     features = _features(seen, directions)
@@ -82,11 +84,11 @@ def fit_detector(vae: EAVAE, data: Data) -> Detector:
     weights, means, whiteners = parts
     detector = Detector(directions, centre, unit, weights.log(), means, whiteners, torch.empty(0))
     if data.test_scenes is None:
-        held_out = detector.scores(measure(vae, spread(data.test, CALIBRATION_IMAGES)))
+        held_out = detector.scores(measure(vae, spread_batches(data.test, CALIBRATION_IMAGES)))
     else:
         pictures = torch.arange(len(data.test)).split(data.test_scenes.bincount().tolist())[:CALIBRATION_IMAGES]
-        held_out = torch.stack([detector.scores(measure(vae, data.test[rows])).mean() for rows in pictures])
-    return replace(detector, calibration=held_out.sort().values)
+        held_out = torch.stack([detector.scores(measure(vae, [data.test[rows]])).mean() for rows in pictures])
+    return replace(detector, calibration=held_out.sort().values, on_pictures=torch.tensor(data.test_scenes is not None))
 
 
 def _features(measured: Measured, directions: Tensor) -> Tensor:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from pyro_eavae.errors import EavaeError
 from pyro_eavae.runs.run import Run
 from pyro_eavae.scoring.statistics import BATCH
 
-Inputs = str | Path | Iterable[str | Path] | np.ndarray | Tensor
+Inputs = str | Path | Iterable[str | Path] | Iterable[np.ndarray] | np.ndarray | Tensor
 
 
 class Prepared(NamedTuple):
@@ -43,32 +44,40 @@ def prepared_chunks(run: Run, inputs: Inputs, intensity_range: Range | None) -> 
 
 def _prepare(run: Run, inputs: Inputs, intensity_range: Range | None) -> Iterator[Prepared]:
     shape, source = run.vae.architecture.shape, run.settings.data.source
-    stated = Source.checked(name="", intensity_range=intensity_range).intensity_range or (
-        source.intensity_range if source else None
-    )
+    stated = Source.checked(name="", intensity_range=intensity_range).intensity_range
     nothing = torch.empty(0, *shape)
-    pictures: Iterable[Picture]
-    if isinstance(inputs, np.ndarray | Tensor):
-        array = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
-        if run.preparation.kind != "images" and array.dtype.kind == "f" and array.shape[1:] == shape and len(array):
-            for index, x in enumerate(torch.tensor(array, dtype=torch.float32).split(1)):  # prepared already
-                yield Prepared(
-                    f"[{index}]", *((x, "") if x.isfinite().all() else (nothing, "It has NaN or infinite pixels."))
-                )
-            return
-        pictures = decode_frames("", array_frames(array, stated))
-    else:
-        files = find_files([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-        if not files:
-            raise EavaeError("No paths were given.")
-        pictures = (picture for file in files for picture in read_file(file, stated))
-    for name, pixels, error in pictures:
-        try:
-            item = (
-                Prepared(name, nothing, str(error))
-                if pixels is None
-                else Prepared(name, run.preparation.apply(pixels, shape))
+    is_batch = isinstance(inputs, np.ndarray | Tensor) and inputs.shape[1:] == shape and len(inputs) > 0
+    is_prepared = is_batch and not stated and _as_array(inputs).dtype.kind == "f"
+    if is_prepared and run.preparation.kind != "images":
+        for index, x in enumerate(torch.tensor(_as_array(inputs), dtype=torch.float32).split(1)):
+            is_finite = x.isfinite().all()
+            yield Prepared(
+                f"[{index}]", x if is_finite else nothing, "" if is_finite else "It has NaN or infinite pixels."
             )
+        return
+    if source and not (stated or (is_prepared and isinstance(inputs, Tensor))):
+        stated = source.intensity_range
+    for name, pixels, error in _pictures(inputs, stated):
+        try:
+            if pixels is None:
+                raise EavaeError(error)
+            item = Prepared(name, run.preparation.apply(pixels, shape))
         except EavaeError as refusal:
             item = Prepared(name, nothing, str(refusal))
         yield item
+
+
+def _pictures(inputs: Inputs, stated: Range | None) -> Iterator[Picture]:
+    if isinstance(inputs, np.ndarray | Tensor):
+        return decode_frames("", array_frames(_as_array(inputs), stated))
+    items: list[Any] = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not items:
+        raise EavaeError("No images were given.")
+    if isinstance(items[0], str | os.PathLike):
+        return chain.from_iterable(read_file(file, stated) for file in find_files(items))
+    arrays = enumerate(map(_as_array, items))
+    return chain.from_iterable(decode_frames(f"[{index}]", array_frames(array, stated)) for index, array in arrays)
+
+
+def _as_array(images: Any) -> np.ndarray:
+    return images.detach().cpu().numpy() if isinstance(images, Tensor) else np.asarray(images)

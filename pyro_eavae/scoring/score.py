@@ -10,7 +10,7 @@ import xarray as xr
 
 from pyro_eavae.data.intensity import Range
 from pyro_eavae.devices import keep_freed_memory
-from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.runs.run import Run
 from pyro_eavae.scoring.detector import Detector
 from pyro_eavae.scoring.inputs import Inputs, Prepared, prepared_chunks
@@ -18,6 +18,12 @@ from pyro_eavae.scoring.statistics import STATISTICS, measure, steady_posterior
 
 MEASURES = [*STATISTICS, "elbo", "outlier_score"]
 COLUMNS = ["path", "width", "scale", "outlier_score", "p_value", "flagged", "error", "elbo", *list(STATISTICS)[2:]]
+
+
+CONSERVATIVE = (
+    "This run was calibrated on single patches, and a picture's score is the mean of many. Its p-values are therefore "
+    "too high, and it flags too little. Go by outlier_score, or train with --patches on 100 or more pictures."
+)
 
 
 def score(
@@ -41,9 +47,11 @@ def score_chunks(
     keep_freed_memory()
     for chunk in prepared_chunks(run, inputs, intensity_range):
         x = torch.cat([item.x for item in chunk])
+        if not detector.on_pictures and any(len(item.x) > 1 for item in chunk):
+            warn(CONSERVATIVE)
         values = torch.empty(0, len(MEASURES), dtype=torch.float64)
         if len(x):
-            measured = measure(run.vae, x, with_elbo=True)
+            measured = measure(run.vae, [x], with_elbo=True)
             values = torch.column_stack([measured.statistics, measured.elbo, detector.scores(measured)])
         means = torch.stack([part.mean(0) for part in values.split([len(item.x) for item in chunk])])
         scored = means.isfinite().all(1).numpy()

@@ -1,5 +1,6 @@
 """What the posterior and the residual say about each image. None of it depends on the batch or on chance."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -43,9 +44,11 @@ def steady_posterior(vae: EAVAE, images: Images) -> Posterior:
     return Posterior(*(moment[: len(images)] for moment in vars(q).values()))
 
 
-def measure(vae: EAVAE, images: Images, with_elbo: bool = False) -> Measured:
-    parts = [_measure(vae, full_batch(x), with_elbo) for x in batches(images, BATCH)]
-    return Measured(*(torch.cat(column)[: len(images)].double().cpu() for column in zip(*parts)))
+def measure(vae: EAVAE, chunks: Iterable[Tensor], with_elbo: bool = False) -> Measured:
+    """One row for each image of each chunk (N, C, H, W)."""
+    pieces = (x for chunk in chunks for x in chunk.split(BATCH))
+    parts = [[column[: len(x)] for column in _measure(vae, full_batch(x), with_elbo)] for x in pieces]
+    return Measured(*(torch.cat(column).double().cpu() for column in zip(*parts)))
 
 
 def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:

@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributions import Distribution
 
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.data.images import batches, spread
+from pyro_eavae.data.images import spread_batches
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.models.architecture import Architecture
@@ -100,7 +100,7 @@ def check_data(vae: EAVAE, data: Data) -> None:
     if data.shape != vae.architecture.shape:
         raise UsageError(f"The model was built for images {vae.architecture.shape}, and the data's are {data.shape}.")
     for images in (data.train, data.val):
-        for batch in batches(spread(images, 4096) if data.source else images):  # loaders have checked every pixel
+        for batch in spread_batches(images, 4096 if data.source else len(images)):  # loaders have checked every pixel
             low, high = float(batch.min()), float(batch.max())
             if not math.isfinite(low + high):
                 raise UsageError("The images have NaN or infinite pixels.")

@@ -100,6 +100,7 @@ def _train_round(step: Step, images: Images, rows: Iterator[Tensor], plan: Plan,
         total += step(images[workers.shard(batch)].to(device), weight.clone(), plan.rate(number))
         bar.update()
         if number == min(STEPS_PER_GLANCE, plan.steps) and not bar.disable:
+            total.item()  # wait, this once, for a GPU to catch up
             remaining = (time.perf_counter() - started) / done * plan.steps
             bar.write(f"Estimated training time: {tqdm.format_interval(remaining)} for {plan.steps:,} steps.")
     return float(total) / len(steps)

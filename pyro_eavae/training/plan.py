@@ -52,6 +52,7 @@ class Plan(Settings):
     learning_rate: float = Field(gt=0, le=10)
     rate_schedule: Literal["constant", "one-cycle"] = "one-cycle"
     weight_decay: float = Field(default=0.0, ge=0, le=1)
+    clip_norm: float | None = Field(default=None, gt=0, le=1e12)
     beta_z: Anneal = Anneal()
     beta_s: Anneal = Anneal()
     warm_start: bool = False

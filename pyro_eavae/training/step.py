@@ -22,7 +22,7 @@ class Step:
     """Takes the gradient from `TraceMeanField_ELBO`, or from the tuned recording of it, and updates the weights."""
 
     def __init__(self, vae: EAVAE, plan: Plan, example: Tensor, compiled: bool | None = None) -> None:
-        self.vae = vae
+        self.vae, self.clip_norm = vae, plan.clip_norm
         self.parameters = {name: value for name, value in vae.named_parameters() if value.requires_grad}
         self.optimiser = torch.optim.Adam(
             self.parameters.values(), plan.learning_rate, weight_decay=plan.weight_decay, fused=True
@@ -39,6 +39,8 @@ class Step:
         loss, *gradients = self.loss_and_gradients(x, weights)
         for parameter, gradient in zip(self.parameters.values(), gradients):
             parameter.grad = gradient
+        if self.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.clip_norm, foreach=True)
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.step()
         self.optimiser.zero_grad()

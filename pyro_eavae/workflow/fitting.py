@@ -35,9 +35,11 @@ def fit(
     """Train `vae` in place by SVI, and return the run. With `out`, it is checkpointed and saved there.
 
     These override the model's preset: `steps` or `epochs`, `batch_size`, `learning_rate`, `rate_schedule`,
-    `weight_decay`, `beta_z` and `beta_s` (a number or an `Anneal`), `warm_start`, `check_every`, `check_images`,
-    `patience`, `seed` and `tuned`. `resume` goes on with the run in `out`, whose settings must be the same.
-    A model that was fitted or loaded before goes on from its weights.
+    `weight_decay`, `clip_norm`, `beta_z` and `beta_s` (a number or an `Anneal`), `warm_start`, `check_every`,
+    `check_images`, `patience`, `seed` and `tuned`.
+
+    `resume` goes on with the run in `out`, whose settings must be the same. A model  that was fitted or loaded before
+    goes on from its weights.
     """
     if resume and (overwrite or out is None):
         raise UsageError("resume needs the run's folder as out, and cannot go with overwrite.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pyro_eavae.data.dataset import Source
-from pyro_eavae.data.sources import data_root, describe_source, gives_patches, load_source
+from pyro_eavae.data.sources import describe_source, gives_patches, load_source, relocated
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.priors import PriorSpec, split_name
@@ -43,8 +43,7 @@ def resume_run(out: Path, device: str, **flags: Any) -> Run:
     if saved.data.source is None:
         raise UsageError("This run was trained on tensors. Resume it in Python, with fit(..., resume=True).")
     data_options, model_options, plan = _sort(flags)
-    data_options["root"] = data_root(data_options.get("root"), saved.data.source.root)
-    source = describe_source(**dict(saved.data.source) | data_options)
+    source = describe_source(**dict(relocated(saved.data.source, data_options.get("root"))) | data_options)
     model_options |= {name: PriorSpec.of(value) for name, value in model_options.items() if name.endswith("_prior")}
     if "model" in model_options:
         model_options["model"] = "-".join(split_name(model_options["model"]))
