@@ -72,8 +72,14 @@ def save_netcdf(content: Any, path: Path) -> None:
 
 def summarise(vae: EAVAE, x: Tensor, draws: int = 500) -> xr.Dataset:
     """Per image, from guide draws: the mean, sd and 90% HDI of s, and the mean sd and HDI length of z."""
+    size = max(1, 2**22 // (CHAINS * draws * vae.architecture.units))
     with seeded(0):
-        posterior = _group([guide_draws(vae, x, CHAINS * draws)])
+        return xr.concat(
+            [_summary(_group([guide_draws(vae, part, CHAINS * draws)])) for part in batches(x, size)], "image"
+        )
+
+
+def _summary(posterior: xr.Dataset) -> xr.Dataset:
     # The interval is averaged over units, and ArviZ takes them one at a time.
     thinned = posterior.isel(unit=slice(None, None, -(-posterior.sizes["unit"] // 16)))
     intervals = _arviz().hdi(thinned, HDI)
