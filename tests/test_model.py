@@ -13,6 +13,7 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
 
 import pyro_eavae as ea
+from pyro_eavae.models.decoders import Upsample
 from pyro_eavae.models.draws import guide_draws
 from pyro_eavae.models.elbo import fixed_elbo, loss_terms, sampled_kl_sites
 
@@ -143,6 +144,12 @@ def test_the_fixed_elbo_approaches_the_exact_one():
     vae, data = linear_model()  # whose untrained conditional guide is nearly exact
     x = data.test[:7]
     assert fixed_elbo(vae, x, 400).double() == pytest.approx(gaussian_truth(vae, x)[2], abs=0.05)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_upsampling_is_a_transposed_convolution(channels):
+    layer, x = Upsample(5, channels), torch.randn(2, 5, 3, 7)
+    torch.testing.assert_close(layer(x), torch.conv_transpose2d(x, layer.weight, layer.bias, stride=2, padding=1))
 
 
 def test_priors_follow_the_models_precision(tiny):

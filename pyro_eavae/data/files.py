@@ -1,7 +1,6 @@
 """Find a user's image files and read them, so that one bad file spoils nothing else."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,10 +44,8 @@ def read_file(file: str, stated: Range | None) -> Iterator[Picture]:
             raise EavaeError("It is a broken link, or no regular file.")
         if not (reader := _reader(file)):
             raise EavaeError(f"It is not in a format that can be read: {FORMAT_NAMES}.")
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            opened = reader(Path(file), stated)
-            first = next(opened, None)
-        if first is None:
+        opened = reader(Path(file), stated)
+        if (first := next(opened, None)) is None:
             raise EavaeError("It holds no pictures.")
         yield first
         yield from opened

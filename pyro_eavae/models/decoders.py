@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d, pixel_shuffle
 
 Shape = tuple[int, int, int]
 
@@ -24,6 +25,24 @@ class LinearDecoder(nn.Linear):
         return super().forward(z).to(z.dtype).unflatten(-1, self.shape)
 
 
+class Upsample(nn.ConvTranspose2d):
+    """A transposed convolution that doubles the size."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 4, stride=2, padding=1)
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.out_channels > 3:
+            return super().forward(x)
+        # torch's kernel is slow for an image's few channels. This is the same map, as one 2×2 convolution for each
+        # of the four phases of the output, interleaved.
+        phases = (
+            self.weight.unflatten(2, (2, 2)).unflatten(4, (2, 2)).flip(2, 4).permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
+        )
+        assert self.bias is not None
+        return pixel_shuffle(conv2d(x, phases, self.bias.repeat_interleave(4), padding=1), 2)[..., 1:-1, 1:-1]
+
+
 class ConvDecoder(nn.Module):
     """A linear layer, then transposed convolutions that mirror the encoder's."""
 
@@ -33,7 +52,7 @@ class ConvDecoder(nn.Module):
         self.project = nn.Linear(units, math.prod(self.grid))
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise((*reversed(channels), shape[0])):
-            self.layers.extend([nn.ReLU(), nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1)])
+            self.layers.extend([nn.ReLU(), Upsample(inputs, outputs)])
 
     def forward(self, z: Tensor) -> Tensor:
         features = self.project(z).reshape(-1, *self.grid).contiguous(memory_format=torch.channels_last)

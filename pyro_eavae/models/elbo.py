@@ -43,12 +43,13 @@ def sampled_kl_sites(vae: EAVAE) -> list[str]:
 
 
 @torch.no_grad()
-def fixed_elbo(vae: EAVAE, x: Tensor, draws: int = 4) -> Tensor:
+def fixed_elbo(vae: EAVAE, x: Tensor, draws: int = 2) -> Tensor:
     """The ELBO of each image, (N,), from the same guide quantiles for all: no chance, and no effect of the batch."""
     half = scipy.stats.qmc.LatinHypercube(vae.architecture.units + 1, rng=0).random(draws // 2)
     levels = torch.tensor(half, device=vae.device).clamp(1e-6, 1 - 1e-6)
     levels = torch.cat([levels, 1 - levels])[:, None]
-    with _AtQuantiles({"s": levels[..., 0], "z": levels[..., 1:]}), pyro.plate("draws", len(levels), dim=-2):
+    quantiles = _AtQuantiles({"s": levels[..., 0], "z": levels[..., 1:]})
+    with pyro.validation_enabled(False), quantiles, pyro.plate("draws", len(levels), dim=-2):
         return -torch.stack([term.mean(0) for term in loss_terms(vae, x).values()]).sum(0).to(x.device)
 
 

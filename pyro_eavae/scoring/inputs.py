@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +32,17 @@ class Prepared(NamedTuple):
 
 def prepared_chunks(run: Run, inputs: Inputs, intensity_range: Range | None) -> Iterator[list[Prepared]]:
     """A few batches' worth at a time, so that memory does not grow with the input."""
+    chunks = _chunks(_prepare(run, inputs, intensity_range))
+    with ThreadPoolExecutor(1) as reader:  # the next chunk is read while the networks work on this one
+        coming = reader.submit(next, chunks, None)
+        while chunk := coming.result():
+            coming = reader.submit(next, chunks, None)
+            yield chunk
+
+
+def _chunks(items: Iterator[Prepared]) -> Iterator[list[Prepared]]:
     chunk, size = [], 0
-    for item in _prepare(run, inputs, intensity_range):
+    for item in items:
         chunk.append(item)
         size += max(1, len(item.x))
         if size >= 4 * BATCH:
