@@ -143,7 +143,14 @@ def test_softplus_moments_match_numerical_integration(tiny):
 def test_the_fixed_elbo_approaches_the_exact_one():
     vae, data = linear_model()  # whose untrained conditional guide is nearly exact
     x = data.test[:7]
-    assert fixed_elbo(vae, x, 400).double() == pytest.approx(gaussian_truth(vae, x)[2], abs=0.05)
+    assert fixed_elbo(vae, x, vae.encode(x), 400).double() == pytest.approx(gaussian_truth(vae, x)[2], abs=0.05)
+
+
+@pytest.mark.parametrize("model", ["gamma-laplace", "softlaplace-normal"])
+def test_the_fixed_elbo_approaches_pyros(tiny, model):
+    vae, x = ea.build(model, tiny), tiny.test[:1]
+    sampled = -TraceMeanField_ELBO().loss(vae.model, vae.guide, x.expand(40_000, -1, -1, -1)) / 40_000
+    assert fixed_elbo(vae, x, vae.encode(x), 4000).item() == pytest.approx(sampled, rel=0.005)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

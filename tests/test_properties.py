@@ -27,7 +27,7 @@ def test_shapes(model, shape, count):
     vae, x = ea.build(data=data, **model), data.test[:count]
     q, units = vae.posterior(x), vae.architecture.units
     assert q.z_mean.shape == q.z_std.shape == (count, units)
-    assert q.s_mean.shape == q.s_std.shape == q.width.shape == fixed_elbo(vae, x).shape == (count,)
+    assert q.s_mean.shape == q.s_std.shape == q.width.shape == fixed_elbo(vae, x, vae.encode(x)).shape == (count,)
     assert vae.reconstruct(x).shape == vae.sample(count).shape == x.shape
     torch.testing.assert_close(q.width[:1], vae.posterior(x[:1]).width)
 
@@ -50,7 +50,7 @@ extremes = st.tuples(st.sampled_from([0, 1e-20, 1, 1000]), st.sampled_from([0, 0
 
 def assert_finite(vae, x):
     q = vae.posterior(x)
-    for values in (*vars(q).values(), vae.reconstruct(x), fixed_elbo(vae, x)):
+    for values in (*vars(q).values(), vae.reconstruct(x), fixed_elbo(vae, x, vae.encode(x))):
         assert values.isfinite().all()
     assert (q.z_std > 0).all()
 

@@ -4,10 +4,10 @@ import pyro
 import scipy.stats
 import torch
 from pyro import poutine
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import kl_divergence
+from torch.distributions import Distribution, kl_divergence
 
+from pyro_eavae.models.encoders import Encoding
 from pyro_eavae.models.families import quantile
 from pyro_eavae.models.vae import EAVAE, Beta
 
@@ -20,11 +20,7 @@ def loss_terms(vae: EAVAE, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0) ->
     terms = {"x": -observed["fn"].log_prob(observed["value"])}
     for name in _latent_sites(guide):
         q, p, value = guide.nodes[name]["fn"], model.nodes[name]["fn"], guide.nodes[name]["value"]
-        try:
-            kl = kl_divergence(q, p)
-        except NotImplementedError:
-            kl = q.log_prob(value) - p.log_prob(value)
-        terms[name] = guide.nodes[name]["scale"] * kl
+        terms[name] = guide.nodes[name]["scale"] * _kl(q, p, value)
     return terms
 
 
@@ -43,26 +39,26 @@ def sampled_kl_sites(vae: EAVAE) -> list[str]:
 
 
 @torch.no_grad()
-def fixed_elbo(vae: EAVAE, x: Tensor, draws: int = 2) -> Tensor:
+def fixed_elbo(vae: EAVAE, x: Tensor, encoding: Encoding, draws: int = 2) -> Tensor:
     """The ELBO of each image, (N,), from the same guide quantiles for all: no chance, and no effect of the batch."""
     half = scipy.stats.qmc.LatinHypercube(vae.architecture.units + 1, rng=0).random(draws // 2)
     levels = torch.tensor(half, device=vae.device).clamp(1e-6, 1 - 1e-6)
     levels = torch.cat([levels, 1 - levels])[:, None]
-    quantiles = _AtQuantiles({"s": levels[..., 0], "z": levels[..., 1:]})
-    with pyro.validation_enabled(False), quantiles, pyro.plate("draws", len(levels), dim=-2):
-        return -torch.stack([term.mean(0) for term in loss_terms(vae, x).values()]).sum(0).to(x.device)
+    s, kl = None, torch.zeros(())
+    with pyro.validation_enabled(False):
+        if vae.scale_prior is not None:
+            s = quantile(q := vae.s_guide(encoding), levels[..., 0]).float()
+            kl = _kl(q, vae.scale_prior, s)
+        z = quantile(q := vae.z_guide(encoding, s), levels[..., 1:]).float()
+        fit = vae.x_given(z, s).log_prob(x.to(vae.device))
+        return (fit - kl - _kl(q, vae.z_prior(), z)).mean(0).to(x.device)
 
 
-class _AtQuantiles(Messenger):
-    """Give each guide site the value at fixed levels of its own distribution."""
-
-    def __init__(self, levels: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.levels = levels
-
-    def _pyro_sample(self, site: dict) -> None:
-        if site["name"] in self.levels and site["value"] is None:
-            site["value"] = quantile(site["fn"], self.levels[site["name"]]).float()
+def _kl(q: Distribution, p: Distribution, draw: Tensor) -> Tensor:
+    try:
+        return kl_divergence(q, p)
+    except NotImplementedError:
+        return q.log_prob(draw) - p.log_prob(draw)
 
 
 def _latent_sites(guide: poutine.Trace) -> list[str]:

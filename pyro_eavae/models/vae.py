@@ -81,7 +81,25 @@ class EAVAE(nn.Module):
     def posterior(self, x: Any) -> Posterior:
         """The guide's marginal moments for any number of images (N, C, H, W). Deterministic, and on x's device."""
         size = max(1, min(512, 2**17 // self.architecture.units))
-        return Posterior.join(self._moments(x[start : start + size]) for start in range(0, max(len(x), 1), size))
+        pieces = (torch.as_tensor(x[start : start + size]) for start in range(0, max(len(x), 1), size))
+        return Posterior.join(self.moments(self.encode(piece), piece.device) for piece in pieces)
+
+    def moments(self, encoding: Encoding, device: torch.device) -> Posterior:
+        """The marginal moments of one encoded batch."""
+        if encoding.s is None:
+            z_mean, z_std = encoding.z(None)
+            s_mean, s_std = z_mean.new_ones(len(z_mean)), z_mean.new_zeros(len(z_mean))
+        else:
+            guide = self.s_guide(encoding)
+            nodes, weights = quadrature(guide, encoding.s[0])
+            try:
+                s_mean, s_std = guide.mean, guide.stddev
+            except NotImplementedError:
+                s_mean, s_std = mixture_moments(weights, nodes, torch.zeros_like(nodes))
+            z_mean, z_std = encoding.z(nodes)
+            if z_mean.dim() > 2:  # z depends on s
+                z_mean, z_std = mixture_moments(weights, z_mean, z_std)
+        return Posterior(*(moment.to(device) for moment in (z_mean, z_std, s_mean, s_std)))
 
     @torch.no_grad()
     def decode(self, z: Tensor, s: Tensor | None = None) -> Tensor:
@@ -108,23 +126,6 @@ class EAVAE(nn.Module):
     def noise_level(self) -> float:
         """The Normal likelihood's σ, or 0 for Bernoulli pixels."""
         return float(self.likelihood.sigma.detach()) if isinstance(self.likelihood, NormalPixels) else 0.0
-
-    def _moments(self, x: Tensor) -> Posterior:
-        encoding = self.encode(torch.as_tensor(x))
-        if encoding.s is None:
-            z_mean, z_std = encoding.z(None)
-            s_mean, s_std = z_mean.new_ones(len(x)), z_mean.new_zeros(len(x))
-        else:
-            guide = self.s_guide(encoding)
-            nodes, weights = quadrature(guide, encoding.s[0])
-            try:
-                s_mean, s_std = guide.mean, guide.stddev
-            except NotImplementedError:
-                s_mean, s_std = mixture_moments(weights, nodes, torch.zeros_like(nodes))
-            z_mean, z_std = encoding.z(nodes)
-            if z_mean.dim() > 2:  # z depends on s
-                z_mean, z_std = mixture_moments(weights, z_mean, z_std)
-        return Posterior(*(moment.to(x.device) for moment in (z_mean, z_std, s_mean, s_std)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let the priors follow `.to`."""

@@ -51,8 +51,10 @@ def measure(vae: EAVAE, chunks: Iterable[Tensor], with_elbo: bool = False) -> Me
     return Measured(*(torch.cat(column).double().cpu() for column in zip(*parts)))
 
 
+@torch.no_grad()
 def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
-    q = vae.posterior(x)
+    encoding = vae.encode(x)
+    q = vae.moments(encoding, x.device)
     residual = x - vae.decode(q.z_mean, q.s_mean)
     energy = residual.square().mean(1, keepdim=True)
     region = max(1, min(x.shape[2:]) // 8)
@@ -65,5 +67,5 @@ def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
         "worst_region": avg_pool2d(energy, 2 * region, region).amax((1, 2, 3)),
         "contrast": contrast(x),
     }
-    elbo = fixed_elbo(vae, x) if with_elbo else torch.full_like(q.width, torch.nan)
+    elbo = fixed_elbo(vae, x, encoding) if with_elbo else torch.full_like(q.width, torch.nan)
     return Measured(torch.stack([torch.as_tensor(columns[name]) for name in STATISTICS], 1), q.z_mean, elbo)

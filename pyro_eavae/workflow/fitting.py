@@ -38,7 +38,7 @@ def fit(
     `weight_decay`, `clip_norm`, `beta_z` and `beta_s` (a number or an `Anneal`), `warm_start`, `check_every`,
     `check_images`, `patience`, `seed` and `tuned`.
 
-    `resume` goes on with the run in `out`, whose settings must be the same. A model  that was fitted or loaded before
+    `resume` goes on with the run in `out`, whose settings must be the same. A model that was fitted or loaded before
     goes on from its weights.
     """
     if resume and (overwrite or out is None):
