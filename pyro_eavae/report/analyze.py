@@ -1,6 +1,7 @@
 """`analyze`: the experiments that fit some runs, side by side."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -63,7 +64,8 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
         panels=[Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
         reading="the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per image.",
     )
-    summary, skipped, collapsed = [describe(label, run) for label, run in runs.items()], [], []
+    summary, absent, collapsed = [describe(label, run) for label, run in runs.items()], [], []
+    unfit = defaultdict(list)
     for label, run in runs.items():
         data = run.load_data()
         sources = foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
@@ -75,21 +77,22 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
             warn(summary[-1])
         for experiment in experiments:
             if unmet := next((need for need in experiment.needs if not need.is_met(probe)), None):
-                skipped.append(f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}: not {label}.")
+                unfit[f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}"].append(label)
                 continue
             log.info("%s: experiment %d (%s).", label, experiment.number, experiment.name)
             sections[experiment.name].results[label] = experiment.compute(probe)
         if "domains" in sections:
             if xrays := substitutes.get("chestmnist"):
                 sections["domains"].notes = [f"The x-rays are {Path(xrays).name}, standing in for ChestMNIST."]
-            skipped += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
+            absent += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
     if pair := _twins(runs):
         _compare(pair, experiments, sections, training)
     shown = [section for section in (*sections.values(), training) if section.results]
     subject = " and ".join(runs) if len(runs) < 3 else f"{len(runs)} runs"
     title = f"{subject} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
     facts = {"experiments": list(sections), "collapsed": collapsed, "runs": settings_of(runs)}
-    return Report(title, summary, shown, list(dict.fromkeys(skipped)), facts)
+    skipped = [f"{reason}: not {' or '.join(labels)}." for reason, labels in unfit.items()]
+    return Report(title, summary, shown, [*skipped, *dict.fromkeys(absent)], facts)
 
 
 def _twins(runs: dict[str, Run]) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from pyro_eavae.report.mosaic import mosaic
 
@@ -127,7 +127,9 @@ class Histogram(Panel):
                 axes.stairs(counts / counts.max(), 10**edges if self.log else edges, color=shade, label=str(name))
         axes.set(xlabel=label_of(values), ylabel="frequency / highest", xscale="log" if self.log else "linear")
         if self.log:  # the usual formatter writes maths markup, which is off so that run names stay text
-            axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+            axes.xaxis.set(
+                major_locator=LogLocator(numticks=6), major_formatter="{x:g}", minor_formatter=NullFormatter()
+            )
 
 
 @dataclass(frozen=True)
