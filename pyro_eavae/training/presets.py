@@ -85,8 +85,9 @@ def _ours(name: str, data: Data, network: str, encoder: str | None) -> Preset:
         row = PAPER[data.like]
         architecture = {**_likelihood(row), "latents": row.latents}
         plan = {"steps": 4000, "batch_size": 128, "learning_rate": 2e-3, "beta_z": row.beta_z}
-        if data.like in AUGMENTATION_NOISE:  # the rare image of huge contrast would derail Adam
-            plan["clip_norm"] = 100
+        if data.like in AUGMENTATION_NOISE:
+            architecture["scale_branch"] = network == "conv"  # read from the last layer, s lags behind contrast
+            plan |= {"steps": 8000, "clip_norm": 100}  # the rare image of huge contrast would derail Adam
     if network == "conv":
         halvings = max(3, math.ceil(math.log2(max(data.shape[1:]) / 4)))
         architecture |= {"encoder": "mean-field", "hidden": (16, 32, 64, 64, 64, 64, 64, 64)[:halvings]}
