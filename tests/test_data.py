@@ -4,6 +4,7 @@ import http.server
 import pickle
 import shutil
 import threading
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from PIL import Image
 import pyro_eavae as ea
 from pyro_eavae.data import corruptions, labelled
 from pyro_eavae.data.dataset import SPLITS, Source
-from pyro_eavae.data.images import contrast
+from pyro_eavae.data.images import contrast, join_batches
 from pyro_eavae.data.natural import PAPER_FILE
 from pyro_eavae.data.patches import patch_data
 from pyro_eavae.data.preparation import Preparation, across_domains, conform, tiles
@@ -225,3 +226,17 @@ def test_own_arrays_become_float_tensors():
     assert ea.Data(x, x, x).test.equal(torch.tensor(x).float())
     with pytest.raises(ea.EavaeError, match="uint8"):
         ea.Data(x, x, x.astype("u1"))
+
+
+@pytest.mark.parametrize("size", [1, 7, 300])
+def test_joined_batches_keep_their_order_and_few_pieces_stay_alive(size):
+    rows, alive = torch.arange(300), weakref.WeakValueDictionary()
+
+    def parts():
+        for number, batch in enumerate(rows.split(size)):
+            assert len(alive) <= 2
+            alive[number] = negated = -batch
+            yield batch, negated
+
+    first, second = join_batches(parts())
+    assert first.tolist() == (-second).tolist() == rows.tolist()

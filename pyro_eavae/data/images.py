@@ -1,6 +1,6 @@
 """Sets of images: a tensor, or something that is indexed like one and makes its batches on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -46,6 +46,20 @@ Images = Tensor | LazyImages
 
 def batches(images: Images, size: int = 512) -> Iterator[Tensor]:
     return (images[start : start + size] for start in range(0, len(images), size))
+
+
+def join_batches(parts: Iterable[Iterable[Tensor]]) -> list[Tensor]:
+    """Concatenate each of the batches' results.
+
+    Pieces of like size are merged on the way. Hundreds of small ones, left between each batch's large temporaries,
+    can keep gigabytes of freed memory from being used again.
+    """
+    held: list[list[Tensor]] = []
+    for part in parts:
+        held.append(list(part))
+        while len(held) > 1 and len(held[-2][0]) <= len(held[-1][0]):
+            held[-2:] = [[torch.cat(pair) for pair in zip(*held[-2:])]]
+    return [torch.cat(column) for column in zip(*held)]
 
 
 def spread_rows(total: int, count: int) -> Tensor:

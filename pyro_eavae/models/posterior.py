@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_eavae.data.images import join_batches
 from pyro_eavae.models.families import quantile
 
 
@@ -30,7 +31,7 @@ class Posterior:
 
     @classmethod
     def join(cls, parts: Iterable["Posterior"]) -> "Posterior":
-        return cls(*(torch.cat(column) for column in zip(*(vars(part).values() for part in parts))))
+        return cls(*join_batches(vars(part).values() for part in parts))
 
 
 def quadrature(guide: Distribution, like: Tensor) -> tuple[Tensor, Tensor]:

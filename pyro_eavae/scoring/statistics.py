@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
-from pyro_eavae.data.images import Images, batches, contrast
+from pyro_eavae.data.images import Images, batches, contrast, join_batches
 from pyro_eavae.models.elbo import fixed_elbo
 from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.models.vae import EAVAE
@@ -47,8 +47,8 @@ def steady_posterior(vae: EAVAE, images: Images) -> Posterior:
 def measure(vae: EAVAE, chunks: Iterable[Tensor], with_elbo: bool = False) -> Measured:
     """One row for each image of each chunk (N, C, H, W)."""
     pieces = (x for chunk in chunks for x in chunk.split(BATCH))
-    parts = [[column[: len(x)] for column in _measure(vae, full_batch(x), with_elbo)] for x in pieces]
-    return Measured(*(torch.cat(column).double().cpu() for column in zip(*parts)))
+    parts = ([column[: len(x)] for column in _measure(vae, full_batch(x), with_elbo)] for x in pieces)
+    return Measured(*(column.double().cpu() for column in join_batches(parts)))
 
 
 @torch.no_grad()
