@@ -7,6 +7,7 @@ import threading
 import weakref
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from pyro_eavae.data.images import contrast, join_batches
 from pyro_eavae.data.natural import PAPER_FILE
 from pyro_eavae.data.patches import patch_data
 from pyro_eavae.data.preparation import Preparation, across_domains, conform, tiles
+from pyro_eavae.training.loop import _batch_rows
 
 
 def test_photos_are_white_on_three_quarters_of_their_components(photos):
@@ -39,6 +41,15 @@ def test_no_pixel_serves_two_splits(splits, monkeypatch):
     data = patch_data(scenes, Source(name="", size=8, patch_count=5000), Preparation("patches"), splits, mirror=True)
     used = torch.cat([getattr(data, split).unique() for split in SPLITS])
     assert len(used) == len(used.unique()) > 0.9 * 24_000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_batches_mix_the_scenes(seed, monkeypatch):
+    monkeypatch.setattr(Preparation, "whiten", lambda _, patches: patches)
+    scenes = [partial(torch.clone, number + torch.rand(1, 40, 100) / 2) for number in range(4)]
+    data = patch_data(scenes, Source(name="", size=4, patch_count=2000), Preparation("patches"))
+    rows = next(_batch_rows(len(data.train), SimpleNamespace(seed=seed, batch_size=100), 0, torch.device("cpu")))
+    assert data.train[rows].floor().unique().tolist() == data.test[:100].floor().unique().tolist() == [0, 1, 2, 3]
 
 
 def test_named_sets_load_from_a_read_only_root_and_leave_it_alone(root):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_eavae.data.dataset import SPLITS, Data, Source, shuffled_rows
+from pyro_eavae.data.dataset import SPLITS, Data, Source
 from pyro_eavae.data.images import batches
 from pyro_eavae.data.preparation import Preparation, fit_whitening, tiles
 from pyro_eavae.errors import EavaeError, UsageError
@@ -50,7 +50,9 @@ def patch_data(
             test_scenes = torch.arange(len(grids)).repeat_interleave(torch.tensor([len(grid) for grid in grids]))
             continue
         patches[split] = torch.empty(counts[split], *shape)
-        for index, rows in enumerate(shuffled_rows(counts[split]).tensor_split(len(own))):
+        # Not NumPy's permutation: an epoch's order with the same seed would sort the patches by scene again.
+        places = torch.randperm(counts[split], generator=torch.Generator().manual_seed(0))
+        for index, rows in enumerate(places.tensor_split(len(own))):
             scene = own[index]()
             columns = torch.arange(scene.shape[2] - size + 1) if splits else _strip_columns(scene, index, split, size)
             patches[split][rows] = _cut(scene, columns, size, len(rows), generator, mirror and split == "train")
