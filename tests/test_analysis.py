@@ -148,6 +148,9 @@ def test_10_and_12_a_shared_scale_is_a_bow_tie_that_normalising_removes():
     assert abs(result["gap"]) < 0.02
     assert slopes(probe.responses, z + 3) == pytest.approx(1 / scale[:, 0], rel=1e-3)
     assert normalisation_index(probe)["contrast_correlation"] == pytest.approx(-1, abs=1e-3)
+    probe.responses[:5] *= 1e-8
+    probe.contrast[:5] *= 1e-8
+    assert normalisation_index(probe)["by_contrast"].max() <= 1 / float(scale[5:].min())
 
 
 def test_11_the_fit_recovers_planted_weights():

@@ -12,7 +12,8 @@ def normalisation_index(probe: Probe) -> xr.Dataset:
     mean = probe.q.z_mean[:, probe.informative]
     index, clear = slopes(probe.responses, mean), probe.contrast > probe.noise_level
     result = xr.Dataset({"noise_level": labelled(probe.noise_level, "noise level σ")})
-    defined = index.isfinite()
+    # A flat patch, such as burnt-out sky, has only rounding error for L, and any slope at all.
+    defined = index.isfinite() & (probe.contrast > 1e-3 * probe.noise_level)
     for name, label, values in [("signal", "‖μ‖", mean.norm(dim=1)), ("contrast", "contrast", probe.contrast)]:
         bins = equal_groups(values[defined], 20)
         result = result.assign_coords({name: labelled(group_means(values[defined], bins), label, name)})

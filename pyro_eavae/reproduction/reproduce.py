@@ -121,11 +121,11 @@ def _page(
     counts = Counter(row["verdict"] for row in rows)
     shortened = f", cut to {steps} steps" if steps else ""
     originals = {"patches": "the paper's patches", "chestmnist": "ChestMNIST"}
+    medians = f"Figures in the table are medians over seeds {', '.join(map(str, seeds))}. "
     summary = [
         f"Of {len(rows)} claims, {counts[HOLDS]} hold, {counts[FAILS]} do not hold and {counts[NOT_RUN]} were not run.",
-        f"Preset {preset}{shortened}. Figures in the table are medians over seeds {', '.join(map(str, seeds))}; the "
-        f"plots show seed {seeds[0]}. Verdicts come from plain mean-field encoders, as in the paper: the conditional "
-        "encoder has divisive normalisation built in.",
+        f"Preset {preset}{shortened}. {medians * (len(seeds) > 1)}The plots show seed {seeds[0]}. Verdicts come from "
+        "plain mean-field encoders, as in the paper: the conditional encoder has divisive normalisation built in.",
         *(f"{Path(path).name} stands in for {originals[name]}." for name, path in stand_ins.items()),
     ]
     if preset == "quick" and "patches" in reports:
