@@ -6,6 +6,7 @@ import torch
 from helpers import TINY, gaussian_truth, linear_model, same_weights
 
 import pyro_eavae as ea
+from pyro_eavae.models.families import LATENT_FAMILIES, latent_family_for
 from pyro_eavae.models.priors import PriorSpec, parse_prior, prior_variance
 
 SAMPLED = "no closed form"
@@ -39,6 +40,18 @@ def test_any_prior_trains_saves_and_loads(tiny, argument, prior):
     assert getattr(loaded.vae, argument).log_prob(value).equal(prior.log_prob(value))
     assert same_weights(loaded.vae, vae)
     assert type(prior).__name__ in loaded.name
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [dist.Gumbel(0.0, 1.0), dist.StudentT(3.0), dist.Logistic(0.0, 1.0), dist.AsymmetricLaplace(0.0, 1.0, 2.0)],
+    ids=str,
+)
+def test_a_wide_default_guide_has_a_finite_kl_to_its_prior(prior):
+    guide = LATENT_FAMILIES[latent_family_for(prior)](torch.tensor(0.0).double(), torch.tensor(2.0).double())
+    far_out = torch.tensor([-200.0, 200.0]).double()
+    integrand = guide.log_prob(far_out).exp() * (guide.log_prob(far_out) - prior.log_prob(far_out))
+    assert integrand.abs().max() < 1e-20
 
 
 def test_a_sampled_kl_is_announced_once(tiny, recwarn):

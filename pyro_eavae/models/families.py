@@ -55,7 +55,8 @@ def scale_family_for(prior: Distribution) -> str:
 
 
 def latent_family_for(prior: Distribution) -> str:
-    return "normal" if isinstance(prior, dist.Normal) else "laplace"
+    """A Gumbel's left tail is so light that a wide Laplace guide has an infinite KL to it."""
+    return "normal" if isinstance(prior, dist.Normal | dist.Gumbel) else "laplace"
 
 
 def quantile(guide: Distribution, level: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Gumbel
 
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.images import spread_batches
@@ -85,6 +85,8 @@ def make_plan(vae: EAVAE, data: Data, **overrides: Any) -> Plan:
             raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {overrides[name]}).")
     preset = choose_preset(settings.preset, settings.model, settings.twin_of, data, settings.network, settings.encoder)
     values = preset.plan | overrides
+    if isinstance(vae.latent_prior, Gumbel):  # its gradient grows as exp(−z), so one rare unit would derail Adam
+        values.setdefault("clip_norm", 100)
     if values.get("warm_start") and settings.network != "dense":
         raise UsageError("The warm start needs a linear decoder. Use --network dense.")
     values["batch_size"] = min(values["batch_size"], len(data.train))
