@@ -13,12 +13,18 @@ from PIL import Image
 import pyro_eavae as ea
 from pyro_eavae.cli import main
 
-REAL_DATA = os.environ.pop("EAVAE_DATA", None)  # only the tests that ask for it see real data
+REAL_DATA = os.environ.get("EAVAE_DATA")
 REAL_DATA = REAL_DATA and Path(REAL_DATA).resolve()
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def real_data_hidden():
+    """Only the tests that ask for it see real data. Hidden at import, it would never reach xdist's workers."""
+    os.environ.pop("EAVAE_DATA", None)
 
 
 @pytest.fixture(autouse=True)
