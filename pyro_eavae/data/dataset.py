@@ -36,7 +36,7 @@ class Data:
 
     `like` names the paper's data set that this one resembles, or is `own`; presets go by it.
     `labels` holds class numbers by split. `test_scenes` says which picture each test patch came from,
-    when whole pictures were held out.
+    when whole pictures were held out, and `test_grids` how many rows and columns of patches each picture gave.
     """
 
     train: Images
@@ -47,6 +47,7 @@ class Data:
     labels: dict[str, Tensor] = field(default_factory=dict)
     test_scenes: Tensor | None = None
     source: Source | None = None
+    test_grids: Tensor | None = None
 
     def __post_init__(self) -> None:
         for split in SPLITS:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_eavae.data.dataset import SPLITS, Data, Source
 from pyro_eavae.data.images import batches
-from pyro_eavae.data.preparation import Preparation, fit_whitening, tiles
+from pyro_eavae.data.preparation import Preparation, fit_whitening, tile_grid
 from pyro_eavae.errors import EavaeError, UsageError
 
 DEFAULT_SIZE, LARGEST_SIZE = 12, 40
@@ -41,13 +41,14 @@ def patch_data(
         raise UsageError(f"Whitening {size}×{size} patches needs a --patch-count of at least {fewest:,}.")
     counts = {"train": count * 4 // 5, "val": count // 5, "test": count // 10}
     generator = torch.Generator().manual_seed(0)
-    patches, test_scenes = {}, None
+    patches, test_scenes, test_grids = {}, None, None
     for split in SPLITS:
         own = [scene for index, scene in enumerate(scenes) if splits is None or splits[index] == split]
         if splits is not None and split == "test":  # tiled as `score` tiles a new picture, to calibrate it
-            grids = list(_within_budget(tiles(scene(), size) for scene in own))
-            patches[split] = torch.cat(grids)
-            test_scenes = torch.arange(len(grids)).repeat_interleave(torch.tensor([len(grid) for grid in grids]))
+            grids = list(_within_budget(tile_grid(scene(), size) for scene in own))
+            patches[split] = torch.cat([grid.flatten(0, 1) for grid in grids])
+            test_grids = torch.tensor([grid.shape[:2] for grid in grids])
+            test_scenes = torch.arange(len(grids)).repeat_interleave(test_grids.prod(1))
             continue
         patches[split] = torch.empty(counts[split], *shape)
         # Not NumPy's permutation: an epoch's order with the same seed would sort the patches by scene again.
@@ -61,7 +62,8 @@ def patch_data(
     for images in patches.values():
         for batch in batches(images, 8192):
             batch.copy_(preparation.whiten(batch))
-    return Data(patches["train"], patches["val"], patches["test"], preparation, "patches", test_scenes=test_scenes)
+    train, val, test = patches.values()
+    return Data(train, val, test, preparation, "patches", test_scenes=test_scenes, test_grids=test_grids)
 
 
 def _within_budget(grids: Iterator[Tensor]) -> Iterator[Tensor]:

@@ -57,12 +57,17 @@ def fit_whitening(patches: Tensor) -> Tensor:
 
 
 def tiles(scene: Tensor, size: int) -> Tensor:
-    """Patches on a grid that covers the scene (C, H, W), thinned evenly if it has too many rows or columns."""
+    """The patches of `tile_grid`, row by row."""
+    return tile_grid(scene, size).flatten(0, 1)
+
+
+def tile_grid(scene: Tensor, size: int) -> Tensor:
+    """Patches (rows, columns, C, size, size) that cover the scene (C, H, W), thinned evenly if there are too many."""
     if min(scene.shape[1:]) < size:
         raise EavaeError(f"It is {scene.shape[2]}×{scene.shape[1]}, smaller than the model's {size}×{size} patch.")
     grid = scene.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
     rows, columns = (spread_rows(count, MOST_TILES) for count in grid.shape[:2])
-    return grid[rows[:, None], columns].flatten(0, 1)
+    return grid[rows[:, None], columns]
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:

@@ -133,4 +133,4 @@ def _shuffled(data: Data) -> Data:
     splits = [getattr(data, split) for split in SPLITS]
     whole = (images[: len(images) // (DRAWS if isinstance(images, ContrastAugmented) else 1)] for images in splits)
     train, val, test = map(shuffle_pixels, whole)
-    return replace(data, train=train, val=val, test=test, labels={}, test_scenes=None)
+    return replace(data, train=train, val=val, test=test, labels={}, test_scenes=None, test_grids=None)
