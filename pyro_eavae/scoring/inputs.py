@@ -23,11 +23,15 @@ Inputs = str | Path | Iterable[str | Path] | Iterable[np.ndarray] | np.ndarray |
 
 
 class Prepared(NamedTuple):
-    """`x` is (K, C, H, W): one image, the patches of one picture, or nothing where there is an `error`."""
+    """`x` is (K, C, H, W): one image, the patches of one picture, or nothing where there is an `error`.
+
+    `size` is the picture's own (height, width). It is None for a tensor that was a model input already.
+    """
 
     path: str
     x: Tensor
     error: str = ""
+    size: tuple[int, int] | None = None
 
 
 def prepared_chunks(run: Run, inputs: Inputs, intensity_range: Range | None) -> Iterator[list[Prepared]]:
@@ -71,7 +75,7 @@ def _prepare(run: Run, inputs: Inputs, intensity_range: Range | None) -> Iterato
         try:
             if pixels is None:
                 raise EavaeError(error)
-            item = Prepared(name, run.preparation.apply(pixels, shape))
+            item = Prepared(name, run.preparation.apply(pixels, shape), size=(pixels.shape[1], pixels.shape[2]))
         except EavaeError as refusal:
             item = Prepared(name, nothing, str(refusal))
         yield item
