@@ -4,17 +4,22 @@ import io
 import math
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 GAP_COLOUR = (255, 255, 255)
+LEAST_WIDTH = 512
+MARK = "pyro-eavae"
 
 
 def mosaic(images: np.ndarray, each: bool = False) -> np.ndarray:
     """Images (rows, columns, C, H, W), or (N, C, H, W) in a square, as RGB bytes (height, width, 3).
 
     Pixels in [0, 1] show as they are. Signed ones show 0 as mid-grey, on one scale for all or, with `each`, per image.
+    Channels that are neither grey nor colour lie side by side.
     """
     images = np.nan_to_num(images)
+    if images.shape[-3] not in (1, 3):
+        images = np.concatenate(np.split(images, images.shape[-3], axis=-3), axis=-1)
     if each or images.min() < -0.25 or images.max() > 1.25:
         reach = np.abs(images).max((-3, -2, -1), keepdims=True) if each else np.quantile(np.abs(images), 0.995)
         images = 0.5 + images / np.maximum(2 * reach, 1e-12)
@@ -28,9 +33,10 @@ def mosaic(images: np.ndarray, each: bool = False) -> np.ndarray:
     return grid
 
 
-def as_png(grid: np.ndarray, least_width: int = 512) -> bytes:
+def as_png(grid: np.ndarray, least_width: int = LEAST_WIDTH) -> bytes:
     """Enlarged by a whole factor, so that pixels stay sharp."""
     zoom = math.ceil(least_width / grid.shape[1])
-    content = io.BytesIO()
-    Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1)).save(content, "PNG")
+    content, notes = io.BytesIO(), PngImagePlugin.PngInfo()
+    notes.add_text("Software", MARK)
+    Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1)).save(content, "PNG", pnginfo=notes)
     return content.getvalue()

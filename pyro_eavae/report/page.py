@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +16,12 @@ import numpy as np
 import xarray as xr
 
 from pyro_eavae import __version__
-from pyro_eavae.atomic import write_atomically
-from pyro_eavae.errors import EavaeError
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.outputs import check_output, write_output
+from pyro_eavae.report import kinds
 from pyro_eavae.report.panels import STYLE, Panel, label_of
 
 LARGEST_JSON_ARRAY = 500
-PAGE = "report.html"
 
 
 class Table(NamedTuple):
@@ -74,7 +74,7 @@ class Section:
             for panel in self.panels:
                 for number, figure in enumerate(panel.figures(self.results), 1):
                     content = io.BytesIO()
-                    figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
+                    figure.savefig(content, format="svg", dpi=150, metadata={"Date": None, "Creator": "pyro-eavae"})
                     images.append(Image(file_name(f"{self.name}-{panel.name}-{number}"), content.getvalue()))
         return images
 
@@ -131,33 +131,56 @@ class Report:
         return _template().render(report=self, version=__version__)
 
     def save(self, out: str | Path) -> Path:
-        """Write `report.html`, `results.json` and `figures/*.svg` into the folder, and return the page's path."""
-        folder, page = Path(out), self.html()
-        for image in (image for section in self.sections for image in section.images):
-            write_atomically(folder / "figures" / f"{image.name}.svg", image.content)
-        results = {section.name: section.as_json() for section in self.sections}
+        """Write `report.html`, `results.json` and `figures/*.svg` into the folder, and return the page's path.
+
+        An earlier report there is replaced, unless it is a run's own. Any other file of those names is an error.
+        """
+        return self._save(Path(out), is_run_report=False)
+
+    def save_with_run(self, folder: Path) -> Path:
+        """Save this as the run's own report, which only another such report may replace."""
+        return self._save(folder, is_run_report=True)
+
+    def _save(self, folder: Path, is_run_report: bool) -> Path:
         content = {
             "title": self.title,
             "summary": self.summary,
             **self.facts,
+            "is_run_report": is_run_report,
             "skipped": self.skipped,
-            "results": results,
+            "results": {section.name: section.as_json() for section in self.sections},
         }
-        write_atomically(folder / "results.json", json.dumps(content, indent=1, allow_nan=False) + "\n")
-        write_atomically(folder / PAGE, page)
-        return folder / PAGE
+        results, page = json.dumps(content, indent=1, allow_nan=False) + "\n", self.html()
+        images = (image for section in self.sections for image in section.images)
+        figures = {folder / kinds.FIGURES_FOLDER / f"{image.name}.svg": image.content for image in images}
+        check_report_folder(folder, is_run_report=is_run_report)
+        for path in figures:
+            check_output(path, kinds.FIGURE)
+        for path, figure in figures.items():
+            write_output(path, kinds.FIGURE, figure)
+        write_output(folder / kinds.RESULTS_FILE, kinds.RESULTS, results)
+        write_output(folder / kinds.PAGE_FILE, kinds.REPORT_PAGE, page)
+        return folder / kinds.PAGE_FILE
 
     def _repr_html_(self) -> str:
         return _template().module.body(self)  # type: ignore[attr-defined]
 
 
-def check_report_folder(out: str | Path | None) -> None:
-    """Fail before the long work, not after it."""
-    if out is not None:
-        try:
-            Path(out).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise EavaeError(f"Cannot write a report into {out}: {error.strerror}. Give another --out.") from None
+def check_report_folder(out: str | Path | None, netcdf: Iterable[str] = (), *, is_run_report: bool = False) -> None:
+    """Fail before the long work, not after it. `netcdf` names the `.nc` files that will be saved beside the report."""
+    if out is None:
+        return
+    folder = Path(out)
+    if kinds.holds_run_report(folder) and not is_run_report:
+        raise UsageError(f"{folder} holds a run, whose own report this would replace. Give another --out.")
+    check_output(folder / kinds.PAGE_FILE, kinds.REPORT_PAGE)
+    check_output(folder / kinds.RESULTS_FILE, kinds.RESULTS)
+    for name in netcdf:
+        check_output(folder / name, kinds.DRAWS)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise EavaeError(f"Cannot write a report into {out}: {error.strerror}. Give another --out.") from None
 
 
 def file_name(text: str) -> str:
