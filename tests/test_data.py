@@ -17,8 +17,9 @@ from PIL import Image
 
 import pyro_eavae as ea
 from pyro_eavae.data import corruptions, labelled
-from pyro_eavae.data.dataset import SPLITS, Source
+from pyro_eavae.data.dataset import MEDMNIST, SPLITS, Source
 from pyro_eavae.data.images import contrast, join_batches
+from pyro_eavae.data.ledger import STRIPS, Ledger
 from pyro_eavae.data.natural import PAPER_FILE
 from pyro_eavae.data.patches import patch_data
 from pyro_eavae.data.preparation import Preparation, across_domains, conform, tiles
@@ -34,11 +35,17 @@ def test_photos_are_white_on_three_quarters_of_their_components(photos):
     assert pixels.mean(1).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("splits", [None, ["train", "val", "test"] * 2])
+@pytest.mark.parametrize("splits", [[*STRIPS, STRIPS[0]], ["train", "val", "test"] * 2])
 def test_no_pixel_serves_two_splits(splits, monkeypatch):
     monkeypatch.setattr(Preparation, "whiten", lambda _, patches: patches)
     scenes = [partial(torch.clone, scene) for scene in torch.arange(6 * 40 * 100.0).reshape(6, 1, 40, 100)]
-    data = patch_data(scenes, Source(name="", size=8, patch_count=5000), Preparation("patches"), splits, mirror=True)
+    data = patch_data(
+        scenes,
+        Source(name="", size=8, patch_count=5000),
+        Preparation("patches"),
+        Ledger(list(range(6)), splits),
+        mirror=True,
+    )
     used = torch.cat([getattr(data, split).unique() for split in SPLITS])
     assert len(used) == len(used.unique()) > 0.9 * 24_000
 
@@ -47,7 +54,12 @@ def test_no_pixel_serves_two_splits(splits, monkeypatch):
 def test_the_first_batches_mix_the_scenes(seed, monkeypatch):
     monkeypatch.setattr(Preparation, "whiten", lambda _, patches: patches)
     scenes = [partial(torch.clone, number + torch.rand(1, 40, 100) / 2) for number in range(4)]
-    data = patch_data(scenes, Source(name="", size=4, patch_count=2000), Preparation("patches"))
+    data = patch_data(
+        scenes,
+        Source(name="", size=4, patch_count=2000),
+        Preparation("patches"),
+        Ledger(list(range(4)), list(STRIPS[:4])),
+    )
     rows = next(_batch_rows(len(data.train), SimpleNamespace(seed=seed, batch_size=100), 0, torch.device("cpu")))
     assert data.train[rows].floor().unique().tolist() == data.test[:100].floor().unique().tolist() == [0, 1, 2, 3]
 
@@ -68,7 +80,7 @@ def test_the_medmnist_names_are_its_two_dimensional_sets(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     from medmnist import INFO
 
-    assert set(labelled.MEDMNIST) == {name for name in INFO if not name.endswith("3d")}
+    assert set(MEDMNIST) == {name for name in INFO if not name.endswith("3d")}
 
 
 def test_colour_medmnist(tmp_path):

@@ -16,14 +16,15 @@ import pyro_eavae as ea
 from pyro_eavae.data.dataset import SPLITS
 from pyro_eavae.data.files import find_files, read_file
 from pyro_eavae.data.images import MappedImages
+from pyro_eavae.data.intensity import Scaling
 
 GREY = np.random.default_rng(0).integers(256, size=(20, 30), dtype="u1")
 DEEP = GREY.astype("u2") * 257
 TWELVE = GREY.astype("u2") * 16
 
 
-def read(path, stated=None):
-    (picture,) = read_file(str(path), stated)
+def read(path, *scaling):
+    (picture,) = read_file(str(path), Scaling(*scaling))
     return picture.pixels if picture.error is None else str(picture.error)
 
 
@@ -132,7 +133,7 @@ def test_each_frame_is_a_picture():
     np.save("c.npy", frames)
     np.savez("d.npz", x=frames, y=np.eye(2, 10))
     for name in ("a.tif", "b.dcm", "c.npy", "d.npz"):
-        pictures = list(read_file(name, None))
+        pictures = list(read_file(name))
         assert [picture.name for picture in pictures] == [f"{name}[0]", f"{name}[1]"]
         assert torch.cat([picture.pixels for picture in pictures]).numpy() == pytest.approx(frames / 255)
 
@@ -154,7 +155,7 @@ def test_bad_files_say_why(monkeypatch):
     monkeypatch.setattr("pyro_eavae.data.arrays.ARCHIVE_LIMIT", 1000)
     reasons = {
         "nan.npy": "NaN",
-        "line.npy": "no grey or colour",
+        "line.npy": "no picture",
         "link.png": "broken link",
         "bomb.npz": "past the limit",
     }

@@ -21,7 +21,12 @@ root_option = click.option(
 )
 seed_option = click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
 range_option = click.option(
-    "--intensity-range", type=(float, float), metavar="LOW HIGH", help="Black and white, for files that do not say."
+    "--intensity-range", type=(float, float), metavar="LOW HIGH", help="Black and white, in the files' own units."
+)
+out_of_range_option = click.option(
+    "--out-of-range",
+    type=click.Choice(["refuse", "clip", "keep"]),
+    help="Values past black or white: clip for a CT window, keep for noisy floats. [default: the run's, or refuse]",
 )
 
 
@@ -45,6 +50,7 @@ class Program(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # for file names that the terminal cannot show
         try:
             with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
+                warnings.filterwarnings("ignore", module=r"(pydicom|PIL|tifffile)\b")  # about files that they can read
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
                 return super().invoke(context)
         except UsageError as error:

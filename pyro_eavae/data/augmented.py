@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_eavae.data.dataset import SPLITS, Data
 from pyro_eavae.data.images import LazyImages
 from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.errors import UsageError
 
 DRAWS = 10
 NOISE_POOL = 2**22
@@ -23,8 +24,8 @@ class ContrastAugmented(LazyImages):
     def __init__(self, base: Tensor, sigma: float, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
         self.base, self.shape = base, torch.Size((DRAWS * len(base), *base.shape[1:]))
-        self.factors = torch.randn(len(self), generator=generator).exp()
-        self.pool = sigma * torch.randn(NOISE_POOL + base[0].numel(), generator=generator)
+        self.factors = torch.randn(len(self), generator=generator, dtype=torch.float32).exp()
+        self.pool = sigma * torch.randn(NOISE_POOL + base[0].numel(), generator=generator, dtype=torch.float32)
         self.offsets = torch.randint(NOISE_POOL, (len(self),), generator=generator)
 
     def take(self, rows: Tensor) -> Tensor:
@@ -41,6 +42,8 @@ class ContrastAugmented(LazyImages):
 
 
 def contrast_augmented(data: Data, like: str, sigma: float) -> Data:
+    if isinstance(data.train, LazyImages):
+        raise UsageError(f"At this size {like} does not fit in memory. Lower --size.")
     train, val, test = (ContrastAugmented(getattr(data, split), sigma, seed) for seed, split in enumerate(SPLITS))
     labels = {split: classes.repeat(DRAWS) for split, classes in data.labels.items()}
     return replace(data, train=train, val=val, test=test, preparation=Preparation("contrast"), like=like, labels=labels)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_eavae.data.dataset import Data, Source, shuffled_rows
 from pyro_eavae.data.download import MissingData
+from pyro_eavae.data.ledger import Ledger, Past, deal_strips, fingerprint, follow
 from pyro_eavae.data.patches import Scene, patch_data
 from pyro_eavae.data.pickled import read_pickled_arrays
 from pyro_eavae.data.preparation import Preparation, with_channels
@@ -18,21 +19,24 @@ from pyro_eavae.errors import EavaeError, UsageError
 # The pictures inside scikit-image's wheel that are CC0 or in the public domain.
 PHOTOS = ("camera", "grass", "gravel", "brick", "chelsea", "coffee", "astronaut", "rocket")
 SCENE_SHAPE, SCENE_BORDER = (1024, 1536), 2
+TELLING_BYTES = 2**18  # enough of a scene to tell it from any other
 PAPER_FILE = "fakelabeled_natural_commonfiltered_640000_40px.pkl"
 
 
-def photos(source: Source, fitted: Preparation | None) -> Data:
-    return _standardised([partial(_photo, name) for name in PHOTOS], source, fitted, log=False)
+def photos(source: Source, past: Past) -> Data:
+    fingerprints = [fingerprint(np.frombuffer(name.encode(), "u1")[None]) for name in PHOTOS]  # they never change
+    return _standardised([partial(_photo, name) for name in PHOTOS], fingerprints, source, past, log=False)
 
 
-def vanhateren(source: Source, fitted: Preparation | None) -> Data:
+def vanhateren(source: Source, past: Past) -> Data:
     folder = Path(source.substitute or Path(source.root, "vanhateren"))
     if not (files := scene_files(folder)):
         raise MissingData(f"No van Hateren scenes found. Put some of their .iml or .imc files in {folder}.")
-    return _standardised([partial(_log_scene, file) for file in files], source, fitted, log=True)
+    fingerprints = [fingerprint(np.fromfile(file, "u1", TELLING_BYTES)[None]) for file in files]
+    return _standardised([partial(_log_scene, file) for file in files], fingerprints, source, past, log=True)
 
 
-def paper_patches(source: Source, _fitted: Preparation | None) -> Data:
+def paper_patches(source: Source, _past: Past) -> Data:
     """The file is whitened already, and does not say how."""
     file = Path(source.substitute or Path(source.root, PAPER_FILE))
     if source.size not in (None, 40):
@@ -47,7 +51,7 @@ def paper_patches(source: Source, _fitted: Preparation | None) -> Data:
     train, val = (
         torch.from_numpy(seen[part].astype("f4", copy=False)) for part in np.split(rows, [len(rows) * 4 // 5])
     )
-    return Data(train, val, torch.from_numpy(test.astype("f4")), Preparation("patches"), "patches")
+    return Data(train, val, torch.from_numpy(test.astype("f4")), Preparation("patches"))
 
 
 def scene_files(folder: Path) -> list[Path]:
@@ -58,7 +62,7 @@ def scene_files(folder: Path) -> list[Path]:
 
 def _photo(name: str) -> Tensor:
     pixels = torch.from_numpy(np.atleast_3d(getattr(skimage.data, name)()).copy())
-    return with_channels(pixels.permute(2, 0, 1) / 255, 1)
+    return with_channels(pixels.permute(2, 0, 1).float() / 255, 1)
 
 
 def _log_scene(file: Path) -> Tensor:
@@ -68,11 +72,16 @@ def _log_scene(file: Path) -> Tensor:
     return torch.from_numpy(intensity.astype("f4")).clamp(min=1).log()
 
 
-def _standardised(scenes: list[Scene], source: Source, fitted: Preparation | None, log: bool) -> Data:
+def _standardised(scenes: list[Scene], fingerprints: list[int], source: Source, past: Past, log: bool) -> Data:
     def standard(scene: Scene) -> Tensor:
         pixels = scene()
         return (pixels - pixels.mean()) / pixels.std().clamp(min=1e-8)
 
+    if past.is_reload and past.ledger:
+        rows, ledger = follow(past.ledger, fingerprints, source.substitute or source.name)
+        scenes = [scenes[row] for row in rows]
+    else:
+        ledger = Ledger(fingerprints, deal_strips(fingerprints, past.known()), past.known())
     typical_sd = max(float(np.median([scene().std() for scene in scenes[:50]])), 1e-8)
-    preparation = fitted or Preparation("patches", log, 1 / typical_sd)
-    return patch_data([partial(standard, scene) for scene in scenes], source, preparation, mirror=True)
+    preparation = past.preparation or Preparation("patches", log, 1 / typical_sd)
+    return patch_data([partial(standard, scene) for scene in scenes], source, preparation, ledger, mirror=True)

@@ -11,35 +11,76 @@ from torch.nn.functional import interpolate
 from pyro_eavae.data.images import batches, spread_rows
 from pyro_eavae.errors import EavaeError
 
-LUMA = torch.tensor([0.299, 0.587, 0.114])
+LUMA = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float32)
 MOST_TILES = 32  # along each side
+MID_GREY, DARKEST = 0.5, 1 / 65535
+DROPPED_GAIN = 1e-5  # of the whitening's largest: a kept component has at least 3e-4, and a dropped one only rounding
+
 Shape = tuple[int, ...]
+PixelKind = Literal["images", "contrast", "patches", "own"]
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """`images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened.
+    """What a model's pixels are.
+
+    `images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened. A user's `own` tensors have
+    black and white at `levels`, which may be guessed, or unknown.
 
     A new picture for a patch model is multiplied by `gain` (after its logarithm, if `log`): one number for all
     pictures, since their contrast is the signal.
     """
 
-    kind: Literal["images", "contrast", "patches"] = "images"
+    kind: PixelKind = "images"
     log: bool = False
     gain: float = 1.0
     whitening: Tensor | None = None
+    levels: tuple[float, float] | None = None
+    is_guessed: bool = False
 
     def apply(self, picture: Tensor, shape: Shape) -> Tensor:
         """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""
+        check_channels(len(picture), shape[0])
         if self.kind != "patches":
-            return conform(picture[None], shape) - (0.5 if self.kind == "contrast" else 0.0)
+            black, white = self.black_and_white()
+            return conform(picture[None], shape) * (white - black) + black
         picture = with_channels(picture, shape[0])
-        scene = picture.clamp(min=1 / 65535).log() if self.log else picture
-        return self.whiten(tiles(scene * self.gain, shape[-1]))
+        return self.whiten(tiles(self._scene(picture), shape[-1]))
+
+    def undo(self, x: Tensor, originals: Tensor | None = None) -> Tensor:
+        """Model inputs (..., C, H, W) as pixels with black at 0 and white at 1.
+
+        Whitening drops a patch's mean, which comes back from the raw patches in `originals`, or else is mid-grey. It
+        also drops the finest components, which do not come back.
+        """
+        if self.kind != "patches":
+            black, white = self.black_and_white()
+            return (x - black) / (white - black)
+        if self.whitening is None:
+            raise EavaeError("The run's patches came whitened, and it does not know how. They cannot be un-whitened.")
+        inverse = torch.linalg.pinv(self.whitening.double(), rtol=DROPPED_GAIN, hermitian=True).float()
+        originals = torch.full_like(x, MID_GREY) if originals is None else originals
+        means = self._scene(originals).mean((-3, -2, -1), keepdim=True)
+        scene = ((x.flatten(-3) @ inverse).reshape(x.shape) + means) / self.gain
+        return scene.exp() if self.log else scene
+
+    def black_and_white(self) -> tuple[float, float]:
+        """Their values in a whole image, as the model sees it."""
+        if self.kind != "own":
+            return (-MID_GREY, MID_GREY) if self.kind == "contrast" else (0.0, 1.0)
+        if self.levels is None:
+            raise EavaeError(
+                "The run was trained on tensors whose black and white it does not know. Give it floats like those "
+                "tensors, or train on Data(..., pixel_range=(black, white))."
+            )
+        return self.levels
 
     def whiten(self, patches: Tensor) -> Tensor:
         pixels = _centred(patches)
         return (pixels if self.whitening is None else pixels @ self.whitening).reshape(patches.shape)
+
+    def _scene(self, picture: Tensor) -> Tensor:
+        return (picture.clamp(min=DARKEST).log() if self.log else picture) * self.gain
 
 
 def fit_whitening(patches: Tensor) -> Tensor:
@@ -70,6 +111,13 @@ def tile_grid(scene: Tensor, size: int) -> Tensor:
     return grid[rows[:, None], columns]
 
 
+def check_channels(given: int, wanted: int) -> None:
+    """Grey and colour stand in for each other. No other channels do."""
+    if given != wanted and {given, wanted} != {1, 3}:
+        advice = " If its last channel is alpha, pass a PNG file or a Pillow image." if given in (2, 4) else ""
+        raise EavaeError(f"It has {given} channel{'s' * (given > 1)}, and the model takes {wanted}.{advice}")
+
+
 def with_channels(x: Tensor, channels: int) -> Tensor:
     """Grey to colour by repeating, or colour to grey by luma, for (..., C, H, W)."""
     if x.shape[-3] == channels:
@@ -91,10 +139,11 @@ def across_domains(x: Tensor, origin: Preparation, target: Preparation, shape: S
     """Another data set's prepared images as input for a model of `target`, by the paper's rules."""
     x = conform(x, shape)
     standard = (x - x.mean()) / x.std().clamp(min=1e-8)
-    if target.kind == "patches":
+    if target.kind == "patches" or (target.kind == "own" and target.levels is None):
         return standard
     unit = x if origin.kind == "images" else (standard / 6 + 0.5).clamp(0, 1)
-    return unit - 0.5 if target.kind == "contrast" else unit
+    black, white = target.black_and_white()
+    return unit * (white - black) + black
 
 
 def _centred(patches: Tensor) -> Tensor:

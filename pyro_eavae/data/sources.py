@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,25 +12,24 @@ from zipfile import ZipFile, is_zipfile
 from pyro_eavae.data import labelled, natural
 from pyro_eavae.data.augmented import DRAWS, ContrastAugmented, contrast_augmented
 from pyro_eavae.data.corruptions import shuffle_pixels
-from pyro_eavae.data.dataset import SPLITS, Data, Source
+from pyro_eavae.data.dataset import MEDMNIST, SPLITS, Data, Source
 from pyro_eavae.data.download import MissingData
+from pyro_eavae.data.finding import READABLE, suffix_of
 from pyro_eavae.data.folders import own_images
+from pyro_eavae.data.labelled import ConvertedImages
+from pyro_eavae.data.ledger import OtherData, Past
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import UsageError, warn
 
-# A loader is given the preparation that a run stored, or None to fit one.
-Loader = Callable[[Source, Preparation | None], Data]
+Loader = Callable[[Source, Past], Data]
 
 SHUFFLED = "shuffled-"
 AUGMENTATION_NOISE = {"cmnist": 0.25, "cfashionmnist": 0.25, "cchestmnist": 0.1}
+NO_PAST = Past()
 
 
-def _augmented(name: str, source: Source, fitted: Preparation | None) -> Data:
-    return contrast_augmented(SOURCES[name[1:]](source, fitted), name, AUGMENTATION_NOISE[name])
-
-
-def _medmnist(name: str, source: Source, _fitted: Preparation | None) -> Data:
-    return labelled.medmnist_set(name, source)
+def _augmented(name: str, source: Source, past: Past) -> Data:
+    return contrast_augmented(SOURCES[name[1:]](source, past), name, AUGMENTATION_NOISE[name])
 
 
 PATCH_SOURCES: dict[str, Loader] = {
@@ -41,7 +41,7 @@ SOURCES: dict[str, Loader] = {
     **PATCH_SOURCES,
     "mnist": lambda source, _: labelled.torchvision_set("MNIST", source),
     "fashionmnist": lambda source, _: labelled.torchvision_set("FashionMNIST", source),
-    **{name: partial(_medmnist, name) for name in labelled.MEDMNIST},
+    **{name: partial(labelled.medmnist_set, name) for name in MEDMNIST},
     **{name: partial(_augmented, name) for name in AUGMENTATION_NOISE},
 }
 
@@ -54,7 +54,8 @@ def load_data(name: str | Path = "photos", root: str | Path | None = None, **opt
     """Load a data set by name, or a user's folder or file by path. Put `shuffled-` first for its shuffled version.
 
     `root` holds the named sets; it defaults to `EAVAE_DATA`, then `data/`. The options are `size`, `patches`,
-    `patch_count`, `colour`, `intensity_range`, `group_by` and `substitute` (a file to read in place of a named set's).
+    `patch_count`, `colour`, `intensity_range`, `out_of_range`, `group_by` and `substitute` (a file to read in place
+    of a named set's).
     """
     return load_source(describe_source(name, root, **options))
 
@@ -74,22 +75,40 @@ def describe_source(name: str | Path, root: str | Path | None = None, **options:
     return Source.checked(name=prefix + base, root=data_root(root), **options)
 
 
-def load_source(source: Source, fitted: Preparation | None = None) -> Data:
+def load_source(source: Source, past: Past | Preparation | None = NO_PAST) -> Data:
+    past = past if isinstance(past, Past) else Past(past, is_reload=past is not None)
     prefix, name = _split_prefix(source.name)
-    data = _loader(name, source)(source.model_copy(update={"name": name}), fitted)
+    data = _loader(name, source)(source.model_copy(update={"name": name}), past)
     return replace(_shuffled(data) if prefix else data, source=source)
 
 
+def reload_source(source: Source, root: str | Path | None, past: Past) -> Data:
+    """A run's data, from the first place that holds its pictures."""
+    *others, last = _whereabouts(source, root)
+    for candidate in others:
+        with suppress(OtherData):
+            return load_source(candidate, past)
+    return load_source(last, past)
+
+
 def relocated(source: Source, root: str | Path | None) -> Source:
-    """A saved source under today's root. A file or folder that has gone is looked for there by its name."""
-    root = data_root(root, source.root)
+    """A saved source under today's root. A file or folder that has gone is looked for there."""
+    return _whereabouts(source, root)[0]
 
-    def found(path: str) -> str:
-        moved = os.path.join(root, os.path.basename(path))
-        return moved if os.path.isabs(path) and not os.path.exists(path) and os.path.exists(moved) else path
 
-    substitute = source.substitute and found(source.substitute)
-    return source.model_copy(update={"root": root, "name": found(source.name), "substitute": substitute})
+def _whereabouts(source: Source, given_root: str | Path | None) -> list[Source]:
+    """Where the data was, its name under the root, and the given root itself: those that exist, or else the first."""
+    root = data_root(given_root, source.root)
+    field = "substitute" if source.substitute else "name"
+    prefix, path = _split_prefix(getattr(source, field))
+    here = source.model_copy(update={"root": root})
+    if not os.path.isabs(path):
+        return [here]
+    found = {place: root for place in (path, os.path.join(root, os.path.basename(path))) if os.path.exists(place)}
+    was_a_file = suffix_of(path) in (*READABLE, ".pkl")
+    if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
+        found[root] = data_root(None, source.root)
+    return [source.model_copy(update={field: prefix + place, "root": its}) for place, its in found.items()] or [here]
 
 
 def gives_patches(source: Source) -> bool:
@@ -104,20 +123,22 @@ def _split_prefix(name: str) -> tuple[str, str]:
 
 def _loader(name: str, source: Source) -> Loader:
     path = Path(name)
-    if source.substitute and name not in (*labelled.MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
+    if source.substitute and name not in (*MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
         raise UsageError(f"--substitute stands in for a MedMNIST set's file, and {name} reads none.")
     if name in SOURCES:
         if source.group_by or (source.patches and name not in PATCH_SOURCES):
             raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
         return SOURCES[name]
     if not path.exists():
-        raise MissingData(f"The data is no longer at {path}. Give the folder that now holds it as --data-root.")
+        raise MissingData(
+            f"The data is no longer at {path}. Give its new path, or the folder that holds it, as --data-root."
+        )
     if path.suffix.lower() == ".pkl":
-        return lambda source, fitted: natural.paper_patches(source.model_copy(update={"substitute": name}), fitted)
+        return lambda source, past: natural.paper_patches(source.model_copy(update={"substitute": name}), past)
     if natural.scene_files(path):
-        return lambda source, fitted: natural.vanhateren(source.model_copy(update={"substitute": name}), fitted)
+        return lambda source, past: natural.vanhateren(source.model_copy(update={"substitute": name}), past)
     if _has_medmnist_layout(path) and not (source.patches or source.group_by):
-        return lambda source, _: labelled.medmnist_layout(path, source)
+        return partial(labelled.medmnist_layout, path)
     return own_images
 
 
@@ -131,6 +152,8 @@ def _has_medmnist_layout(path: Path) -> bool:
 def _shuffled(data: Data) -> Data:
     """A contrast-augmented set gives one draw of each image, since shuffling needs them all at once."""
     splits = [getattr(data, split) for split in SPLITS]
+    if isinstance(data.train, ConvertedImages):
+        raise UsageError("At this size the set does not fit in memory, as shuffling needs it to. Lower --size.")
     whole = (images[: len(images) // (DRAWS if isinstance(images, ContrastAugmented) else 1)] for images in splits)
     train, val, test = map(shuffle_pixels, whole)
     return replace(data, train=train, val=val, test=test, labels={}, test_scenes=None, test_grids=None)

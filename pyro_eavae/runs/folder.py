@@ -111,7 +111,7 @@ class RunFolder:
     def read_preparation(self, manifest: Manifest) -> Preparation:
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
-        return Preparation(record.kind, record.log, record.gain, whitening)
+        return Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
 
     def read_metrics(self, rows: int) -> pd.DataFrame:
         content = self._read(METRICS)

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from pyro_eavae import __version__
 from pyro_eavae.data.dataset import SPLITS, Data, Source
@@ -23,10 +23,17 @@ class DataRecord(Settings):
     source: Source | None
     like: str
     sizes: tuple[int, int, int]
-    kind: Literal["images", "contrast", "patches"]
+    kind: Literal["images", "contrast", "patches", "own"]
     log: bool
     gain: float
     whitened: bool
+    levels: tuple[float, float] | None = None
+    is_guessed: bool = False
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _format_1_by_default(cls, source: object) -> object:
+        return {"rules": 1} | source if isinstance(source, dict) else source
 
     @classmethod
     def of(cls, data: Data) -> "DataRecord":
@@ -40,6 +47,8 @@ class DataRecord(Settings):
             log=preparation.log,
             gain=preparation.gain,
             whitened=preparation.whitening is not None,
+            levels=preparation.levels,
+            is_guessed=preparation.is_guessed,
         )
 
 
@@ -67,7 +76,7 @@ class Manifest(Settings):
             raise UsageError(f"The run in {folder} has other settings: {'; '.join(others[:3])}. Give another --out.")
 
     def _choices(self) -> dict[str, object]:
-        source = self.data.source.model_dump(exclude={"root"}) if self.data.source else {}
+        source = self.data.source.model_dump(exclude={"root", "rules"}) if self.data.source else {}
         source |= {key: Path(source[key]).name for key in ("name", "substitute") if source.get(key)}
         data = {f"data {name}": value for name, value in source.items()}
         return {**dict(self.architecture), **dict(self.plan), **data, "the size of the splits": self.data.sizes}

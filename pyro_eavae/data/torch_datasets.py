@@ -1,0 +1,67 @@
+"""A `torch.utils.data.Dataset` as a set of images, read a batch at a time."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from pyro_eavae.data.everyday import image_frame
+from pyro_eavae.data.images import LazyImages
+from pyro_eavae.data.intensity import BY_THE_FILE, to_unit_range
+from pyro_eavae.errors import UsageError
+
+IMAGE_KEYS = ("image", "img", "pixel_values", "x")
+
+
+class DatasetImages(LazyImages):
+    """An item is an image, a tuple that starts with one, or a dict that has one under `image`.
+
+    An image is (C, H, W) or (H, W), in floats or bytes, or is Pillow's. Floats are taken as they are.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+            raise UsageError("The Dataset must have a length and take an index, since training shuffles it.")
+        if not len(dataset):
+            raise UsageError("The Dataset is empty.")
+        self.dataset: Any = dataset
+        self.shape = torch.Size((len(dataset), *_image(dataset[0]).shape))
+        if len(self.shape) != 4 or self.shape[3] <= 4 < self.shape[1]:
+            raise UsageError(
+                f"The Dataset's images must be (C, H, W) or (H, W), and its first is {tuple(self.shape[1:])}."
+            )
+
+    def take(self, rows: Tensor) -> Tensor:
+        numbers = rows.tolist()
+        read_many = getattr(self.dataset, "__getitems__", None)
+        items = read_many(numbers) if read_many and numbers else (self.dataset[number] for number in numbers)
+        batch = torch.empty(len(numbers), *self.shape[1:], dtype=torch.float32)
+        for target, number, image in zip(batch, numbers, map(_image, items)):
+            if image.shape != target.shape:
+                raise UsageError(
+                    f"Item {number} of the Dataset is {tuple(image.shape)}, and the first is {tuple(target.shape)}. "
+                    "Give it a transform that resizes."
+                )
+            target.copy_(image)
+        return batch
+
+
+def _image(item: Any) -> Tensor:
+    if isinstance(item, Mapping):
+        item = next((item[key] for key in IMAGE_KEYS if key in item), item)
+    if isinstance(item, tuple | list):
+        item = item[0]
+    if isinstance(item, Image.Image):
+        return to_unit_range(image_frame(item), BY_THE_FILE)
+    if not isinstance(item, Tensor | np.ndarray):
+        raise UsageError(f"An item of the Dataset must be an image, or start with one. This is {item!r:.60}.")
+    image = item.detach() if isinstance(item, Tensor) else torch.from_numpy(item.copy())
+    if image.dtype == torch.uint8:
+        image = image / 255
+    elif not image.is_floating_point():
+        raise UsageError(f"The Dataset's images hold {image.dtype}. Scale the pixels to floats from 0 to 1.")
+    return image[None] if image.ndim == 2 else image
