@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_eavae.devices import has_bf16
 from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import Step
 from pyro_eavae.training.tuned import TunedGradients
@@ -27,8 +28,8 @@ Steps = Callable[[], object]
 
 def ours(vae: EAVAE, plan: Plan, x: Tensor) -> Steps:
     """The step as `svi` makes it for this plan."""
-    step, weights = Step(vae, plan, x), x.new_tensor([1, 1, 1 / len(x)])
-    return lambda: [step(x, weights, RATE) for _ in range(STEPS)]
+    step, factors = Step(vae, plan, x), x.new_tensor([1, 1, 1 / len(x), 1])
+    return lambda: [step(x, factors, RATE) for _ in range(STEPS)]
 
 
 def stock_pyro(vae: EAVAE, _plan: Plan, x: Tensor) -> Steps:
@@ -41,9 +42,9 @@ def plain_torch(vae: EAVAE, _plan: Plan, x: Tensor) -> Steps:
     optimiser = torch.optim.Adam(vae.parameters(), RATE)
 
     def step() -> None:
-        assert vae.scale_prior is not None
         encoding = vae.encode(x)
         q_s = vae.s_guide(encoding)
+        assert q_s is not None and vae.scale_prior is not None
         s = q_s.rsample()
         q_z = vae.z_guide(encoding, s)
         kl = kl_divergence(q_s, vae.scale_prior) + kl_divergence(q_z, vae.z_prior())
@@ -64,8 +65,8 @@ def pythae(vae: EAVAE, _plan: Plan, x: Tensor) -> Steps:
 
     class Encoder(BaseEncoder):
         def forward(self, x: Tensor) -> ModelOutput:
-            mean, sd = self.network(x).z(None)
-            return ModelOutput(embedding=mean, log_covariance=2 * sd.log())
+            guide = self.network(x).z(None)
+            return ModelOutput(embedding=guide.mean, log_covariance=2 * guide.stddev.log())
 
     class Decoder(BaseDecoder):
         def forward(self, z: Tensor) -> ModelOutput:
@@ -101,9 +102,9 @@ def floor(vae: EAVAE, _plan: Plan, x: Tensor) -> Steps:
                 calls.append((function, [value.detach() if torch.is_tensor(value) else value for value in arguments]))
             return function(*arguments, **options or {})
 
-    gradients = TunedGradients(vae, x, has_bf16(x.device), compiled=False)
+    gradients = TunedGradients(Objective(vae, x), x, has_bf16(x.device), compiled=False)
     with Recorder():
-        gradients.eager(x, x.new_ones(3))
+        gradients.eager(x, x.new_ones(4))
 
     def products() -> None:
         for function, arguments in STEPS * calls:

@@ -5,21 +5,35 @@ import time
 from itertools import accumulate
 
 import click
+import pyro.distributions as dist
 import torch
 from contenders import STEPS, Steps, floor, ours, plain_torch, pythae, stock_pyro
 from machine import hardware
+from torch import Tensor, nn
 
 import pyro_eavae as ea
 from pyro_eavae.data.dataset import Source
 from pyro_eavae.devices import pick_device
-from pyro_eavae.training.assemble import make_plan
+from pyro_eavae.training.planning import make_plan
 
 # The model, the preset, and the data that random pixels stand in for. A step's cost does not depend on the pixels.
 CASES = {
     "quick": ("gamma-laplace", "quick", "patches", 12),
+    "own-likelihood": ("gamma-laplace", "quick", "patches", 12),
     "paper-dense": ("gamma-laplace", "paper", "patches", 40),
     "paper-conv": ("lognormal-normal", "paper", "mnist", 32),
 }
+
+
+class OwnPixels(nn.Module):
+    """A likelihood as a user would write it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(()))
+
+    def forward(self, signal: Tensor) -> dist.Distribution:
+        return dist.StudentT(4.0, signal, self.log_scale.exp())
 
 
 def milliseconds(steps: Steps, device: torch.device) -> float:
@@ -60,7 +74,8 @@ def main(cases: tuple[str, ...], device_name: str, rounds: int) -> None:
         data = ea.Data(images, images, images, like=like, source=Source(name=like))
         contenders = {}
         for make in [ours, stock_pyro, plain_torch, *([pythae] if like == "mnist" else []), floor]:
-            vae = ea.build(model, data, preset=preset).to(device)
+            likelihood = OwnPixels() if case == "own-likelihood" else None
+            vae = ea.build(model, data, preset=preset, likelihood=likelihood).to(device)
             plan = make_plan(vae, data)
             contenders[make.__name__] = make(vae, plan, images[: plan.batch_size].to(device))
             contenders[make.__name__]()

@@ -40,8 +40,12 @@ def has_bf16(device: torch.device) -> bool:
 def seeded(*keys: int) -> Iterator[None]:
     """Draw from a stream that the keys fix, and leave the caller's own stream as it was."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
     with torch.random.fork_rng(gpus):
-        torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+        # Not torch.manual_seed: it seeds every GPU, even those not yet started, and only these are put back.
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
 
 

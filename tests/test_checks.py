@@ -9,13 +9,16 @@ import pyro_eavae as ea
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.checks.audit import AuditSettings, audit_guide
 from pyro_eavae.checks.calibration import agreement, rank_histogram, uniformity
-from pyro_eavae.checks.evidence import pareto_k
-from pyro_eavae.checks.hmc import sample_hmc, sample_nuts
+from pyro_eavae.checks.evidence import guide_weights, pareto_k
+from pyro_eavae.checks.hmc import sample_hmc
+from pyro_eavae.checks.nuts import sample_nuts
 from pyro_eavae.checks.predictive import predictive_check, set_statistics
 from pyro_eavae.checks.ranking import rank
-from pyro_eavae.checks.target import Target
 from pyro_eavae.checks.verdict import in_words, overall
-from pyro_eavae.models.draws import guide_draws, replicate
+from pyro_eavae.checks.whitened import Whitened
+from pyro_eavae.models.draws import guide_draws, look_alikes, replicate
+from pyro_eavae.models.program import Program
+from pyro_eavae.models.target import Target
 
 # The shift of the mean, in true sds, and the factor on the sd.
 GUIDES = {"right": (0, 1), "too narrow": (0, 0.6), "too wide": (0, 1.6), "biased": (1, 1)}
@@ -80,14 +83,22 @@ def test_chains_that_did_not_converge_never_pass():
     assert "tempered" not in " ".join(in_words(result, (1, 1)))
 
 
+def z_and_log_s(draws):
+    return torch.cat([draws["z"], draws["s"].log()[..., None]], -1)
+
+
 def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
     vae, data = linear_model("gamma-normal", orthogonal=False)
     x = data.test[:4] * torch.tensor([0.05, 0.5, 1, 3]).reshape(-1, 1, 1, 1)
     mean, sd, evidence = scale_mixture_truth(vae, x)
-    many = sample_hmc(Target(vae, x), chains=32, draws=300, leaps=8).positions.flatten(0, 1)
+    chains = sample_hmc(Whitened.fitted(Target(vae, x)), chains=32, draws=300)
+    draws = {site: values.flatten(0, 1) for site, values in chains.latents.items()}
+    many = z_and_log_s(draws)
     assert ((many.mean(0) - mean) / sd).abs().max() < 0.1
     assert (many.std(0) / sd - 1).abs().max() < 0.1
-    nuts = sample_nuts(Target(vae, x[2:3]), 400)
+    nuts = z_and_log_s(
+        sample_nuts(Program(vae, x[2:3]), {site: 2 * values[:, 2:3] for site, values in draws.items()}, 400)
+    )
     assert ((nuts.mean(0) - many.mean(0)[2]) / sd[2]).abs().max() < 0.35
     assert (nuts.std(0) / many.std(0)[2] - 1).abs().max() < 0.3
     assert ea.log_likelihood(vae, x, 100, 64).double() == pytest.approx(evidence, abs=0.25)
@@ -98,7 +109,7 @@ def test_log_p_matches_the_closed_form_even_from_a_poor_guide():
     distort(vae, 1, 0.6)
     x = data.test[:10]
     exact = gaussian_truth(vae, x)[2]
-    assert (ea.log_likelihood(vae, x, 1, 8) - exact).mean() < -0.5
+    assert (guide_weights(Program(vae, x), 8).logsumexp(0) - np.log(8) - exact).mean() < -0.5
     assert ea.log_likelihood(vae, x, 200, 32).double() == pytest.approx(exact, abs=0.25)
 
 
@@ -111,11 +122,12 @@ def test_pareto_k_finds_a_planted_tail(k):
 @pytest.mark.parametrize("likelihood", ["normal", "bernoulli"])
 def test_a_replicated_image_is_never_the_observed_one(tiny, likelihood, from_posterior):
     vae, x = ea.build("gamma-laplace", tiny, likelihood=likelihood), tiny.test[:5].sigmoid()
-    latents = guide_draws(vae, x, 300) if from_posterior else None
-    draws = replicate(vae, x, 300, latents)
-    assert draws["x"].shape == (300, *x.shape)
-    assert (draws["x"] - x).abs().amax((2, 3, 4)).min() > 1e-3
-    noise = (draws["x"] - vae.decode(draws["z"], draws["s"])).std()
+    program = Program(vae, x)
+    replicates = replicate(program, 300, guide_draws(program, 300) if from_posterior else None)
+    images = look_alikes(program, replicates)
+    assert images.shape == (300, *x.shape)
+    assert (images - x).abs().amax((2, 3, 4)).min() > 1e-3
+    noise = (images - vae.decode(replicates.latents["z"], replicates.latents["s"])).std()
     assert noise == pytest.approx(0.46 if likelihood == "normal" else 0, abs=0.01)
 
 

@@ -3,6 +3,7 @@ import torch
 from helpers import TINY
 
 import pyro_eavae as ea
+from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.tuned import TunedGradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -12,8 +13,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.mark.parametrize("network", ["dense", "conv"])
 def test_the_cuda_graph_follows_its_inputs_and_never_waits(tiny, network, compiled):
     vae, x = ea.build("gamma-laplace", tiny, network=network).cuda(), tiny.train[:512].cuda()
-    tuned = TunedGradients(vae, x[:256], bf16=False, compiled=compiled)
-    weights = torch.tensor([0.3, 5, 1 / 256], device="cuda")
+    tuned = TunedGradients(Objective(vae, x[:256]), x[:256], bf16=False, compiled=compiled)
+    weights = torch.tensor([0.3, 5, 1 / 256, 1], device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
         replayed = torch.stack([tuned(x[256:], weights)[0].clone() for _ in range(200)])

@@ -13,9 +13,12 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO
 
 import pyro_eavae as ea
+from pyro_eavae.models.answers import fixed_elbo
 from pyro_eavae.models.decoders import Upsample
 from pyro_eavae.models.draws import guide_draws
-from pyro_eavae.models.elbo import fixed_elbo, loss_terms, sampled_kl_sites
+from pyro_eavae.models.elbo import loss_terms
+from pyro_eavae.models.program import Program
+from pyro_eavae.models.program_checks import sampled_kl_sites
 
 
 def laplace_kl(loc, scale, prior_scale):
@@ -38,7 +41,9 @@ def gamma_kl(shape, rate):
 def test_loss_is_the_papers_formula(scale, latent, likelihood, network):
     data = random_data((1, 8, 8))
     noise = {"sigma": 0.3} if likelihood == "normal" else {}
-    vae = ea.build(f"{scale}-{latent}", data, network=network, likelihood=likelihood, latents=4, **noise)
+    vae = ea.build(
+        f"{scale}-{latent}", data, network=network, likelihood=likelihood, latents=4, latent_guide=latent, **noise
+    )
     x, beta_z, beta_s = data.train[:5], 0.7, 2.5
     torch.manual_seed(1)
     sites = poutine.trace(vae.guide).get_trace(x).nodes
@@ -60,8 +65,10 @@ def test_loss_is_the_papers_formula(scale, latent, likelihood, network):
     torch.manual_seed(1)
     assert TraceMeanField_ELBO().loss(vae.model, vae.guide, x, beta_z, beta_s) == pytest.approx(by_hand, rel=1e-5)
     torch.manual_seed(1)
-    assert sum(loss_terms(vae, x, beta_z, beta_s).values()).sum().item() == pytest.approx(by_hand, rel=1e-5)
-    assert sampled_kl_sites(vae) == []
+    assert sum(term.sum() for term in loss_terms(vae, x, beta_z, beta_s).values()).item() == pytest.approx(
+        by_hand, rel=1e-5
+    )
+    assert sampled_kl_sites(vae, x) == []
 
 
 @pytest.mark.parametrize("encoder", ["conditional", "mean-field"])
@@ -124,7 +131,7 @@ def test_sites_and_plate(tiny, name, sites):
 @pytest.mark.parametrize("name", ["gamma-laplace", "lognormal-normal", "softlaplace-laplace", "vae-laplace"])
 def test_posterior_gives_the_guides_marginal_moments(tiny, name):
     vae, x = ea.build(name, tiny), tiny.test[:5]
-    q, draws = vae.posterior(x), guide_draws(vae, x, 40_000)
+    q, draws = vae.posterior(x), guide_draws(Program(vae, x), 40_000)
     for site, values in draws.items():
         mean, sd = getattr(q, f"{site}_mean"), getattr(q, f"{site}_std")
         assert ((values.mean(0) - mean) / sd).abs().max() < 0.03
@@ -143,14 +150,14 @@ def test_softplus_moments_match_numerical_integration(tiny):
 def test_the_fixed_elbo_approaches_the_exact_one():
     vae, data = linear_model()  # whose untrained conditional guide is nearly exact
     x = data.test[:7]
-    assert fixed_elbo(vae, x, vae.encode(x), 400).double() == pytest.approx(gaussian_truth(vae, x)[2], abs=0.05)
+    assert fixed_elbo(Program(vae, x), 400).double() == pytest.approx(gaussian_truth(vae, x)[2], abs=0.05)
 
 
 @pytest.mark.parametrize("model", ["gamma-laplace", "softlaplace-normal"])
 def test_the_fixed_elbo_approaches_pyros(tiny, model):
     vae, x = ea.build(model, tiny), tiny.test[:1]
     sampled = -TraceMeanField_ELBO().loss(vae.model, vae.guide, x.expand(40_000, -1, -1, -1)) / 40_000
-    assert fixed_elbo(vae, x, vae.encode(x), 4000).item() == pytest.approx(sampled, rel=0.005)
+    assert fixed_elbo(Program(vae, x), 4000).item() == pytest.approx(sampled, rel=0.005)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -4,7 +4,7 @@ import torch
 import pyro_eavae as ea
 from pyro_eavae.data.dataset import Source
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.training.assemble import make_plan
+from pyro_eavae.training.planning import make_plan
 
 
 def like(name):
@@ -70,6 +70,6 @@ def test_a_pair_that_the_paper_lacks_says_so():
 def test_twins_get_equal_quick_settings(name):
     data = like(name)
     scaled, plain = (ea.build(model, data) for model in ("lognormal-normal", "vae-normal"))
-    own = {"model", "scale_prior", "scale_guide"}
+    own = {"model", "reads_contrast", "scale_prior", "scale_guide"}
     assert scaled.architecture.model_dump(exclude=own) == plain.architecture.model_dump(exclude=own)
     assert make_plan(scaled, data) == make_plan(plain, data)

@@ -7,7 +7,8 @@ from helpers import TINY, gaussian_truth, linear_model, same_weights
 
 import pyro_eavae as ea
 from pyro_eavae.models.families import LATENT_FAMILIES, latent_family_for
-from pyro_eavae.models.priors import PriorSpec, parse_prior, prior_variance
+from pyro_eavae.models.prior_facts import prior_variance
+from pyro_eavae.models.priors import PriorSpec, parse_prior
 
 SAMPLED = "no closed form"
 pytestmark = pytest.mark.filterwarnings(f"ignore:.*{SAMPLED}")
@@ -48,7 +49,7 @@ def test_any_prior_trains_saves_and_loads(tiny, argument, prior):
     ids=str,
 )
 def test_a_wide_default_guide_has_a_finite_kl_to_its_prior(prior):
-    guide = LATENT_FAMILIES[latent_family_for(prior)](torch.tensor(0.0).double(), torch.tensor(2.0).double())
+    guide = LATENT_FAMILIES[latent_family_for(prior)].make(torch.tensor(0.0).double(), torch.tensor(2.0).double())
     far_out = torch.tensor([-200.0, 200.0]).double()
     integrand = guide.log_prob(far_out).exp() * (guide.log_prob(far_out) - prior.log_prob(far_out))
     assert integrand.abs().max() < 1e-20

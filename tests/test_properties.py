@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyro_eavae as ea
-from pyro_eavae.models.elbo import fixed_elbo
+from pyro_eavae.models.answers import fixed_elbo
+from pyro_eavae.models.program import Program
 
 shapes = st.tuples(st.sampled_from([1, 3]), st.integers(5, 19), st.integers(5, 19))
 models = st.builds(
@@ -27,7 +28,7 @@ def test_shapes(model, shape, count):
     vae, x = ea.build(data=data, **model), data.test[:count]
     q, units = vae.posterior(x), vae.architecture.units
     assert q.z_mean.shape == q.z_std.shape == (count, units)
-    assert q.s_mean.shape == q.s_std.shape == q.width.shape == fixed_elbo(vae, x, vae.encode(x)).shape == (count,)
+    assert q.s_mean.shape == q.s_std.shape == q.width.shape == fixed_elbo(Program(vae, x)).shape == (count,)
     assert vae.reconstruct(x).shape == vae.sample(count).shape == x.shape
     torch.testing.assert_close(q.width[:1], vae.posterior(x[:1]).width)
 
@@ -50,7 +51,7 @@ extremes = st.tuples(st.sampled_from([0, 1e-20, 1, 1000]), st.sampled_from([0, 0
 
 def assert_finite(vae, x):
     q = vae.posterior(x)
-    for values in (*vars(q).values(), vae.reconstruct(x), fixed_elbo(vae, x, vae.encode(x))):
+    for values in (*vars(q).values(), vae.reconstruct(x), fixed_elbo(Program(vae, x))):
         assert values.isfinite().all()
     assert (q.z_std > 0).all()
 

@@ -81,7 +81,7 @@ def test_a_cut_checkpoint_is_named_and_left_alone(cli):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda content: content.update(format_version=2, novelty=1), "format version 2.*Upgrade"),
+        (lambda content: content.update(format_version=3, novelty=1), "format version 3.*Upgrade"),
         (lambda content: content["architecture"].update(latents=7), "weights do not fit"),
         (lambda content: content["architecture"]["scale_prior"].update(name="torch"), "has no 'torch'"),
         (lambda content: content.pop("plan"), "run.json is damaged"),

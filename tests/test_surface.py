@@ -33,6 +33,12 @@ def broken_arguments(old, new):
             yield name
 
 
+def is_narrower(now, was):
+    if any(now[key] != was[key] for key in ("values", "repeats", "required")):
+        return True
+    return now["choices"] and not (was["choices"] and set(was["choices"]) <= set(now["choices"]))
+
+
 def breaks(old, new):
     for name, arguments in old["arguments"].items():
         yield from (f"{name}: {each}" for each in broken_arguments(arguments, new["arguments"][name]))
@@ -45,9 +51,7 @@ def breaks(old, new):
     for command, flags in old["flags"].items():
         for flag, was in flags.items():
             now = new["flags"][command].get(flag)
-            if now is None or any(now[key] != was[key] for key in ("values", "repeats", "required")):
-                yield f"{command} {flag}"
-            elif now["choices"] and not (was["choices"] and set(was["choices"]) <= set(now["choices"])):
+            if now is None or is_narrower(now, was):
                 yield f"{command} {flag}"
         yield from (flag for flag, now in new["flags"][command].items() if now["required"] and flag not in flags)
 

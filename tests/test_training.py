@@ -10,7 +10,7 @@ import pyro_eavae as ea
 from pyro_eavae.models.elbo import loss_terms
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.training import loop
-from pyro_eavae.training.assemble import make_plan
+from pyro_eavae.training.planning import make_plan
 from pyro_eavae.training.step import Step
 from pyro_eavae.training.warm_start import independent_components
 

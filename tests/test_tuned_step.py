@@ -9,6 +9,7 @@ from helpers import COMMAND, REPOSITORY, TINY, run_command
 from pyro.infer import TraceMeanField_ELBO
 
 import pyro_eavae as ea
+from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.tuned import TunedGradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no closed form")
@@ -28,7 +29,7 @@ def assert_equals_stock(vae, tuned, x, tolerance=1e-4):
         [(len(x), 0.1, 9.0), (len(x), 0.6, 2.0), (5, 0.8, 1.5), (1, 1.0, 1.0)]
     ):
         torch.manual_seed(seed)
-        loss, *gradients = tuned(x[:size].flip(0), torch.tensor([beta_z, beta_s, 1 / size]))
+        loss, *gradients = tuned(x[:size].flip(0), torch.tensor([beta_z, beta_s, 1 / size, 1]))
         torch.manual_seed(seed)
         vae.zero_grad()
         stock = TraceMeanField_ELBO().loss_and_grads(vae.model, vae.guide, x[:size].flip(0), beta_z, beta_s)
@@ -51,23 +52,23 @@ def assert_equals_stock(vae, tuned, x, tolerance=1e-4):
 )
 def test_the_recording_equals_stock_pyro(tiny, name, options):
     vae, x = ea.build(name, tiny, **options), tiny.train[:16]
-    tuned = TunedGradients(vae, x, bf16=False, compiled=False)
-    assert tuned.replay != tuned.eager
+    tuned = TunedGradients(Objective(vae, x), x, bf16=False, compiled=False)
+    assert tuned.recorded is not None
     assert_equals_stock(vae, tuned, x)
 
 
 @pytest.mark.slow
 def test_the_compiled_recording_equals_stock_pyro(tiny):
     vae, x = ea.build("gamma-laplace", tiny, encoder="mean-field"), tiny.train[:16]
-    assert_equals_stock(vae, TunedGradients(vae, x, bf16=False, compiled=True), x)
+    assert_equals_stock(vae, TunedGradients(Objective(vae, x), x, bf16=False, compiled=True), x)
 
 
 @pytest.mark.parametrize("network", ["dense", "conv"])
 def test_bf16_stays_inside_the_networks_and_nothing_waits_for_the_host(tiny, network):
     vae, x = ea.build("gamma-laplace", tiny, network=network), tiny.train[:64]
-    weights, results = torch.tensor([1, 1, 1 / 64]), []
+    weights, results = torch.tensor([1, 1, 1 / 64, 1]), []
     for bf16 in (False, True):
-        tuned = TunedGradients(vae, x, bf16, compiled=False)
+        tuned = TunedGradients(Objective(vae, x), x, bf16, compiled=False)
         torch.manual_seed(0)
         with torch.profiler.profile() as profile:
             results.append(torch.cat([value.flatten() for value in tuned(x, weights)]))
@@ -89,7 +90,7 @@ def test_a_prior_that_branches_on_its_data_still_trains_correctly(tiny):
 
     vae, x = ea.build("gamma-laplace", tiny, scale_prior=Branching(1.0, 2.0)), tiny.train[:16]
     with pytest.warns(ea.EavaeWarning, match="cannot be recorded"):
-        tuned = TunedGradients(vae, x, bf16=False, compiled=False)
+        tuned = TunedGradients(Objective(vae, x), x, bf16=False, compiled=False)
     assert_equals_stock(vae, tuned, x)
 
 

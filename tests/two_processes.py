@@ -7,7 +7,7 @@ from pyro.poutine.messenger import Messenger
 
 import pyro_eavae as ea
 from pyro_eavae.training import workers
-from pyro_eavae.training.assemble import make_plan
+from pyro_eavae.training.planning import make_plan
 from pyro_eavae.training.step import Step
 
 data = random_data()
@@ -39,6 +39,6 @@ with workers.joined(torch.device("cpu")):
     assert len(rows) in (3, 4)
     with NoiseByImage(rows):
         step = Step(vae, make_plan(vae, data, tuned=False), x[rows])
-        found = step.loss_and_gradients(x[rows], torch.tensor([0.5, 2.0, 1 / 7]))
+        found = step.loss_and_gradients(x[rows], torch.tensor([0.5, 2.0, 1 / 7, 1]))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     print("gradients match")

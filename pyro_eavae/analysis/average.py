@@ -22,7 +22,7 @@ def average_image(probe: Probe) -> xr.Dataset:
             average_width=labelled(width, "width for the average image"),
             mean_test_width=labelled(probe.q.width.mean(), "mean width of test images"),
             share_wider=labelled((probe.q.width > width).double().mean(), "share of test images that are wider"),
-            prior_sd=labelled(probe.prior_variance**0.5, "prior sd"),
+            prior_sd=labelled(probe.prior_sd, "prior sd"),
         )
         .assign_coords(
             image=["average", *(f"test image {number + 1}" for number in range(len(examples)))],

@@ -13,6 +13,7 @@ from pyro_eavae.data.corruptions import shuffle_pixels
 from pyro_eavae.data.images import batches, spread, spread_rows
 from pyro_eavae.devices import seeded
 from pyro_eavae.models.draws import guide_draws
+from pyro_eavae.models.program import Program
 from pyro_eavae.models.vae import EAVAE
 
 TRAINING_IMAGES, IMAGE_PAIRS, STEPS = 10_000, 50, 11
@@ -71,7 +72,7 @@ def train_classifier(vae: EAVAE, x: Tensor, labels: Tensor, epochs: int) -> nn.M
     classifier = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
     optimiser = torch.optim.Adam(classifier.parameters(), 3e-3, fused=True)
     for some_epochs in torch.arange(epochs).split(50):
-        for z in torch.cat([guide_draws(vae, batch, len(some_epochs))["z"] for batch in batches(x)], 1):
+        for z in torch.cat([guide_draws(Program(vae, batch), len(some_epochs))["z"] for batch in batches(x)], 1):
             for rows in torch.randperm(len(x)).split(256):
                 optimiser.zero_grad()
                 nn.functional.cross_entropy(classifier(z[rows]), labels[rows]).backward()
@@ -81,7 +82,9 @@ def train_classifier(vae: EAVAE, x: Tensor, labels: Tensor, epochs: int) -> nn.M
 
 @torch.no_grad()
 def predict(classifier: nn.Module, vae: EAVAE, x: Tensor) -> Tensor:
-    return torch.cat([classifier(guide_draws(vae, batch, DRAWS)["z"]).softmax(-1).mean(0) for batch in batches(x, 64)])
+    return torch.cat(
+        [classifier(guide_draws(Program(vae, batch), DRAWS)["z"]).softmax(-1).mean(0) for batch in batches(x, 64)]
+    )
 
 
 def entropy(probabilities: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ def contrast_response(probe: Probe) -> xr.Dataset:
     """Signal mean, signal variance and noise variance of the informative units, by contrast."""
     vae, units = probe.vae, probe.informative
     mean = probe.q.z_mean[:, units]
-    noise = probe.q.z_std[:, units].square().mean(1) / probe.prior_variance
-    blank = vae.posterior(torch.full_like(probe.x[:1], vae.likelihood.background))
+    noise = (probe.q.z_std.square() / probe.unit_variances)[:, units].mean(1)
+    blank = vae.posterior(probe.blank)
     shown = torch.arange(len(mean))
     if vae.architecture.scale_guide == "gamma-fixed" and probe.data.like == "patches":  # as the paper does
         shown = shown[probe.contrast <= max(GAMMA_PATCH_LIMIT, float(probe.contrast.median()))]
@@ -32,7 +32,7 @@ def contrast_response(probe: Probe) -> xr.Dataset:
         curves[name] = labelled(group_means(values, bins), label, "contrast")
         curves[f"{name}_error"] = labelled(group_errors(values, bins), "standard error", "contrast")
     signal = curves["signal_mean"].values
-    blank_noise = blank.z_std[0, units].square().mean() / probe.prior_variance
+    blank_noise = (blank.z_std[0].square() / probe.unit_variances)[units].mean()
     top_noise = noise[equal_groups(probe.contrast, 10)[-1]].mean()
     return xr.Dataset(
         {

@@ -16,7 +16,7 @@ SWEEPS = {
 
 def corruption(probe: Probe) -> xr.Dataset:
     x = spread(probe.x, 500)
-    result = xr.Dataset({"prior_sd": labelled(probe.prior_variance**0.5, "prior sd")})
+    result = xr.Dataset({"prior_sd": labelled(probe.prior_sd, "prior sd")})
     examples = []
     for name, (corrupt, levels, label) in SWEEPS.items():
         posteriors = [probe.vae.posterior(corrupt(x, level)) for level in levels]
@@ -24,8 +24,8 @@ def corruption(probe: Probe) -> xr.Dataset:
         result = result.assign_coords({name: labelled(levels, label, name)})
         result[f"{name}_width"] = labelled(widths, "width", name)
         result[f"{name}_ratio"] = labelled(widths[-1] / widths[0], f"width under full {name} / clean")
-        if probe.vae.scale_prior is not None:
-            result[f"{name}_scale"] = labelled(torch.stack([q.s_mean.mean() for q in posteriors]), "mean s", name)
+        if probe.vae.scale.count:
+            result[f"{name}_scale"] = labelled(torch.stack([q.scale.mean() for q in posteriors]), "mean s", name)
         examples.append(torch.cat([corrupt(x[:1], level) for level in levels]))
     examples_label = "one image along each sweep"
     return result.assign(

@@ -33,7 +33,7 @@ def foreign_domains(probe: Probe) -> xr.Dataset:
             width_spread=labelled(quartiles[1] - quartiles[0], "interquartile range of width", "domain"),
             widths=labelled(padded, "width", "domain", "sample"),
             examples=labelled(pairs, "an image and its reconstruction", "domain", "version", *IMAGE),
-            prior_sd=labelled(probe.prior_variance**0.5, "prior sd"),
+            prior_sd=labelled(probe.prior_sd, "prior sd"),
             lowest_auroc=labelled(min(auroc(widths[0], width) for width in widths[1:]), "lowest AUROC of width"),
         )
         .assign_coords(domain=list(domains))

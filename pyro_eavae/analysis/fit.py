@@ -8,15 +8,17 @@ from pyro_eavae.analysis.arrays import labelled, standard_error
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.data.images import batches
 from pyro_eavae.devices import seeded
-from pyro_eavae.models.elbo import loss_terms
+from pyro_eavae.models.elbo import sampled_losses
+from pyro_eavae.models.program import Program
 
 
 @torch.no_grad()
 def training_record(probe: Probe, metrics: pd.DataFrame) -> xr.Dataset:
     """The training curves, and the test images' −ELBO at β = 1."""
     with seeded(0):
-        losses = torch.cat([torch.stack(list(loss_terms(probe.vae, x).values())).sum(0) for x in batches(probe.x)])
-    sites = ["z"] if probe.vae.scale_prior is None else ["z", "s"]
+        program = Program(probe.vae, probe.x[:1])
+        losses = torch.cat([sampled_losses(program.on(x)).cpu() for x in batches(probe.x)])
+    sites = ["z", *probe.vae.scale.sites]
     return xr.Dataset(
         {
             "loss": labelled(metrics[["train_loss", "val_loss"]].T, "loss (nats per image)", "split", "step"),

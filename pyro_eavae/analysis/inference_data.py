@@ -3,15 +3,17 @@
 The groups are built with xarray, and only `hdi`, `rhat` and `ess`, on which the two agree, are called.
 """
 
+import os
 import tempfile
 import warnings
+import zlib
 from functools import cache
-from getpass import getuser
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import scipy.stats
 import torch
 import xarray as xr
 from filelock import FileLock
@@ -19,13 +21,18 @@ from torch import Tensor
 
 from pyro_eavae.analysis.arrays import IMAGE, labelled
 from pyro_eavae.atomic import replacing
+from pyro_eavae.chunks import chunk_size
 from pyro_eavae.data.images import batches
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.draws import Draws, guide_draws, replicate
+from pyro_eavae.models.answers import as_images
+from pyro_eavae.models.draws import guide_draws, look_alikes, replicate
+from pyro_eavae.models.masks import as_mask
+from pyro_eavae.models.program import Draws, Program
+from pyro_eavae.models.target import with_globals_held
 from pyro_eavae.models.vae import EAVAE
 
-DIMS = {"s": ("image",), "z": ("image", "unit"), "x": ("image", *IMAGE)}
+DIMS = {"s": ("scale",), "z": ("unit",), "x": IMAGE}  # those of any other site are numbered
 HDI = 0.9
 CHAINS = 2  # the draws are independent; two chains only keep ArviZ's diagnostics defined
 VALUE_LIMIT = 2**29
@@ -33,33 +40,39 @@ VALUE_LIMIT = 2**29
 
 @cache
 def _arviz() -> ModuleType:
-    """Imported late because it is slow, and under a lock because first imports race on a stamp file."""
-    lock = FileLock(Path(tempfile.gettempdir(), f"pyro-eavae-arviz-{getuser()}.lock"))
+    """Imported late because it is slow, and under a lock because first imports race on a file in the home folder."""
+    home = zlib.crc32(os.fsencode(os.path.expanduser("~")))  # a user need not have a name
+    lock = FileLock(Path(tempfile.gettempdir(), f"pyro-eavae-arviz-{home}.lock"), mode=0o666)
     with lock, warnings.catch_warnings(action="ignore", category=FutureWarning):
         import arviz
     return arviz
 
 
-def to_arviz(vae: EAVAE, x: Tensor, draws: int = 200, seed: int = 0) -> Any:
-    """The guide's posterior for images (N, C, H, W), in ArviZ's structure, as two chains of `draws`.
+def to_arviz(vae: EAVAE, x: Tensor, draws: int = 200, seed: int = 0, *, refine: bool = False, mask: Any = None) -> Any:
+    """The posterior for images (N, C, H, W), in ArviZ's structure, as two chains of `draws`.
 
-    It has the groups posterior, prior, prior_predictive, posterior_predictive, log_likelihood and observed_data.
+    It is the guide's or, with `refine`, the refined one; `mask` is as for `posterior`. Every latent site is included.
+    The groups are posterior, prior, prior_predictive, posterior_predictive, log_likelihood and observed_data.
     ArviZ 0.23 gets an `InferenceData`, and 1.x a `DataTree`; both have `to_netcdf`.
     """
-    count = CHAINS * draws
+    x, count = as_images(vae, x), CHAINS * draws
     if not 0 < count * x.numel() <= VALUE_LIMIT:
         raise UsageError(f"{draws} draws of {len(x)} images make none, or over 2 GiB, of replicates. Change either.")
-    posterior, prior, log_likelihood = [], [], []
-    with seeded(seed), torch.no_grad():
-        for batch in batches(x, max(1, 2**21 // (count * x[0].numel()))):
-            latents = guide_draws(vae, batch.to(vae.device), count)
-            log_likelihood.append({"x": vae.x_given(latents["z"], latents.get("s")).log_prob(batch.to(vae.device))})
-            posterior.append(replicate(vae, batch, count, latents))
-            prior.append(replicate(vae, batch, count))
-    groups = {"log_likelihood": _group(log_likelihood), "observed_data": _indexed({"x": (DIMS["x"], x.cpu().numpy())})}
-    for name, parts in (("posterior", posterior), ("prior", prior)):
-        group = _group(parts)
-        groups |= {name: group.drop_dims(IMAGE), f"{name}_predictive": group[["x"]]}
+    program = Program(vae, x, as_mask(mask, x.shape))
+    with seeded(seed):
+        if refine:  # a refined posterior is one given the global sites
+            given = with_globals_held(program)
+            posterior = replicate(given, count, vae.posterior(x, refine=True, mask=mask).sample(count))  # type: ignore[attr-defined]
+        else:
+            posterior = replicate(program, count, guide_draws(program, count))
+        prior = replicate(program, count)
+    groups = {
+        "log_likelihood": _group({"x": posterior.log_likelihood}, program),
+        "observed_data": _indexed({"x": (("image", *IMAGE), x.cpu().numpy())}),
+    }
+    for name, replicates in (("posterior", posterior), ("prior", prior)):
+        groups[name] = _group(replicates.latents, program)
+        groups[f"{name}_predictive"] = _group({"x": look_alikes(program, replicates)}, program)
     arviz = _arviz()
     return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
 
@@ -72,14 +85,17 @@ def save_netcdf(content: Any, path: Path) -> None:
 
 def summarise(vae: EAVAE, x: Tensor, draws: int = 500) -> xr.Dataset:
     """Per image, from guide draws: the mean, sd and 90% HDI of s, and the mean sd and HDI length of z."""
-    size = max(1, 2**22 // (CHAINS * draws * vae.architecture.units))
+    size, parts = chunk_size(CHAINS * draws * vae.architecture.units), []
     with seeded(0):
-        return xr.concat(
-            [_summary(_group([guide_draws(vae, part, CHAINS * draws)])) for part in batches(x, size)], "image"
-        )
+        for program in (Program(vae, part) for part in batches(x, size)):
+            parts.append(_summary(_group(guide_draws(program, CHAINS * draws), program)))
+    return xr.concat(parts, "image")
 
 
 def _summary(posterior: xr.Dataset) -> xr.Dataset:
+    posterior = posterior[[name for name in ("z", "s") if name in posterior]]
+    if "scale" in posterior.dims:  # their geometric mean
+        posterior = posterior.assign(s=posterior["s"].reduce(scipy.stats.gmean, "scale")).drop_vars("scale")
     # The interval is averaged over units, and ArviZ takes them one at a time.
     thinned = posterior.isel(unit=slice(None, None, -(-posterior.sizes["unit"] // 16)))
     intervals = _arviz().hdi(thinned, HDI)
@@ -108,11 +124,14 @@ def convergence(chains: Tensor) -> tuple[Tensor, Tensor]:
     return r_hat, ess
 
 
-def _group(parts: list[Draws]) -> xr.Dataset:
+def _group(draws: Draws, program: Program) -> xr.Dataset:
     variables = {}
-    for name in parts[0]:
-        values = torch.cat([part[name] for part in parts], 1).unflatten(0, (CHAINS, -1))
-        variables[name] = (("chain", "draw", *DIMS[name])[: values.dim()], values.cpu().numpy())
+    for name, values in draws.items():
+        dims = ["chain", "draw", *(["image"] if program.sites[name].is_local else [])]
+        values = values.unflatten(0, (CHAINS, -1))
+        usual = DIMS.get(name, ())
+        dims += [usual[axis] if axis < len(usual) else f"{name}_{axis}" for axis in range(values.dim() - len(dims))]
+        variables[name] = (dims, values.cpu().numpy())
     return _indexed(variables)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_eavae.analysis.arrays import labelled
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.data.images import contrast
-from pyro_eavae.models.priors import prior_quantiles
+from pyro_eavae.models.prior_facts import prior_quantiles
 
 SIDE, REACH = 21, 2.0
 PLANES = ((0, 1), (0, 2), (1, 2))
@@ -17,15 +17,15 @@ PLANES = ((0, 1), (0, 2), (1, 2))
 
 def latent_maps(probe: Probe) -> xr.Dataset:
     """Contrast of decoded images on the three central planes. Coordinates are in prior sds; s goes by quantile."""
-    vae = probe.vae
+    vae, scale_prior = probe.vae, probe.vae.scale.prior
     axis = torch.linspace(-REACH, REACH, SIDE)
 
     def contrast_at(points: Tensor) -> Tensor:
-        z = points[..., : vae.architecture.units] * probe.prior_variance**0.5
-        if vae.scale_prior is None:
+        z = points[..., : vae.architecture.units] * probe.prior_sd
+        if scale_prior is None:
             return contrast(vae.decode(z))
         levels = torch.special.ndtr(points[..., 2])
-        s = torch.tensor(prior_quantiles(vae.scale_prior, levels.flatten().tolist())).reshape(levels.shape)
+        s = torch.tensor(prior_quantiles(scale_prior.typical(), levels.flatten().tolist())).reshape(levels.shape)
         return contrast(vae.decode(z, s))
 
     planes = torch.zeros(len(PLANES), SIDE, SIDE, 3)
@@ -33,13 +33,13 @@ def latent_maps(probe: Probe) -> xr.Dataset:
         plane[..., across], plane[..., up] = axis, axis[:, None]
     maps = contrast_at(planes)
     variation = maps.std((1, 2)) / maps.mean((1, 2))
-    names = ["z1", "z2", "z3" if vae.scale_prior is None else "s"]
+    names = ["z1", "z2", "z3" if scale_prior is None else "s"]
     result = xr.Dataset(
         {
             "maps": labelled(maps, "decoded contrast", "plane", "up", "across"),
             "variation": labelled(variation, "sd / mean of contrast", "plane"),
             "evenest": labelled(
-                variation.min() if vae.scale_prior is None else variation[0],
+                variation.min() if scale_prior is None else variation[0],
                 "sd / mean of contrast at fixed s (plain VAE: on its evenest plane)",
             ),
         },
@@ -49,7 +49,7 @@ def latent_maps(probe: Probe) -> xr.Dataset:
             "across": labelled(axis, "first latent (prior sds)", "across"),
         },
     )
-    if vae.scale_prior is not None:
+    if scale_prior is not None:
         return result
     latitude, longitude = torch.linspace(-math.pi / 2, math.pi / 2, SIDE), torch.linspace(-math.pi, math.pi, 2 * SIDE)
     ring, height = latitude.cos()[:, None], latitude.sin()[:, None].expand(-1, 2 * SIDE)

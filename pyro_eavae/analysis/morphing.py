@@ -33,7 +33,7 @@ def morphing(probe: Probe) -> xr.Dataset:
             "peaks": labelled(peaks[-1], "pairs with a peak between the ends"),
             "central_peaks": labelled(count_peaks(widths.numpy(), np.array([0.25]))[0], "pairs with a peak in ½ ± ¼"),
             "pairs": labelled(len(pairs), "pairs of classes"),
-            "prior_sd": labelled(probe.prior_variance**0.5, "prior sd"),
+            "prior_sd": labelled(probe.prior_sd, "prior sd"),
         },
         {
             "share": labelled(shares, "share of the second image", "share"),

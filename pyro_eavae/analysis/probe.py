@@ -9,9 +9,9 @@ from torch import Tensor
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.images import contrast, spread, spread_rows
 from pyro_eavae.models.decoders import LinearDecoder
-from pyro_eavae.models.likelihoods import NormalPixels
+from pyro_eavae.models.likelihoods import AddedNoise
 from pyro_eavae.models.posterior import Posterior
-from pyro_eavae.models.priors import prior_variance
+from pyro_eavae.models.prior_facts import prior_variance
 from pyro_eavae.models.vae import EAVAE
 
 MOST_IMAGES, MOST_PIXELS = 10_000, 2**25
@@ -36,8 +36,19 @@ class Probe:
         return contrast(self.x)
 
     @cached_property
-    def prior_variance(self) -> float:
-        return prior_variance(self.vae.latent_prior)[0]
+    def unit_variances(self) -> Tensor:
+        """Of each unit's prior, (units,)."""
+        return prior_variance(self.vae.latent.typical())[0].cpu().expand(self.vae.architecture.units)
+
+    @property
+    def prior_sd(self) -> float:
+        """The width of the prior."""
+        return float(self.unit_variances.sqrt().mean())
+
+    @property
+    def blank(self) -> Tensor:
+        """The image that s = 0 draws, (1, C, H, W)."""
+        return torch.as_tensor(self.vae.pixels.background).cpu().expand_as(self.x[:1]).clone()
 
     @property
     def filters(self) -> Tensor | None:
@@ -49,8 +60,10 @@ class Probe:
     def unit_effects(self) -> Tensor:
         """How much reconstructions change when a unit is replaced by its mean: squared, and summed over pixels."""
         z, s = self.q.z_mean, self.q.s_mean
-        if self.filters is not None and isinstance(self.vae.likelihood, NormalPixels):
-            return (s[:, None] * (z - z.mean(0))).square().mean(0) * self.filters.square().sum(1)
+        is_linear = isinstance(self.vae.likelihood, AddedNoise) and not self.vae.overrides("model", "x_given")
+        if self.filters is not None and is_linear:
+            gains = self.vae.scale.gains(s.to(self.vae.device)).detach().cpu()  # type: ignore[union-attr]
+            return (gains * (z - z.mean(0))).square().mean(0) * self.filters.square().sum(1)
         usual, z, s = z.mean(0), spread(z, 256), spread(s, 256)
         whole = self.vae.decode(z, s)
         ablated = (self.vae.decode(z.where(kept, usual), s) for kept in ~torch.eye(z.shape[1], dtype=torch.bool))

@@ -19,6 +19,12 @@ class Agreement(NamedTuple):
     coverage_90: Tensor
 
 
+def audited(draws: dict[str, Tensor], units: Tensor) -> dict[str, Tensor]:
+    """Each site's draws as (draws, N, numbers), on the CPU. Of z, only the `units` that matter to images are kept."""
+    flat = {name: values.cpu().reshape(*values.shape[:2], -1) for name, values in draws.items()}
+    return flat | {"z": flat["z"][..., units]}
+
+
 def agreement(guide: Tensor, reference: Tensor) -> Agreement:
     low_90, low_50, high_50, high_90 = torch.from_numpy(np.quantile(guide.numpy(), [0.05, 0.25, 0.75, 0.95], axis=0))
     return Agreement(
@@ -40,5 +46,7 @@ def rank_histogram(guide: Tensor, truth: Tensor) -> Tensor:
 
 def uniformity(histogram: Tensor, simulations: int) -> float:
     """The χ² p-value of a rank histogram. Each simulation counts once, however many of its units are pooled."""
+    if histogram.isnan().any():
+        return float("nan")
     counts = histogram.double().numpy()
     return float(scipy.stats.chisquare(counts / counts.sum() * simulations).pvalue)

@@ -5,8 +5,10 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_eavae.analysis.arrays import IMAGE, labelled
+from pyro_eavae.chunks import chunk_size
 from pyro_eavae.data.images import contrast, spread
-from pyro_eavae.models.draws import guide_draws, replicate
+from pyro_eavae.models.draws import guide_draws, look_alikes, replicate
+from pyro_eavae.models.program import Program
 from pyro_eavae.models.vae import EAVAE
 
 SHOWN = 8
@@ -34,12 +36,13 @@ def set_statistics(x: Tensor, residual: Tensor | None = None) -> dict[str, Tenso
 
 def predictive_check(vae: EAVAE, x: Tensor, replicates: int, from_posterior: bool) -> xr.Dataset:
     """Each statistic of the images (N, C, H, W) beside its replicates, with the chance of one at least as high."""
-    has_residual = from_posterior and vae.architecture.likelihood == "normal"  # replicated means have none
+    has_residual = from_posterior and vae.pixels.measure != "pseudo-likelihood"  # replicated means have none
     observed_parts: list[Tensor] = []
     replicated_parts: list[Tensor] = []
-    for chunk in torch.arange(replicates).split(max(1, 2**21 // x.numel())):
-        draws = replicate(vae, x, len(chunk), guide_draws(vae, x, len(chunk)) if from_posterior else None)
-        images, mean = draws["x"], vae.decode(draws["z"], draws.get("s")) if has_residual else None
+    program = Program(vae, x)
+    for chunk in torch.arange(replicates).split(chunk_size(x.numel())):
+        made = replicate(program, len(chunk), guide_draws(program, len(chunk)) if from_posterior else None)
+        images, mean = look_alikes(program, made), made.means if has_residual else None
         for parts, pixels in ((observed_parts, x.expand_as(images)), (replicated_parts, images)):
             statistics = set_statistics(pixels, None if mean is None else pixels - mean)
             parts.append(torch.stack(list(statistics.values()), 1))

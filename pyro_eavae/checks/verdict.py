@@ -1,16 +1,38 @@
 """From an audit's figures to plain words."""
 
+from typing import NamedTuple
+
 import xarray as xr
 from torch import Tensor
 
-CORRUPTED = ("blurred", "noisy")
+CORRUPTED = ("faded", "blurred", "noisy")
 PASS, UNKNOWN = "pass", "unknown"
 MOST_R_HAT, LEAST_ESS, LEAST_CONVERGED = 1.05, 100, 0.8
-BANDS = {"z_coverage_90": (0.85, 0.95), "z_sd_ratio": (0.9, 1.1), "s_coverage_90": (0.80, 0.97)}
+NUTS_SD_RATIO, MOST_NUTS_MEAN_ERROR = (0.75, 1.33), 0.5
+LARGE_BIAS = 1  # in true sds
+
+
+class Bands(NamedTuple):
+    """Where a site's figures must lie."""
+
+    coverage_90: tuple[float, float]
+    coverage_50: tuple[float, float]
+    sd_ratio: tuple[float, float]
+
+    def __str__(self) -> str:
+        return (
+            "90% intervals hold {:.0%} to {:.0%} of the true mass, its 50% intervals hold {:.0%} to {:.0%}, and its "
+            "median sd is {:g} to {:g} times the true one"
+        ).format(*self.coverage_90, *self.coverage_50, *self.sd_ratio)
+
+
+# The figures of z are averages over many units. Those of s rest on one number an image, and are noisier.
+FOR_Z = Bands(coverage_90=(0.85, 0.95), coverage_50=(0.45, 0.55), sd_ratio=(0.9, 1.1))
+FOR_OTHER_SITES = Bands(coverage_90=(0.80, 0.97), coverage_50=(0.40, 0.62), sd_ratio=(0.8, 1.25))
 RULE = (
-    "A group passes if the guide's 90% intervals hold 85% to 95% of the true mass for z and 80% to 97% for s, and its "
-    "median sd of z is 0.9 to 1.1 times the true one. It is unknown unless 80% of its images reach R-hat below 1.05 "
-    "and an effective sample size above 100, and the sampler agrees with NUTS."
+    f"A group passes if, for z, the guide's {FOR_Z}; and if, for s and any other site, its {FOR_OTHER_SITES}. It is "
+    f"unknown unless {LEAST_CONVERGED:.0%} of its images reach R-hat below {MOST_R_HAT} and an effective sample size "
+    f"above {LEAST_ESS}, and the sampler agrees with NUTS."
 )
 
 
@@ -29,20 +51,23 @@ def overall(audit: xr.Dataset) -> str:
     return "fail" if verdicts - {PASS, UNKNOWN} else UNKNOWN if UNKNOWN in verdicts else PASS
 
 
-def in_words(audit: xr.Dataset, betas: tuple[float, float]) -> list[str]:
+def in_words(audit: xr.Dataset, betas: tuple[float, float], refined: bool = False) -> list[str]:
+    subject = "refined posterior" if refined else "guide"
     verdicts = dict(zip(audit["group"].values, audit["verdict"].values))
     others = "; ".join(
         f"{group}: {word}" for group, word in verdicts.items() if word != PASS and group not in CORRUPTED
     )
+    advice = "" if refined else " Use posterior(x, refine=True) or encode --refine, and check that with audit --refine."
+    doubt = f"chains did not converge ({others})" if _agrees_with_nuts(audit) else "sampler and Pyro's NUTS disagree"
     sentences = [
         {
-            PASS: "Verdict: pass. In every contrast group, the guide's sds and 90% intervals are the right size.",
-            "fail": f"Verdict: fail. The guide's uncertainty is not the true posterior's ({others}).",
-            UNKNOWN: f"Verdict: unknown. The reference chains did not converge ({others}). Try more --draws.",
+            PASS: f"Verdict: pass. In every contrast group, the {subject}'s sds and intervals are the right size.",
+            "fail": f"Verdict: fail. The {subject}'s uncertainty is not the true posterior's ({others}).{advice}",
+            UNKNOWN: f"Verdict: unknown. The reference {doubt}. Try more --draws.",
         }[overall(audit)],
         "On corrupted images, " + "; ".join(f"{group}: {verdicts[group]}" for group in CORRUPTED) + ".",
     ]
-    if betas != (1, 1):
+    if betas != (1, 1) and not refined:
         sentences.append(
             f"Training ended with β = {betas[0]:g} for z and {betas[1]:g} for s, so the guide aimed at a tempered "
             "posterior, not at the true one that it is compared with here."
@@ -50,18 +75,30 @@ def in_words(audit: xr.Dataset, betas: tuple[float, float]) -> list[str]:
     return sentences
 
 
+def _agrees_with_nuts(audit: xr.Dataset) -> bool:
+    if "nuts_sd_ratio" not in audit:
+        return True
+    low, high = NUTS_SD_RATIO
+    return bool(low < audit["nuts_sd_ratio"] < high and audit["nuts_mean_error"] < MOST_NUTS_MEAN_ERROR)
+
+
 def _judge_group(group: xr.Dataset) -> str:
-    agrees = "nuts_sd_ratio" not in group or (0.75 < group["nuts_sd_ratio"] < 1.33 and group["nuts_mean_error"] < 0.5)
-    if not (agrees and group["converged"] >= LEAST_CONVERGED):
+    if not (_agrees_with_nuts(group) and group["converged"] >= LEAST_CONVERGED):
         return UNKNOWN
-    failing = {name[0] for name, (low, high) in BANDS.items() if name in group and not low <= group[name] <= high}
-    return ", ".join(f"{site} {_fault(group, site)}" for site in sorted(failing)) or PASS
+    faults = {site: _fault(group, site) for site in sorted(group["latent"].values)}
+    return ", ".join(f"{site} {fault}" for site, fault in faults.items() if fault) or PASS
 
 
-def _fault(group: xr.Dataset, site: str) -> str:
+def _fault(group: xr.Dataset, site: str) -> str | None:
+    bands = FOR_Z if site == "z" else FOR_OTHER_SITES
+    is_within = {name: low <= group[f"{site}_{name}"] <= high for name, (low, high) in bands._asdict().items()}
+    if all(is_within.values()):
+        return None
     ratio, coverage = group[f"{site}_sd_ratio"], group[f"{site}_coverage_90"]
-    if ratio < 0.9:
+    if group[f"{site}_mean_error"] > LARGE_BIAS and coverage < bands.coverage_90[0]:
+        return "biased"
+    if ratio < bands.sd_ratio[0]:
         return "too narrow"
-    if coverage > 0.9 or (ratio > 1.1 and group[f"{site}_mean_error"] < 1):
+    if ratio > bands.sd_ratio[1] or coverage > bands.coverage_90[1]:
         return "too wide"
-    return "biased"
+    return "of the wrong shape" if is_within["coverage_90"] else "biased"

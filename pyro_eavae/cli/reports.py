@@ -57,8 +57,9 @@ def ppc(folders: Sequence[Path], out: Path | None, root: str | None, device: str
 @click.command()
 @click.argument("folder", type=Path, metavar="RUN")
 @out_option
+@click.option("--refine", is_flag=True, help="Audit the posterior that is refined image by image, not the guide.")
 @click.option("--images", type=int, help="Test images to audit. [default: 200 small patches, otherwise 20]")
-@click.option("--draws", type=int, help="Draws per chain. [default: 600]")
+@click.option("--draws", type=int, help="Draws per chain. [default: 300]")
 @click.option("--chains", type=int, help="[default: 4]")
 @click.option("--nuts-images", type=int, help="Images on which Pyro's NUTS checks the sampler. [default: 2]")
 @seed_option

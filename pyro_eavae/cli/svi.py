@@ -20,6 +20,7 @@ from pyro_eavae.errors import UsageError
 @click.option("--preset", type=click.Choice(["quick", "paper", "full"]), help="[default: quick]")
 @click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option("--init", type=Path, metavar="RUN", help="Go on from a finished run, on its data or on --data.")
 @device_option
 @seed_option
 @root_option
@@ -33,14 +34,16 @@ from pyro_eavae.errors import UsageError
 @click.option("--encoder", type=click.Choice(["conditional", "mean-field"]), help="[default: conditional if dense]")
 @click.option("--network", type=click.Choice(["dense", "conv"]), help="[default: dense for patches]")
 @click.option("--latents", type=int, help="D, counting the scale.")
+@click.option("--scales", type=int, metavar="K", help="Scale latents of a linear model. [default: 1]")
 @click.option("--hidden", metavar="N,N,…", help="The encoder's layer widths, or its channel counts.")
-@click.option("--likelihood", type=click.Choice(["normal", "bernoulli"]))
-@click.option("--sigma", type=float, help="The Normal likelihood's noise sd.")
+@click.option("--likelihood", metavar="NAME", help="Such as normal, bernoulli, student-t, laplace or poisson.")
+@click.option("--sigma", type=float, help="The sd of the pixel noise.")
 @click.option("--learn-sigma/--fix-sigma", default=None, help="[default: learned for your own images]")
 @click.option("--scale-prior", metavar="PRIOR", help="A Pyro distribution, such as 'Weibull(1, 1.5)'.")
 @click.option("--latent-prior", metavar="PRIOR", help="A Pyro distribution, such as 'StudentT(df=3)'.")
+@click.option("--learn-prior", type=click.Choice(["s", "z", "both"]), help="Fit the parameters of these priors.")
 @click.option("--scale-guide", metavar="FAMILY", help="gamma, gamma-fixed, lognormal or softlaplace.")
-@click.option("--latent-guide", metavar="FAMILY", help="laplace or normal.")
+@click.option("--latent-guide", metavar="FAMILY", help="tilted-laplace, laplace or normal.")
 @click.option("--twin-of", metavar="MODEL", help="Give a plain VAE the settings of this EA-VAE.")
 @click.option("--steps", type=int)
 @click.option("--epochs", type=int)
@@ -50,32 +53,35 @@ from pyro_eavae.errors import UsageError
 @click.option("--clip-norm", type=float, help="Scale down any gradient that is longer than this.")
 @click.option("--beta-z", metavar="SCHEDULE", help="The weight of z's KL: B, START:END or START:END:HOLD:RAMP.")
 @click.option("--beta-s", metavar="SCHEDULE", help="The same for s. HOLD and RAMP are shares of the run.")
+@click.option("--fading", type=float, help="The share of a batch that the encoder also sees faded; 0 for none.")
 @click.option("--check-every", type=int, help="Steps between validations and checkpoints.")
 @click.option("--patience", type=int, help="Stop after this many checks without a better result.")
 @click.option("--warm-start/--no-warm-start", default=None, help="Start a linear decoder from ICA.")
 @click.option("--tuned/--no-tuned", default=None, help="--no-tuned steps with stock Pyro, in fp32.")
-def svi(out: Path | None, device: str, resume: bool, overwrite: bool, **flags: Any) -> None:
+def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrite: bool, **flags: Any) -> None:
     """Train a model, and write its run folder and report."""
-    if not flags["model"] and not (resume and out):
+    if not (flags["model"] or init or (resume and out)):
         raise UsageError("Give --model, such as --model gamma-laplace.")
     if resume and overwrite:
         raise UsageError("Give --resume or --overwrite, not both.")
+    if init and (resume or overwrite) and not out:
+        raise UsageError("With --init, give the folder to resume or overwrite as --out.")
 
     from pyro_eavae.devices import pick_device
     from pyro_eavae.models.priors import parse_prior
-    from pyro_eavae.report.analyze import analyze
     from pyro_eavae.training import workers
     from pyro_eavae.workflow import launch
+    from pyro_eavae.workflow.analyze import analyze
 
     flags |= {name: parse_prior(flags[name]) for name in ("scale_prior", "latent_prior") if flags[name] is not None}
     flags["hidden"] = None if flags["hidden"] is None else flags["hidden"].split(",")
     with workers.joined(pick_device(device)):
         reuse = resume or overwrite
-        folder = out or workers.by_leader(
-            lambda: launch.default_folder(flags["model"], flags["data"] or "photos", reuse)
-        )
+        folder = out or workers.by_leader(lambda: launch.default_folder(flags["model"], flags["data"], init, reuse))
         try:
-            if resume:
+            if init and not (resume and launch.has_weights(folder)):
+                run = launch.continue_run(init, folder, device, resume=resume, overwrite=overwrite, **flags)
+            elif resume:
                 run = launch.resume_run(folder, device, **flags)
             else:
                 run = launch.start_run(folder, device, overwrite=overwrite, **flags)

@@ -1,93 +1,122 @@
 """The conditional encoder for linear decoders: z is inferred given the sampled s.
 
-An image pins down the product s · z. Given s, a unit with a Normal prior and a filter orthogonal to the
-others has the Wiener posterior. This encoder starts from that form and learns the departures from it.
+Given s, an image sends each unit a Normal message, exp(drive · z − precision · z² / 2). If the unit's filter is
+orthogonal to the others, its posterior is its prior times that message. This encoder computes the messages from the
+decoder's own filters, and learns the departures. The manual's page on the model has the formulas.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from pyro_eavae.models.decoders import LinearDecoder
-from pyro_eavae.models.encoders import Encoding, dense_layers, positive
+from pyro_eavae.models.architecture import Architecture
+from pyro_eavae.models.encoders import Encoder, Encoding, Generative, dense_layers
+from pyro_eavae.models.families import LATENT_FAMILIES, TILTED
 from pyro_eavae.models.likelihoods import Likelihood
+from pyro_eavae.models.prior_parts import NormalStandIn
+from pyro_eavae.models.scale_readers import OneScaleReader, SeveralScalesReader
+from pyro_eavae.models.tilted import TiltedLaplace
 
-SUMMARIES = 5
+CORRECTION_PACE = 0.1  # only sets how fast the correction learns
+LARGEST_BEND = 20.0  # of the prior's log variance
 
 
-class ConditionalEncoder(nn.Module):
-    def __init__(
-        self,
-        decoder: LinearDecoder,
-        likelihood: Likelihood,
-        hidden: tuple[int, ...],
-        scaled: bool,
-        centre: float,
-        variance: float,
-    ) -> None:
-        super().__init__()
-        self.reads = (decoder, likelihood)  # in a tuple, so that their weights are not registered twice
-        self.centre, self.variance = centre, variance  # of the latent prior
-        self.layers = dense_layers((decoder.out_features + 1, *hidden))
-        self.correction = nn.Linear(hidden[-1], 2 * decoder.in_features)
+class Message(NamedTuple):
+    """What an image says about each unit's distance from its prior's centre, each (..., N, units)."""
+
+    drive: Tensor
+    precision: Tensor
+
+
+class ConditionalEncoder(Encoder):
+    def __init__(self, settings: Architecture, generative: Generative) -> None:
+        super().__init__(settings, generative)
+        pixels, units = generative.decoder.weight.shape  # type: ignore[misc]
+        self.layers = dense_layers((pixels + 1, *settings.hidden))
+        self.correction = nn.Linear(settings.hidden[-1], 2 * units)
         nn.init.zeros_(self.correction.weight)
         nn.init.zeros_(self.correction.bias)
-        self.sparsity = nn.Parameter(torch.zeros(2, 3))  # the weights of three cues, for the mean and for the sd
-        self.s_head = (
-            nn.Sequential(nn.Linear(SUMMARIES, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 2))
-            if scaled
-            else None
-        )
+        if settings.latent_guide != TILTED:
+            # Any other prior is taken as a Normal that bends, by the weights of three cues for the mean and the sd.
+            self.prior = NormalStandIn(generative.latent_prior)
+            self.sparsity = nn.Parameter(torch.zeros(2, 3))
+        self.s_head: nn.Module | None = None
+        if settings.scale_count:
+            self.s_head = OneScaleReader() if settings.scales == 1 else SeveralScalesReader(units, settings.scales)
+        is_known = type(generative.likelihood).linearised is not Likelihood.linearised
+        self.reading = None if is_known else LearnedReading(generative.likelihood)
 
-    def forward(self, x: Tensor) -> Encoding:
-        decoder, likelihood = self.reads
-        pixels, sigma = likelihood.linearised(x.flatten(1))
-        filters = decoder.weight
-        evidence = filters.square().sum(0) / sigma**2  # the precision that an image gives a unit at s = 1
-        baseline = decoder.bias + self.centre * filters.sum(1) if self.centre else decoder.bias
-        offset = (baseline[:, None] * filters).sum(0) / sigma**2
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Encoding:
+        scale, prior, decoder, likelihood = self.generative
+        pixels, sigma = (self.reading or likelihood).linearised(x)
+        pixels, filters, bias = pixels.flatten(1), decoder.get_parameter("weight"), decoder.get_parameter("bias")
+        laplace = prior() if self.settings.latent_guide == TILTED else None
+        centre = self.prior.centre if laplace is None else laplace.loc
+
+        # Each unit's message at s = 1, and how much of its drive the decoder's bias and the priors' centres explain.
+        evidence = filters.square().sum(0) / sigma**2
         response = (pixels @ filters).to(x.dtype) / sigma**2
+        from_bias = (bias[:, None] * filters).sum(0) / sigma**2
+        from_centres = ((filters * centre).sum(1, keepdim=True) * filters).sum(0) / sigma**2
 
-        gain = (pixels.square().mean(-1, keepdim=True) + sigma**2).sqrt()
-        features = self.layers(torch.cat([pixels / gain, gain.log()], -1))
-        shift, stretch = self.correction(features).to(x.dtype).chunk(2, -1)
-        # The factors of 10 here and 4 below only set how fast each part learns.
-        corrected, stretch = response + shift * evidence * gain / 10, stretch.tanh().exp()
+        size = (pixels.square().mean(-1, keepdim=True) + sigma**2).sqrt()
+        features = self.layers(torch.cat([pixels / size, size.log()], -1))
+        shift, raw_stretch = self.correction(features).to(x.dtype).chunk(2, -1)
+        corrected = response + CORRECTION_PACE * shift * evidence * size
+        stretch = raw_stretch.tanh().exp()
+        share_seen = None if mask is None else _share_of_each_filter(filters, mask)
 
-        def z_given(s: Tensor | None) -> tuple[Tensor, Tensor]:
-            s = x.new_ones(1) if s is None else s[..., None]
-            mean, sd = self._shrink(s * (corrected - s * offset), s**2 * evidence)
-            return self.centre + mean, sd * stretch
+        def z_guide(s: Tensor | None) -> Distribution:
+            gain = scale.gains(s)
+            message = Message(
+                gain * (corrected - scale.overall(s) * from_bias - gain * from_centres), gain**2 * evidence
+            )
+            if share_seen is not None:
+                message = Message(message.drive * share_seen, message.precision * share_seen)
+            if laplace is not None:
+                tilted = TiltedLaplace(laplace.loc, laplace.scale, message.drive * stretch, message.precision * stretch)
+                return tilted.to_event(1)
+            mean, sd = self._shrink(*message)
+            return LATENT_FAMILIES[self.settings.latent_guide].make(centre + mean, sd * stretch).to_event(1)  # type: ignore[attr-defined]
 
-        return Encoding(self._scale(response, evidence), z_given)
+        if self.s_head is None:
+            return Encoding(None, z_guide)
+        location, spread = self.s_head(response, evidence)
+        return Encoding(self.scale_guide(location, spread, mask), z_guide)
 
     def _shrink(self, drive: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         """The Wiener mean and sd, under a prior that widens for a unit that stands out, as a sparse prior does."""
-        wiener_variance = 1 / (1 + self.variance * precision)
-        wiener_power = (drive * wiener_variance).square() * self.variance
-        # All three are 0 where the image says nothing, which leaves the prior.
-        cues = (wiener_power + wiener_variance).log(), wiener_power.log1p(), 1 - wiener_variance
-        for_mean, for_sd = (
-            torch.exp(-(a * cues[0] + b * cues[1] + c * cues[2]).clamp(-20, 20)) / self.variance
-            for a, b, c in self.sparsity
-        )
-        return drive / (for_mean + precision), (for_sd + precision).rsqrt()
+        variance = self.prior.log_variance.exp()
+        # The Wiener posterior's variance and squared mean, as shares of the prior's variance.
+        unexplained = 1 / (1 + variance * precision)
+        power = (drive * unexplained).square() * variance
+        # All three cues are 0 where the image says nothing, which leaves the prior.
+        cues = ((power + unexplained).log(), power.log1p(), 1 - unexplained)
 
-    def _scale(self, response: Tensor, evidence: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Read s from how large, and how sparse, the responses are in units of their noise."""
-        if self.s_head is None:
-            return None
-        evidence = evidence + 1e-6
-        power = response.square() / evidence  # in units of the noise
-        # A clear image tells s by the mean amplitude of the units in use, and a faint one by their weighted power.
-        in_use = evidence / (evidence + 0.1 * evidence.mean())
-        amplitude, weight = in_use * evidence.rsqrt() / in_use.sum(), evidence / evidence.sum()
-        soft, softer = (power + 0.5).sqrt(), (power + 6).sqrt()
-        totals = [amplitude * soft, amplitude * softer, weight * softer, weight * power, weight * power * softer]
-        level, *others = ((total.sum(-1) + 0.01).log() for total in totals)
-        clarity = level - amplitude.sum().log()
-        # The other averages differ little from the first, and those differences carry the sparseness.
-        shape = [others[0] - level, others[1] - clarity, others[2] / 2 - clarity, others[3] / 3 - clarity]
-        summaries = torch.stack([level, *(value.clamp(-3, 3) for value in shape)], -1)
-        with torch.autocast(response.device.type, enabled=False):  # the posterior of s can be narrower than a bf16 step
-            location, raw_spread = self.s_head(4 * summaries).unbind(-1)
-        return level + location / 4, positive(raw_spread - 1)
+        def bent_precision(weights: Tensor) -> Tensor:
+            bend = weights[0] * cues[0] + weights[1] * cues[1] + weights[2] * cues[2]
+            return torch.exp(-bend.clamp(-LARGEST_BEND, LARGEST_BEND)) / variance
+
+        for_mean, for_sd = self.sparsity
+        return drive / (bent_precision(for_mean) + precision), (bent_precision(for_sd) + precision).rsqrt()
+
+
+class LearnedReading(nn.Module):
+    """Stands in for a likelihood that cannot say how it is linearised. It starts from a trial of that likelihood."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        super().__init__()
+        self.background = nn.Buffer(torch.as_tensor(likelihood.background).clone())
+        self.slope = nn.Buffer(torch.tensor(likelihood.slope()))
+        self.log_sigma = nn.Parameter((likelihood.noise_level / self.slope.abs()).log())
+
+    def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return (x - self.background) / self.slope, self.log_sigma.exp()
+
+
+def _share_of_each_filter(filters: Tensor, mask: Tensor) -> Tensor:
+    """How much of each filter's energy lies on pixels that were seen, (N, units)."""
+    energy = filters.square()
+    return mask.flatten(1).to(energy) @ energy / energy.sum(0).clamp(min=1e-20)

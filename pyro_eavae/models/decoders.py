@@ -15,6 +15,12 @@ def coarsest_grid(shape: Shape, depth: int) -> tuple[int, int]:
     return math.ceil(shape[1] / 2**depth), math.ceil(shape[2] / 2**depth)
 
 
+def decode_any(decoder: nn.Module, z: Tensor) -> Tensor:
+    """f(z) for any leading dimensions. The decoder sees one, as torch's convolutions and batch norms need."""
+    images = decoder(z.reshape(-1, z.shape[-1]))
+    return images.reshape(*z.shape[:-1], *images.shape[1:])
+
+
 class LinearDecoder(nn.Linear):
     def __init__(self, units: int, shape: Shape) -> None:
         super().__init__(units, math.prod(shape))

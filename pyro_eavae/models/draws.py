@@ -1,33 +1,44 @@
-"""Many draws at once from the guide and from the model, through Pyro's `Predictive`."""
+"""Many draws at once from the guide and from the model. By site: s (draws, N), z (draws, N, units), and so on."""
+
+from typing import NamedTuple
 
 import torch
-from pyro import poutine
-from pyro.infer import Predictive
 from torch import Tensor
 
-from pyro_eavae.models.vae import EAVAE
-
-Draws = dict[str, Tensor]  # by site: s (draws, N), z (draws, N, units), x (draws, N, C, H, W)
-
-
-def guide_draws(vae: EAVAE, x: Tensor, count: int) -> Draws:
-    return _predict(Predictive(vae.guide, num_samples=count, parallel=True), x)
+from pyro_eavae.models.distributions import centre_of
+from pyro_eavae.models.program import Draws, Pass, Program
 
 
-def replicate(vae: EAVAE, x: Tensor, count: int, latents: Draws | None = None) -> Draws:
-    """Latents, from the prior unless they are given, and new images made from them.
+class Replicates(NamedTuple):
+    """Latents, and for each draw of them: a new image, its mean, and the observed image's log likelihood."""
 
-    With the Bernoulli likelihood the images are means, since grey pixels are no draws from it.
-    """
-    given = {name: value.to(vae.device) for name, value in (latents or {}).items()}
-    # Without `uncondition`, the "replicated" image would be the observed one.
-    draws = _predict(Predictive(poutine.uncondition(vae.model), given, num_samples=count, parallel=True), x)
-    draws |= latents or {}
-    if vae.architecture.likelihood == "bernoulli":
-        draws["x"] = vae.decode(draws["z"], draws.get("s"))
-    return draws
+    latents: Draws
+    images: Tensor
+    means: Tensor
+    log_likelihood: Tensor
 
 
 @torch.no_grad()
-def _predict(predictive: Predictive, x: Tensor) -> Draws:
-    return {name: value.to(x.device) for name, value in predictive(x).items()}
+def guide_draws(program: Program, count: int) -> Draws:
+    draws = program.collect(count, lambda each: each.values(each.guide()))
+    return {name: values.cpu() for name, values in draws.items() if name in program.latents}
+
+
+@torch.no_grad()
+def replicate(program: Program, count: int, latents: Draws | None = None) -> Replicates:
+    """New images from the given latents, or from the prior's."""
+
+    def work(each: Pass) -> Draws:
+        nodes = each.model(each.given(latents or {}))
+        pixels, observed = nodes["x"]["fn"], {name: node for name, node in nodes.items() if node["is_observed"]}
+        made = {"/images": each.read("x", pixels.sample()), "/means": each.read("x", centre_of(pixels))}
+        return each.values(nodes) | made | {"/log likelihood": each.log_density(observed)}
+
+    draws = {name: values.cpu() for name, values in program.collect(count, work).items()}
+    images, means = (draws.pop(name).reshape(count, *program.x.shape) for name in ("/images", "/means"))
+    return Replicates(draws, images, means, draws.pop("/log likelihood"))
+
+
+def look_alikes(program: Program, replicates: Replicates) -> Tensor:
+    """What to set beside real images. Under a pseudo-likelihood those are no draws from it, so they get the means."""
+    return replicates.means if program.vae.pixels.measure == "pseudo-likelihood" else replicates.images

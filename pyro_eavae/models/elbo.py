@@ -1,65 +1,66 @@
-"""The terms of `TraceMeanField_ELBO`, kept apart and per image. Pyro only returns their total."""
+"""The terms of `TraceMeanField_ELBO`, kept apart by site. Pyro returns only their total, and waits for the host to."""
 
-import pyro
-import scipy.stats
+from typing import TYPE_CHECKING, Any
+
 import torch
-from pyro import poutine
+from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
-from pyro_eavae.models.encoders import Encoding
-from pyro_eavae.models.families import quantile
-from pyro_eavae.models.vae import EAVAE, Beta
+from pyro_eavae.models.program import Draws, Nodes, Pass, Program, weighed
+from pyro_eavae.models.sites import Node, sample_nodes, trace_pair
+
+if TYPE_CHECKING:
+    from pyro_eavae.models.vae import EAVAE
 
 
-def loss_terms(vae: EAVAE, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0) -> dict[str, Tensor]:
-    """One draw of the loss by site, each (N,): −log p(x | s, z) under `x`, and the weighted KLs under `z` and `s`."""
-    guide = poutine.trace(vae.guide).get_trace(x, beta_z, beta_s)
-    model = poutine.trace(poutine.replay(vae.model, guide)).get_trace(x, beta_z, beta_s)
-    observed = model.nodes["x"]
-    terms = {"x": -observed["fn"].log_prob(observed["value"])}
-    for name in _latent_sites(guide):
-        q, p, value = guide.nodes[name]["fn"], model.nodes[name]["fn"], guide.nodes[name]["value"]
-        terms[name] = guide.nodes[name]["scale"] * _kl(q, p, value)
+def loss_terms(vae: "EAVAE", *args: Any) -> Draws:
+    """One draw of the loss of `model(*args)`, by site: −log p for one that is observed, and the KL for a latent."""
+    model, guide = (dict(sample_nodes(trace)) for trace in trace_pair(vae, *args))
+    terms: Draws = {}
+    for name, node, term in _terms(model, guide):
+        terms[name] = terms.get(name, 0) + scale_and_mask(term, node["scale"], node["mask"])
     return terms
 
 
-@torch.no_grad()
-def sampled_kl_sites(vae: EAVAE) -> list[str]:
-    """The sites whose KL has no closed form. Pyro samples those without a word."""
-    blank = torch.zeros(1, *vae.architecture.shape)
-    guide, model = (poutine.trace(program).get_trace(blank) for program in (vae.guide, vae.model))
-    sampled = []
-    for name in _latent_sites(guide):
-        try:
-            kl_divergence(guide.nodes[name]["fn"], model.nodes[name]["fn"])
-        except NotImplementedError:
-            sampled.append(name)
-    return sampled
+def image_losses(each: Pass, model: Nodes, guide: Nodes) -> Tensor:
+    """−ELBO of each image, (draws, N). Global sites belong to none."""
+    local = [(name, node, term) for name, node, term in _terms(model, guide) if each.program.sites[name].is_local]
+    return torch.stack([each.per_image(name, weighed(node, term)) for name, node, term in local]).sum(0)
 
 
 @torch.no_grad()
-def fixed_elbo(vae: EAVAE, x: Tensor, encoding: Encoding, draws: int = 2) -> Tensor:
-    """The ELBO of each image, (N,), from the same guide quantiles for all: no chance, and no effect of the batch."""
-    half = scipy.stats.qmc.LatinHypercube(vae.architecture.units + 1, rng=0).random(draws // 2)
-    levels = torch.tensor(half, device=vae.device).clamp(1e-6, 1 - 1e-6)
-    levels = torch.cat([levels, 1 - levels])[:, None]
-    s, kl = None, torch.zeros(())
-    with pyro.validation_enabled(False):
-        if vae.scale_prior is not None:
-            s = quantile(q := vae.s_guide(encoding), levels[..., 0]).float()
-            kl = _kl(q, vae.scale_prior, s)
-        z = quantile(q := vae.z_guide(encoding, s), levels[..., 1:]).float()
-        fit = vae.x_given(z, s).log_prob(x.to(vae.device))
-        return (fit - kl - _kl(q, vae.z_prior(), z)).mean(0).to(x.device)
+def sampled_losses(program: Program, count: int = 1) -> Tensor:
+    """−ELBO of each image, (N,), from `count` draws."""
+
+    def work(each: Pass) -> Draws:
+        guide = each.guide()
+        return {"loss": image_losses(each, each.model(each.replaying(guide)), guide)}
+
+    return program.collect(count, work)["loss"].mean(0)
 
 
-def _kl(q: Distribution, p: Distribution, draw: Tensor) -> Tensor:
+def closed_form_kl(guide: Distribution, prior: Distribution) -> Tensor | None:
     try:
-        return kl_divergence(q, p)
+        return kl_divergence(guide, prior)
     except NotImplementedError:
-        return q.log_prob(draw) - p.log_prob(draw)
+        return None
 
 
-def _latent_sites(guide: poutine.Trace) -> list[str]:
-    return [name for name in ("s", "z") if name in guide.nodes]
+def _terms(model: Nodes, guide: Nodes) -> list[tuple[str, Node, Tensor]]:
+    """Each term of the loss, with the site whose scale and mask Pyro gives it."""
+    terms = []
+    for name, node in model.items():
+        if node["is_observed"]:
+            terms.append((name, node, -_log_prob(node)))
+        elif name not in guide:  # drawn from its prior, which costs nothing
+            continue
+        elif (kl := closed_form_kl(guide[name]["fn"], node["fn"])) is not None:
+            terms.append((name, guide[name], kl))
+        else:
+            terms += [(name, guide[name], _log_prob(guide[name])), (name, node, -_log_prob(node))]
+    return terms + [(name, node, _log_prob(node)) for name, node in guide.items() if name not in model]
+
+
+def _log_prob(node: Node) -> Tensor:
+    return node["fn"].log_prob(node["value"])

@@ -1,19 +1,34 @@
-"""Guide families: how an encoder's location and spread become a distribution."""
+"""Guide families: how an encoder's location and spread become a distribution, and which family suits a prior."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import pyro.distributions as dist
-import scipy.special
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_eavae.models.prior_facts import fixed_draws, tail_power
 from pyro_eavae.models.priors import SoftplusLaplace
-
-Family = Callable[[Tensor, Tensor], Distribution]
 
 # An encoder extrapolates without limit on a strange image. These keep every moment of s finite in fp32.
 LOG_LIMIT, SPREAD_LIMIT = 15.0, 3.0
+TILTED = "tilted-laplace"  # made from a message, not from a location and a spread: see conditional.py
+LIGHTER_THAN_A_LAPLACE = 1.5
+
+
+class Family(NamedTuple):
+    """`make` takes a location and a spread. `match` finds the pair whose distribution is like some draws."""
+
+    make: Callable[[Tensor, Tensor], Distribution]
+    match: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    def towards_prior(self, location: Tensor, spread: Tensor, prior: Distribution, share: Tensor) -> Distribution:
+        """The guide for an image of which only `share` was seen: guide^share · prior^(1 − share), as if Normal."""
+        prior_location, prior_spread = self.match(fixed_draws(prior))
+        from_image, from_prior = share / spread.square(), (1 - share) / prior_spread.square()
+        precision = from_image + from_prior
+        return self.make((from_image * location + from_prior * prior_location) / precision, precision.rsqrt())
 
 
 def gamma(log_mean: Tensor, spread: Tensor) -> Distribution:
@@ -38,13 +53,34 @@ def laplace(mean: Tensor, sd: Tensor) -> Distribution:
     return dist.Laplace(mean, sd * 0.5**0.5)
 
 
-SCALE_FAMILIES: dict[str, Family] = {
-    "gamma": gamma,
-    "gamma-fixed": gamma_of_shape_two,
-    "lognormal": lognormal,
-    "softlaplace": softlaplace,
+def _mean_and_sd(draws: Tensor) -> tuple[Tensor, Tensor]:
+    return draws.mean(0), draws.std(0)
+
+
+def _match_gamma(draws: Tensor) -> tuple[Tensor, Tensor]:
+    return draws.mean(0).log(), draws.std(0) / draws.mean(0)
+
+
+def _match_gamma_of_shape_two(draws: Tensor) -> tuple[Tensor, Tensor]:
+    return _match_gamma(draws / 2)
+
+
+def _match_lognormal(draws: Tensor) -> tuple[Tensor, Tensor]:
+    return _mean_and_sd(draws.log().clamp(-LOG_LIMIT, LOG_LIMIT))
+
+
+def _match_softlaplace(draws: Tensor) -> tuple[Tensor, Tensor]:
+    mean, sd = _mean_and_sd(torch.distributions.SoftplusTransform().inv(draws).clamp(min=-LOG_LIMIT))
+    return mean, sd * 0.5**0.5
+
+
+SCALE_FAMILIES = {
+    "gamma": Family(gamma, _match_gamma),
+    "gamma-fixed": Family(gamma_of_shape_two, _match_gamma_of_shape_two),
+    "lognormal": Family(lognormal, _match_lognormal),
+    "softlaplace": Family(softlaplace, _match_softlaplace),
 }
-LATENT_FAMILIES: dict[str, Family] = {"laplace": laplace, "normal": dist.Normal}
+LATENT_FAMILIES = {"laplace": Family(laplace, _mean_and_sd), "normal": Family(dist.Normal, _mean_and_sd)}
 
 
 def scale_family_for(prior: Distribution) -> str:
@@ -55,15 +91,5 @@ def scale_family_for(prior: Distribution) -> str:
 
 
 def latent_family_for(prior: Distribution) -> str:
-    """A Gumbel's left tail is so light that a wide Laplace guide has an infinite KL to it."""
-    return "normal" if isinstance(prior, dist.Normal | dist.Gumbel) else "laplace"
-
-
-def quantile(guide: Distribution, level: Tensor) -> Tensor:
-    """The inverse CDF of a guide distribution, in the precision of `level`."""
-    if isinstance(guide, dist.Independent):
-        guide = guide.base_dist
-    if isinstance(guide, dist.Gamma):  # torch has none for it
-        standard = scipy.special.gammaincinv(guide.concentration.detach().cpu().numpy(), level.cpu().numpy())
-        return torch.as_tensor(standard).to(level) / guide.rate
-    return guide.icdf(level)
+    """A guide's tails must be no heavier than it can afford: under a light enough prior, a Laplace's KL is infinite."""
+    return "normal" if tail_power(prior) > LIGHTER_THAN_A_LAPLACE else "laplace"

@@ -1,19 +1,16 @@
-"""Priors: the named ones, what any other must satisfy, and how one is written down."""
+"""The named priors, and how a prior is written down."""
 
-import inspect
 import math
 import re
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
 import torch
-from torch import Tensor
-from torch.distributions import Distribution, Transform, constraints
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
 
-from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError
+from pyro_eavae.models.distributions import arguments_of, tensors_in
 from pyro_eavae.settings import Settings
 
 
@@ -54,51 +51,44 @@ def split_name(model: str) -> tuple[str, str]:
     return scale, latent
 
 
-def check_prior(prior: Any, site: str) -> None:
-    """Refuse, by name, a distribution that cannot be the prior of `s` or of one unit of `z`."""
-    subject = f"{type(prior).__name__} cannot be the {'scale' if site == 's' else 'latent'} prior"
-    if not isinstance(prior, dist.TorchDistribution | dist.torch_distribution.TorchDistributionMixin):
-        raise UsageError(f"{subject}: pass an instance of a class from pyro.distributions.")
-    if prior.batch_shape or prior.event_shape:
-        raise UsageError(f"{subject}: it must describe one number, so give it scalar parameters.")
-    support = prior.support
-    is_positive = (
-        isinstance(support, constraints.greater_than | constraints.greater_than_eq) and not support.lower_bound
-    )
-    if not (is_positive if site == "s" else isinstance(support, type(constraints.real))):
-        needed = "all positive numbers" if site == "s" else "all real numbers"
-        raise UsageError(f"{subject}: its support is {support}, and it must be {needed}.")
-    if not prior.has_rsample:
-        raise UsageError(f"{subject}: it is not reparameterisable (it has no rsample).")
-
-
 class PriorSpec(Settings):
-    """A prior as a class name and numbers. `own` marks a class that the user must pass again at load."""
+    """A prior as a class name and numbers. `own` marks one that those do not define, so `load` must be given it."""
 
     name: str
     parameters: dict[str, float] = {}
     own: bool = False
 
     @classmethod
-    def of(cls, prior: Distribution) -> "PriorSpec":
-        names = [name for name in inspect.signature(type(prior)).parameters if name != "validate_args"]
-        values = {name: getattr(prior, name, None) for name in names}
-        numbers = {
-            # Through a string, so that a float32 0.1 is written as 0.1.
-            name: float(str(torch.as_tensor(value).detach().float().cpu().numpy().reshape(())))
-            for name, value in values.items()
-            if isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
-        }
+    def of(cls, prior: Distribution | nn.Module) -> "PriorSpec":
         name = type(prior).__name__
-        return cls(
-            name=name, parameters=numbers, own=_known_class(name) is not type(prior) or numbers.keys() != set(names)
-        )
+        if isinstance(prior, nn.Module) or any(tensor.requires_grad for tensor in tensors_in(prior)):
+            return cls(name=name, own=True)  # its numbers move, and are among the weights
+        arguments = arguments_of(prior)
+        numbers = {key: _as_written(value) for key, value in arguments.items() if _is_one_number(value)}
+        is_complete = _known_class(name) is type(prior) and numbers.keys() == arguments.keys()
+        return cls(name=name, parameters=numbers, own=not is_complete)
 
     def create(self) -> Distribution:
         return _create(self.name, [], self.parameters)
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(f'{value:.3g}' for value in self.parameters.values())})"
+        numbers = ", ".join(f"{value:.3g}" for value in self.parameters.values())
+        return f"{self.name}({numbers})" if numbers else self.name
+
+
+def is_named(spec: PriorSpec) -> bool:
+    """Whether it is the prior of some model's name."""
+    priors = (*SCALE_PRIORS.values(), *LATENT_PRIORS.values())
+    return any(prior is not None and PriorSpec.of(prior) == spec for prior in priors)
+
+
+def _is_one_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _as_written(number: float | Tensor) -> float:
+    """Through a string, so that a float32 0.1 is written as 0.1."""
+    return float(str(torch.as_tensor(number).float().cpu().numpy().reshape(())))
 
 
 def parse_prior(text: str) -> Distribution:
@@ -128,40 +118,3 @@ def _create(name: str, positional: list[float], named: dict[str, float]) -> Dist
         return family(*positional, **named)  # type: ignore[arg-type]
     except (TypeError, ValueError, AttributeError, AssertionError) as error:
         raise UsageError(f"Cannot make the prior {name}: {' '.join(str(error).split())}") from None
-
-
-def prior_variance(prior: Distribution) -> tuple[float, bool]:
-    """The prior's variance and True; where it has none, that of the Normal with its quartiles, and False."""
-    try:
-        if math.isfinite(variance := float(prior.variance)):
-            return variance, True
-    except NotImplementedError:
-        pass
-    low, high = prior_quantiles(prior, [0.25, 0.75])
-    return ((high - low) / 1.349) ** 2, False
-
-
-def prior_quantiles(prior: Distribution, levels: list[float]) -> list[float]:
-    """From a fixed sample, since many distributions have no inverse CDF."""
-    with seeded(0):
-        draws = prior.sample((100_000,)).double().cpu()
-    return draws.quantile(torch.tensor(levels).double()).tolist()
-
-
-def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of a distribution with `function` applied to its tensors: distributions have no `.to`."""
-    copies: dict[int, Any] = {}  # a transform and its inverse refer to each other
-
-    def mapped(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return function(value)
-        if isinstance(value, list):
-            return list(map(mapped, value))
-        if not isinstance(value, Distribution | Transform):
-            return None if isinstance(value, weakref.ref) else value  # older torch caches the inverse weakly
-        if id(value) not in copies:
-            copies[id(value)] = object.__new__(type(value))
-            vars(copies[id(value)]).update({name: mapped(item) for name, item in vars(value).items()})
-        return copies[id(value)]
-
-    return mapped(value)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.priors import prior_variance
+from pyro_eavae.models.prior_facts import prior_variance
+from pyro_eavae.runs.manifest import learned_priors
 from pyro_eavae.runs.run import Run
 
 
@@ -28,24 +29,26 @@ def data_name(run: Run) -> str:
 
 
 def describe(label: str, run: Run) -> str:
-    settings = run.settings.architecture
-    noise = f"σ {run.vae.noise_level:.3g}" if settings.likelihood == "normal" else "Bernoulli pixels"
-    stand_in = (
-        ""
-        if prior_variance(run.vae.latent_prior)[1]
-        else (" Its latent prior has no finite variance, so that of the Normal with the same quartiles stands in.")
-    )
-    return (
-        f"{label}: {settings.shape[2]}×{settings.shape[1]} images from {data_name(run)}, {settings.latents} latents, "
-        f"{noise}, {settings.encoder} encoder, {settings.preset} preset, {int(run.metrics['step'].iloc[-1]):,} steps, "
-        f"seed {run.settings.plan.seed}.{stand_in}"
-    )
+    settings, plan = run.settings.architecture, run.settings.plan
+    scales = f" of which {settings.scales} are scales" if settings.scales > 1 else ""
+    sentences = [
+        f"{label}: {settings.shape[2]}×{settings.shape[1]} images from {data_name(run)}, {settings.latents} latents"
+        f"{scales}, {run.vae.pixels.describe()}, {settings.encoder} encoder, {settings.preset} preset, "
+        f"{int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
+    ]
+    if plan.fading:
+        sentences.append("Its encoder was also trained on faded images.")
+    if parts := run.settings.own_code():
+        sentences.append(f"Your own code: {', '.join(f'{part} {name}' for part, name in parts.items())}.")
+    for site, values in learned_priors(run.vae).items():
+        listed = "; ".join(f"{name} {value}" for name, value in values.items())
+        sentences.append(f"Learned prior of {site}: {run.vae.priors[site].spec.name} with {listed}.")
+    if not prior_variance(run.vae.latent.typical())[1]:
+        sentences.append(
+            "Its latent prior has no finite variance, so that of the Normal with the same quartiles stands in."
+        )
+    return " ".join(sentences)
 
 
 def settings_of(runs: dict[str, Run]) -> dict[str, Any]:
     return {label: run.settings.model_dump(mode="json") for label, run in runs.items()}
-
-
-def same_test_images(first: Run, second: Run) -> bool:
-    a, b = first.load_data().test, second.load_data().test
-    return a.shape == b.shape and a[:256].allclose(b[:256], atol=1e-3)

@@ -13,14 +13,14 @@ from pyro_eavae.data.natural import PAPER_FILE, scene_files
 from pyro_eavae.data.sources import data_root, load_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.report.analyze import analyze_labelled
-from pyro_eavae.report.experiments import select, split_choices
 from pyro_eavae.report.page import Report, Table, check_report_folder
 from pyro_eavae.reproduction.claims import CLAIMS
 from pyro_eavae.reproduction.studies import STUDIES, Study, twin
 from pyro_eavae.reproduction.verdicts import FAILS, HOLDS, NOT_RUN, judge
 from pyro_eavae.runs.run import Run
 from pyro_eavae.training.assemble import build
+from pyro_eavae.workflow.analyze import analyze_labelled
+from pyro_eavae.workflow.experiments import select, split_choices
 from pyro_eavae.workflow.fitting import fit
 from pyro_eavae.workflow.launch import source_for
 
@@ -105,7 +105,7 @@ def _train(study: Study, data: Data, folder: Path, preset: str, seed: int, **pla
     for label, identity in models.items():
         log.info("%s: %s, seed %d.", study.name, label, seed)
         vae = build(data=data, preset=preset, seed=seed, **identity, **study.options)  # type: ignore[arg-type]
-        runs[label] = fit(vae, data, out=folder / f"{label}-seed{seed}", resume=True, seed=seed, **plan)
+        runs[label] = fit(vae, data, out=folder / f"{label}-seed{seed}", resume=True, seed=seed, fading=0, **plan)
     return runs
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pyro_eavae.report.experiments import EXPERIMENTS
 from pyro_eavae.report.page import Report, show
 from pyro_eavae.reproduction.claims import Claim
 from pyro_eavae.reproduction.studies import twin
+from pyro_eavae.workflow.experiments import EXPERIMENTS
 
 HOLDS, FAILS, NOT_RUN = "holds", "does not hold", "not run"
 

@@ -6,18 +6,19 @@ from pathlib import Path
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.data.sources import load_source, relocated
-from pyro_eavae.devices import pick_device, seeded
+from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.models.architecture import Architecture
+from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.models.weights import AnotherModel, restore
 from pyro_eavae.runs.folder import CHECKPOINT, DETECTOR, WEIGHTS, RunFolder
 from pyro_eavae.runs.manifest import Manifest
+from pyro_eavae.runs.recreate import check_same_model, recreate
 
 
 @dataclass(eq=False)
@@ -61,10 +62,17 @@ def load(
     path: str | Path,
     device: str | torch.device = "cpu",
     *,
-    scale_prior: Distribution | None = None,
-    latent_prior: Distribution | None = None,
+    into: EAVAE | None = None,
+    scale_prior: PriorLike | None = None,
+    latent_prior: PriorLike | None = None,
 ) -> Run:
-    """Open a run folder. It needs none of its data. A prior of your own class must be passed again."""
+    """Open a run folder. It needs none of its data, and runs no code.
+
+    If the model had parts of your own, build it again and pass it as `into`: the weights then fill it. If only its
+    priors were your own, it is enough to pass those.
+    """
+    if into is not None and not (isinstance(into, EAVAE) and scale_prior is None and latent_prior is None):
+        raise UsageError("into takes a model from build, with any priors already in it.")
     folder = RunFolder(path)
     manifest = folder.read_manifest()
     if manifest.checks is not None:
@@ -75,31 +83,15 @@ def load(
         source, weights, metrics, detector = CHECKPOINT, state.best, pd.DataFrame(state.history), {}
     else:
         raise EavaeError(f"{path} stopped before its first checkpoint. Go on with `svi --resume --out {path}`.")
-    vae = recreate(manifest.architecture, scale_prior, latent_prior)
+    if into is not None:
+        check_same_model(manifest, into)
+    vae = recreate(manifest, scale_prior, latent_prior) if into is None else into
+    vae.to(pick_device(device))
     try:
-        vae.load_state_dict(weights)
-        vae.is_trained = True
-    except RuntimeError:
-        raise folder.damaged(source, "its weights do not fit the model in run.json") from None
-    return Run(vae.to(pick_device(device)), manifest, folder.read_preparation(manifest), metrics, folder.path, detector)
-
-
-def recreate(
-    architecture: Architecture,
-    scale_prior: Distribution | None = None,
-    latent_prior: Distribution | None = None,
-    seed: int = 0,
-) -> EAVAE:
-    """The untrained model that saved settings describe."""
-    scale = _prior(architecture.scale_prior, scale_prior, "scale_prior") if architecture.scale_prior else None
-    latent = _prior(architecture.latent_prior, latent_prior, "latent_prior")
-    with seeded(seed):
-        return EAVAE(architecture, scale, latent)
-
-
-def _prior(saved: PriorSpec, passed: Distribution | None, argument: str) -> Distribution:
-    if passed is None and saved.own:
-        raise EavaeError(f"The run's {argument} is your own class, {saved}. Pass it again: load(path, {argument}=...).")
-    if passed is not None and PriorSpec.of(passed) != saved:
-        raise UsageError(f"The run was trained with {argument} {saved}, not {PriorSpec.of(passed)}.")
-    return saved.create() if passed is None else passed
+        restore(vae, weights)
+    except AnotherModel as error:
+        if into is None and not manifest.own_code():
+            raise folder.damaged(source, "its weights do not fit the model in run.json") from None
+        raise UsageError(f"The run in {path} was trained in another model: {error}.") from None
+    vae.is_trained, vae.training_size, vae.preparation = True, manifest.data.sizes[0], folder.read_preparation(manifest)
+    return Run(vae.eval(), manifest, vae.preparation, metrics, folder.path, detector)

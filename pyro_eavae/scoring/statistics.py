@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
 from pyro_eavae.data.images import Images, batches, contrast, join_batches
-from pyro_eavae.models.elbo import fixed_elbo
+from pyro_eavae.models.answers import explain
 from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.models.vae import EAVAE
 
@@ -53,19 +53,17 @@ def measure(vae: EAVAE, chunks: Iterable[Tensor], with_elbo: bool = False) -> Me
 
 @torch.no_grad()
 def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
-    encoding = vae.encode(x)
-    q = vae.moments(encoding, x.device)
-    residual = x - vae.decode(q.z_mean, q.s_mean)
+    q, reconstruction, elbo = explain(vae, x, elbo_draws=2 if with_elbo else 0)
+    residual = x - reconstruction
     energy = residual.square().mean(1, keepdim=True)
     region = max(1, min(x.shape[2:]) // 8)
     columns = {
         "width": q.width,
-        "scale": q.s_mean,
+        "scale": q.scale,
         "signal": q.z_mean.norm(dim=1),
         "reconstruction_error": energy.mean((1, 2, 3)),
         "residual_detail": sum(residual.diff(dim=axis).square().mean((1, 2, 3)) for axis in (2, 3)),
         "worst_region": avg_pool2d(energy, 2 * region, region).amax((1, 2, 3)),
         "contrast": contrast(x),
     }
-    elbo = fixed_elbo(vae, x, encoding) if with_elbo else torch.full_like(q.width, torch.nan)
     return Measured(torch.stack([torch.as_tensor(columns[name]) for name in STATISTICS], 1), q.z_mean, elbo)

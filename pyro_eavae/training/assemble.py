@@ -1,113 +1,167 @@
-"""A preset and the user's overrides, made into a model and a plan."""
+"""`build`: a name, a recipe and the user's choices, made into a model."""
 
-import math
-from typing import Any
+from typing import Any, Literal
 
-from torch.distributions import Distribution, Gumbel
+import torch
+from torch import Tensor, nn
 
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.data.images import spread_batches
+from pyro_eavae.data.images import spread
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.models.architecture import Architecture
-from pyro_eavae.models.elbo import sampled_kl_sites
-from pyro_eavae.models.families import latent_family_for, scale_family_for
-from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, check_prior, split_name
+from pyro_eavae.models.architecture import OWN, Architecture
+from pyro_eavae.models.families import TILTED, latent_family_for, scale_family_for
+from pyro_eavae.models.parts import can_tilt, has_sigma, make_parts
+from pyro_eavae.models.prior_facts import check_latent_prior, check_scale_prior
+from pyro_eavae.models.prior_parts import Prior, PriorLike, as_part
+from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, split_name
+from pyro_eavae.models.program_checks import check_program, complete, sampled_kl_sites
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.settings import given
-from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.presets import choose_preset
+from pyro_eavae.settings import explaining_unknown_options, first_given
+from pyro_eavae.training.presets import Recipe, Request, choose_recipe
 
-CHECKS = 25
+SAMPLED_IMAGES, TRIAL_IMAGES = 256, 3
+MID_GREY = 0.5
 
 
+@explaining_unknown_options
 def build(
     model: str,
     data: Data,
     *,
-    scale_prior: Distribution | None = None,
-    latent_prior: Distribution | None = None,
+    scale_prior: PriorLike | None = None,
+    latent_prior: PriorLike | None = None,
+    learn_prior: Literal["s", "z", "both"] | None = None,
+    likelihood: str | nn.Module | None = None,
+    decoder: nn.Module | None = None,
+    encoder: str | nn.Module | None = None,
+    model_class: type[EAVAE] = EAVAE,
+    latents: int | None = None,
+    scales: int | None = None,
+    network: str | None = None,
+    hidden: tuple[int, ...] | None = None,
+    scale_branch: bool | None = None,
+    sigma: float | None = None,
+    learn_sigma: bool | None = None,
+    background: float | None = None,
+    scale_guide: str | None = None,
+    latent_guide: str | None = None,
     preset: str = "quick",
     twin_of: str | None = None,
     seed: int = 0,
-    **overrides: Any,
 ) -> EAVAE:
-    """An untrained model, such as `gamma-laplace`, that suits the data. The priors replace those of the name.
+    """An untrained model, such as `gamma-laplace`, that suits the data. The preset chooses whatever is left as None.
 
-    Overrides: `latents`, `network`, `encoder`, `hidden`, `scale_branch`, `likelihood`, `sigma`, `learn_sigma`,
-    `scale_guide` and `latent_guide`. `twin_of` names the EA-VAE whose settings a plain VAE takes.
+    Your own parts, whose weights train with the rest:
+
+    - `scale_prior`, `latent_prior`: a Pyro distribution, or a module whose `forward()` returns one. `learn_prior`
+      fits the parameters of a distribution.
+    - `likelihood`: a name, or a module from the signal (..., C, H, W) to a distribution of single pixels.
+    - `decoder`: a module from z (N, units) to (N, C, H, W). `latents` counts the scale, so units = latents − 1.
+    - `encoder`: a name, or a module from images (N, C, H, W) to features (N, F).
+    - `model_class`: a subclass of `EAVAE` with its own `model` and `guide`.
+
+    `twin_of` names the EA-VAE whose settings a plain VAE takes. `seed` fixes the first weights.
     """
-    scale, latent = split_name(model)
-    overrides = given(overrides)
-    if twin_of and (scale != "vae" or split_name(twin_of) not in [(s, latent) for s in SCALE_PRIORS if s != "vae"]):
-        raise UsageError(f"{model} cannot be the twin of {twin_of}: a twin is the vae- model with an EA-VAE's latent.")
-    if scale == "vae" and (scale_prior is not None or "scale_guide" in overrides):
-        raise UsageError(f"{model} has no scale. To give it a scale prior, start from gamma-{latent}.")
-    if not 0 <= seed < 2**32:
-        raise UsageError(f"seed: it must be from 0 to 2³² − 1 (got {seed}).")
-    defaults, _, note = choose_preset(preset, model, twin_of, data, overrides.get("network"), overrides.get("encoder"))
-    if note:
-        warn(note)
-    usual_latent_prior = defaults.pop("latent_prior", LATENT_PRIORS[latent])
-    latent_prior = usual_latent_prior if latent_prior is None else latent_prior
-    check_prior(latent_prior, "z")
-    defaults |= {"latent_prior": PriorSpec.of(latent_prior), "latent_guide": latent_family_for(latent_prior)}
-    if scale_prior is None:
-        scale_prior = SCALE_PRIORS[scale]
-    else:
-        defaults.pop("scale_guide", None)
-    if scale_prior is not None:
-        check_prior(scale_prior, "s")
-        defaults = {"scale_prior": PriorSpec.of(scale_prior), "scale_guide": scale_family_for(scale_prior), **defaults}
-    if "sigma" in overrides or "likelihood" in overrides:  # a σ that is given is fixed; one that is unknown is learned
-        is_normal = overrides.get("likelihood", defaults["likelihood"]) == "normal"
-        if "sigma" in overrides and not is_normal:
-            raise UsageError("The Bernoulli likelihood has no σ. Add --likelihood normal.")
-        defaults["learn_sigma"] = is_normal and "sigma" not in overrides | defaults
-    defaults["background"] = 0.5 if data.preparation.kind == "images" else 0.0
-    identity = {"model": f"{scale}-{latent}", "preset": preset, "twin_of": twin_of, "shape": data.shape}
-    architecture = Architecture.checked(**defaults | overrides | identity)
+    scale_name, latent_name = split_name(model)
+    _check_call(model, twin_of, seed, model_class, asks_for_a_scale=scale_prior is not None or scale_guide is not None)
+    own_likelihood, own_encoder = (None if isinstance(part, str) else part for part in (likelihood, encoder))
+    encoder_name = OWN if own_encoder is not None else encoder
+    if decoder is not None and encoder is None:
+        encoder_name = "mean-field"  # the conditional one reads our linear decoder's filters
+    if network is None and (scales or 1) > 1:
+        network = "dense"
+    recipe = choose_recipe(Request(preset, model, twin_of, network, encoder_name), data)  # type: ignore[arg-type]
+    if recipe.caveat:
+        warn(recipe.caveat)
+    encoder_name = first_given(encoder_name, recipe.encoder)
+    likelihood_name = OWN if own_likelihood is not None else first_given(likelihood, recipe.likelihood)
+
     with seeded(seed):
-        vae = EAVAE(architecture, scale_prior, latent_prior)
-        sampled = sampled_kl_sites(vae)
-    if sampled:
-        warn(f"The KL of {' and '.join(sampled)} has no closed form for this prior and guide, so it is sampled.")
+        usual_scale_guide = recipe.scale_guide if scale_prior is None else None
+        scale = _prior_part(first_given(scale_prior, SCALE_PRIORS[scale_name]), "s", learn_prior)
+        latent = _prior_part(
+            first_given(latent_prior, recipe.latent_prior, LATENT_PRIORS[latent_name]), "z", learn_prior
+        )
+    assert latent is not None
+    has_one_scale = scale is not None and (scales or 1) == 1
+    architecture = Architecture.checked(
+        model=f"{scale_name}-{latent_name}",
+        preset=preset,
+        twin_of=twin_of,
+        shape=data.shape,
+        latents=first_given(latents, recipe.latents),
+        scales=scales,
+        network=recipe.network,
+        own_decoder=decoder is not None,
+        encoder=encoder_name,
+        hidden=first_given(hidden, recipe.hidden),
+        scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
+        reads_contrast=recipe.fading > 0 and encoder_name == "mean-field" and has_one_scale,
+        likelihood=likelihood_name,
+        **_noise_settings(likelihood_name, sigma, learn_sigma, recipe),
+        background=first_given(background, MID_GREY if data.preparation.kind == "images" else 0.0),
+        scale_prior=scale and scale.spec,
+        latent_prior=latent.spec,
+        learn_prior=learn_prior,
+        scale_guide=scale and first_given(scale_guide, usual_scale_guide, scale_family_for(scale.typical())),
+        latent_guide=TILTED,  # until the prior has been checked
+    )
+    if scale:
+        check_scale_prior(scale.typical(), architecture.scales)
+    check_latent_prior(latent.typical(), architecture.units)
+    usual_latent_guide = TILTED if can_tilt(encoder_name, latent) else latent_family_for(latent.typical())
+    architecture = architecture.model_copy(update={"latent_guide": first_given(latent_guide, usual_latent_guide)})
+
+    sample = spread(data.train, SAMPLED_IMAGES)
+    with seeded(seed):
+        parts = make_parts(
+            architecture, scale, latent, likelihood=own_likelihood, decoder=decoder, features=own_encoder
+        )
+        vae = model_class(architecture, scale, latent, parts)
+        vae.training_size, vae.preparation = len(data.train), data.preparation
+        with torch.no_grad():
+            vae.pixels.adapt(sample)
+            vae.encoder.adapt(sample)
+        _try_out(vae, sample[:TRIAL_IMAGES])
     return vae
 
 
-def make_plan(vae: EAVAE, data: Data, **overrides: Any) -> Plan:
-    """The plan of the model's preset. Overrides are the fields of `Plan`, and `epochs`."""
-    settings, overrides = vae.architecture, given(overrides)
-    if "steps" in overrides and "epochs" in overrides:
-        raise UsageError("Give steps or epochs, not both.")
-    for name in ("epochs", "batch_size"):
-        if not 1 <= overrides.get(name, 1) <= 10**6:
-            raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {overrides[name]}).")
-    preset = choose_preset(settings.preset, settings.model, settings.twin_of, data, settings.network, settings.encoder)
-    values = preset.plan | overrides
-    if isinstance(vae.latent_prior, Gumbel):  # its gradient grows as exp(−z), so one rare unit would derail Adam
-        values.setdefault("clip_norm", 100)
-    if values.get("warm_start") and settings.network != "dense":
-        raise UsageError("The warm start needs a linear decoder. Use --network dense.")
-    values["batch_size"] = min(values["batch_size"], len(data.train))
-    steps_per_epoch = math.ceil(len(data.train) / values["batch_size"])
-    if (epochs := values.pop("epochs", None)) and "steps" not in overrides:
-        values["steps"] = epochs * steps_per_epoch
-    usual = steps_per_epoch if settings.preset == "paper" else min(max(math.ceil(values["steps"] / CHECKS), 20), 1000)
-    return Plan.checked(**{"check_every": usual} | values)
+def _check_call(model: str, twin_of: str | None, seed: int, model_class: Any, asks_for_a_scale: bool) -> None:
+    scale, latent = split_name(model)
+    if twin_of:
+        other_scale, other_latent = split_name(twin_of)
+        if scale != "vae" or other_scale == "vae" or other_latent != latent:
+            raise UsageError(
+                f"{model} cannot be the twin of {twin_of}: a twin is the vae- model with an EA-VAE's latent."
+            )
+    if scale == "vae" and asks_for_a_scale:
+        raise UsageError(f"{model} has no scale. To give it a scale prior, start from gamma-{latent}.")
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"seed: it must be from 0 to 2³² − 1 (got {seed}).")
+    if not (isinstance(model_class, type) and issubclass(model_class, EAVAE)):
+        raise UsageError(f"model_class must be a subclass of EAVAE, and this is {model_class!r:.60}.")
 
 
-def check_data(vae: EAVAE, data: Data) -> None:
-    """Refuse images that the model cannot be trained on."""
-    if data.shape != vae.architecture.shape:
-        raise UsageError(f"The model was built for images {vae.architecture.shape}, and the data's are {data.shape}.")
-    for images in (data.train, data.val):
-        for batch in spread_batches(images, 4096 if data.source else len(images)):  # loaders have checked every pixel
-            low, high = float(batch.min()), float(batch.max())
-            if not math.isfinite(low + high):
-                raise UsageError("The images have NaN or infinite pixels.")
-            if vae.architecture.likelihood == "bernoulli" and (low < -1e-6 or high > 1 + 1e-6):
-                raise UsageError(
-                    f"The Bernoulli likelihood needs pixels from 0 to 1, and these run from {low:.3g} to {high:.3g}. "
-                    "Use --likelihood normal."
-                )
+def _prior_part(prior: PriorLike | None, site: str, learn_prior: str | None) -> Prior | None:
+    return None if prior is None else as_part(prior, learn=learn_prior in (site, "both"))
+
+
+def _noise_settings(likelihood: str, sigma: float | None, learn: bool | None, recipe: Recipe) -> dict[str, Any]:
+    """A σ that the user or the recipe gives is fixed, and one that is unknown is learned, unless `learn` says."""
+    if not has_sigma(likelihood):
+        if sigma is not None or learn:
+            raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
+        return {}
+    sigma = first_given(sigma, recipe.sigma)
+    return {"sigma": sigma, "learn_sigma": first_given(learn, sigma is None)}
+
+
+def _try_out(vae: EAVAE, x: Tensor) -> None:
+    """Bad pixels are left for `fit` to name."""
+    x = x.nan_to_num(0, 0, 0)
+    complete(vae, x)
+    if vae.has_own_code:
+        check_program(vae, x)
+    if sampled := sampled_kl_sites(vae, x):
+        warn(f"The KL of {' and '.join(sampled)} has no closed form for this prior and guide, so it is sampled.")

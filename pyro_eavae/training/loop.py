@@ -4,14 +4,15 @@ import logging
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
 
 import numpy as np
-import pyro
 import torch
+from pyro.infer import ELBO
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -20,7 +21,11 @@ from pyro_eavae.data.images import Images, batches, spread_rows
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.elbo import loss_terms
+from pyro_eavae.models.modes import evaluating
+from pyro_eavae.models.priors import is_named
+from pyro_eavae.models.sites import read_sites
 from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.models.weights import restore, snapshot
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import Step
@@ -28,6 +33,10 @@ from pyro_eavae.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
 STEPS_PER_GLANCE = 20
+VAST_KL = 1e3  # nats for each latent
+
+Metrics = dict[str, float]
+Callback = Callable[[Metrics], bool | None]
 
 
 @dataclass
@@ -37,7 +46,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     best: dict[str, Tensor]
     optimiser: dict[str, Tensor] = field(default_factory=dict)
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: list[Metrics] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -45,18 +54,28 @@ class Checkpoint:
 
 
 def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
-    if plan.warm_start and not vae.is_trained:
+    if plan.warm_start and vae.is_as_built:
         log.info("Starting the filters from ICA.")
         with seeded(plan.seed):
             warm_start(vae, data.train)
-    return Checkpoint(_snapshot(vae), _snapshot(vae))
+    weights = snapshot(vae, witnessed=vae.has_own_code)
+    return Checkpoint(weights, weights)
 
 
-def train(vae: EAVAE, data: Data, plan: Plan, state: Checkpoint, save: Callable[[Checkpoint], None]) -> Checkpoint:
-    """Train on from `state`, and leave the model with its best validation weights."""
-    vae.load_state_dict(state.weights)
+def train(
+    vae: EAVAE,
+    data: Data,
+    plan: Plan,
+    state: Checkpoint,
+    save: Callable[[Checkpoint], None],
+    loss: ELBO | None = None,
+    callback: Callback | None = None,
+) -> Checkpoint:
+    """Train on from `state`, and leave the model with its best validation weights, in evaluation mode."""
+    restore(vae, state.weights)
+    vae.train()
     images = _resident(data.train, vae.device)
-    step = Step(vae, plan, images[workers.shard(torch.arange(plan.batch_size))].to(vae.device))
+    step = Step(vae, plan, images[workers.shard(torch.arange(plan.batch_size))].to(vae.device), loss)
     step.restore(state.optimiser)
     rows = _batch_rows(len(images), plan, state.step, images.device)
     shown = log.isEnabledFor(logging.INFO) and workers.rank() == 0
@@ -66,27 +85,27 @@ def train(vae: EAVAE, data: Data, plan: Plan, state: Checkpoint, save: Callable[
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
             with seeded(plan.seed, steps[0], workers.rank()):
-                loss = _train_round(step, images, rows, plan, steps, bar)
-            record = workers.by_leader(partial(_validate, vae, data.val, plan))
-            if not math.isfinite(loss + record["val_loss"]):
-                vae.load_state_dict(state.best)
-                raise EavaeError(
-                    f"The loss stopped being finite between steps {steps[0]} and {steps[-1]}. The checkpoint of step "
-                    f"{state.step} is kept. Start again with a lower --learning-rate, or a larger --sigma."
-                )
+                train_loss = _train_round(step, images, rows, plan, steps, bar)
+            metrics = workers.by_leader(partial(_validate, vae, data.val, plan))
+            if not math.isfinite(train_loss + metrics["val_loss"]):
+                restore(vae, state.best)
+                raise _diverged(vae, data.val, plan, steps)
             seconds = time.perf_counter() - started + (state.history[-1]["seconds"] if state.history else 0)
             beta_z, beta_s = plan.betas(steps[-1])
-            record = {"step": steps[-1], "train_loss": loss, **record, "beta_z": beta_z, "beta_s": beta_s}
-            weights = _snapshot(vae)
-            is_best = all(record["val_loss"] < earlier["val_loss"] for earlier in state.history)
-            history = [*state.history, {**record, "seconds": seconds}]
-            state = Checkpoint(weights, weights if is_best else state.best, step.state(), history)
+            metrics = {"step": steps[-1], "train_loss": train_loss, **metrics}
+            metrics |= {"beta_z": beta_z, "beta_s": beta_s, "seconds": seconds}
+            weights = snapshot(vae, witnessed=vae.has_own_code)
+            is_best = all(metrics["val_loss"] < earlier["val_loss"] for earlier in state.history)
+            state = Checkpoint(weights, weights if is_best else state.best, step.state(), [*state.history, metrics])
             workers.by_leader(partial(save, state))
             bar.set_postfix(
-                {name: f"{record[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")}, refresh=False
+                {name: f"{metrics[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")}, refresh=False
             )
-    vae.load_state_dict(state.best)
+            if callback and workers.by_leader(partial(callback, dict(metrics))):
+                break
+    restore(vae, state.best)
     vae.is_trained = True
+    vae.eval()
     return state
 
 
@@ -94,10 +113,13 @@ def _train_round(step: Step, images: Images, rows: Iterator[Tensor], plan: Plan,
     """The mean loss of the steps. It stays on the device until the round ends."""
     device, started = step.vae.device, time.perf_counter()
     batch_rows = list(islice(rows, len(steps)))
-    weights = torch.tensor([(*plan.betas(n), 1 / len(batch)) for n, batch in zip(steps, batch_rows)], device=device)
+    listed = [(*plan.betas(n), 1 / len(batch), plan.weight_of_faded(n)) for n, batch in zip(steps, batch_rows)]
+    factors = torch.tensor(listed, device=device)
+    if step.vae.has_own_code:
+        step.verify(images[workers.shard(max(batch_rows, key=len))].to(device))
     total = torch.zeros((), device=device)
-    for done, (number, batch, weight) in enumerate(zip(steps, batch_rows, weights), 1):
-        total += step(images[workers.shard(batch)].to(device), weight.clone(), plan.rate(number))
+    for done, (number, batch, its_factors) in enumerate(zip(steps, batch_rows, factors), 1):
+        total += step(images[workers.shard(batch)].to(device), its_factors.clone(), plan.rate(number))
         bar.update()
         if number == min(STEPS_PER_GLANCE, plan.steps) and not bar.disable:
             total.item()  # wait, this once, for a GPU to catch up
@@ -115,15 +137,43 @@ def _is_done(plan: Plan, state: Checkpoint) -> bool:
     return state.step >= plan.steps or sum(settled) >= plan.patience
 
 
+def _validate(vae: EAVAE, images: Images, plan: Plan) -> Metrics:
+    """The loss at the final βs, and its terms without them: that of all observed sites, and each latent's KL."""
+    terms = _mean_terms(vae, images, plan, (1.0, 1.0))
+    weighted = terms if plan.final_betas == (1, 1) else _mean_terms(vae, images, plan, plan.final_betas)
+    sites = read_sites(vae, images[:1].to(vae.device))
+    reconstruction = sum(term for name, term in terms.items() if sites[name].is_observed)
+    kls = {f"kl_{name}": term for name, term in terms.items() if not sites[name].is_observed}
+    return {"val_loss": sum(weighted.values()), "reconstruction": reconstruction, "kl_z": 0.0, "kl_s": 0.0, **kls}
+
+
 @torch.no_grad()
-def _validate(vae: EAVAE, images: Images, plan: Plan) -> dict[str, float]:
-    """Always with the final βs and the same noise, so that checks compare."""
-    rows = spread_rows(len(images), plan.check_images)
-    with seeded(0), pyro.validation_enabled(False):
-        terms = [loss_terms(vae, images[batch]) for batch in batches(rows)]
-    error, kl_z, kl_s = (sum(float(part[site].sum()) for part in terms if site in part) / len(rows) for site in "xzs")
-    beta_z, beta_s = plan.final_betas
-    return {"val_loss": error + beta_z * kl_z + beta_s * kl_s, "reconstruction": error, "kl_z": kl_z, "kl_s": kl_s}
+def _mean_terms(vae: EAVAE, images: Images, plan: Plan, betas: tuple[float, float]) -> Metrics:
+    """Per image, and always with the same noise, so that checks compare."""
+    rows, totals = spread_rows(len(images), plan.check_images), Counter[str]()
+    with evaluating(vae), seeded(0):
+        for batch in batches(rows):
+            terms = loss_terms(vae, images[batch].to(vae.device), *betas)
+            totals.update({name: float(term.sum()) for name, term in terms.items()})
+    return {name: total / len(rows) for name, total in totals.items()}
+
+
+def _diverged(vae: EAVAE, images: Images, plan: Plan, steps: range) -> EavaeError:
+    """The model has its last good weights. If a latent's KL is already vast with those, its prior is to blame."""
+    metrics = _validate(vae, images, plan)
+    kls = {name.removeprefix("kl_"): abs(value) for name, value in metrics.items() if name.startswith("kl_")}
+    vast = [site for site, kl in kls.items() if not kl < VAST_KL * vae.architecture.latents]
+    if vast:
+        advice = f"The KL of {vast[0]} was {kls[vast[0]]:.3g} before that: its prior is too extreme for its guide."
+        advice += " Start again with a prior whose mass lies nearer to 1."
+    else:
+        advice = "Start again with a lower --learning-rate, or a larger --sigma."
+        if swapped := [str(prior.spec) for prior in vae.priors.values() if not is_named(prior.spec)]:
+            advice = f"The prior {swapped[0]} may be too extreme: try --clip-norm 100, or a milder one. {advice}"
+    return EavaeError(
+        f"The loss stopped being finite between steps {steps[0]} and {steps[-1]}. The checkpoint of step "
+        f"{steps[0] - 1} is kept. {advice}"
+    )
 
 
 def _batch_rows(size: int, plan: Plan, done: int, device: torch.device) -> Iterator[Tensor]:
@@ -139,7 +189,3 @@ def _resident(images: Images, device: torch.device) -> Images:
     if device.type == "cuda" and isinstance(images, Tensor) and images.nbytes > torch.cuda.mem_get_info(device)[0] / 2:
         return images
     return images.to(device)
-
-
-def _snapshot(vae: EAVAE) -> dict[str, Tensor]:
-    return {name: value.to("cpu", copy=True) for name, value in vae.state_dict().items()}

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from pyro_eavae.settings import Settings
 
+UNFADED_SHARE = 0.15
 WARM_UP_SHARE = 0.1
 
 
@@ -45,7 +46,10 @@ class Anneal(Settings):
 
 
 class Plan(Settings):
-    """`check_every` steps the model is validated and saved. `patience` counts checks without a better result."""
+    """`check_every` steps the model is validated and saved. `patience` counts checks without a better result.
+
+    `fading` is the share of each batch that the guide also sees faded.
+    """
 
     steps: int = Field(ge=1, le=10**9)
     batch_size: int = Field(ge=1, le=2**20)
@@ -55,6 +59,7 @@ class Plan(Settings):
     clip_norm: float | None = Field(default=None, gt=0, le=1e12)
     beta_z: Anneal = Anneal()
     beta_s: Anneal = Anneal()
+    fading: float = Field(default=0.0, ge=0, le=1)
     warm_start: bool = False
     check_every: int = Field(ge=1, le=10**6)
     check_images: int = Field(default=4096, ge=1)
@@ -65,6 +70,10 @@ class Plan(Settings):
     def betas(self, step: int) -> tuple[float, float]:
         """The weights of z's and s's KLs in step 1 to `steps`. The last step has the final ones, however few."""
         return self.beta_z.at(step / self.steps), self.beta_s.at(step / self.steps)
+
+    def weight_of_faded(self, step: int) -> float:
+        """None at first: while the decoder draws nothing useful, faded images would teach the guide that s is 0."""
+        return float(step > UNFADED_SHARE * self.steps)
 
     @property
     def final_betas(self) -> tuple[float, float]:

@@ -1,9 +1,13 @@
-"""The presets: which architecture and plan suit which data. An EA-VAE and its plain twin get the same ones."""
+"""The presets: one recipe for each kind of data. An EA-VAE and its plain twin get the same one."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import pyro.distributions as dist
+from torch.distributions import Distribution
 
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.sources import AUGMENTATION_NOISE
@@ -19,17 +23,154 @@ PATCH_OPTIONS = {
 }
 
 
-class Row(NamedTuple):
-    """A row of the paper's settings table. No σ means a Bernoulli likelihood."""
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults of a model and of its training. A `sigma` of None is unknown, and so is learned."""
 
     latents: int
-    sigma: float | None
-    beta_z: float | Anneal
-    beta_s: float | Anneal
-    learning_rate: float
-    weight_decay: float
     batch_size: int
-    epochs: int
+    learning_rate: float
+    steps: int | None = None
+    epochs: int | None = None
+    likelihood: str = "normal"
+    sigma: float | None = None
+    network: str = "conv"
+    encoder: str = "mean-field"
+    hidden: tuple[int, ...] = ()
+    scale_branch: bool = False
+    scale_guide: str | None = None
+    latent_prior: Distribution | None = None
+    beta_z: float | Anneal = 1
+    beta_s: float | Anneal = 1
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    rate_schedule: Literal["constant", "one-cycle"] = "one-cycle"
+    warm_start: bool = False
+    patience: int | None = 10
+    fading: float = 0.0
+    checks_each_epoch: bool = False
+    caveat: str | None = None
+
+
+class Request(NamedTuple):
+    """What a recipe depends on besides the data. `network` and `encoder` are None where the user did not choose."""
+
+    preset: str
+    model: str
+    twin_of: str | None = None
+    network: str | None = None
+    encoder: str | None = None
+
+
+def choose_recipe(request: Request, data: Data) -> Recipe:
+    if request.preset not in PRESETS:
+        raise UsageError(f"Unknown preset {request.preset!r}. Choose from {', '.join(PRESETS)}.")
+    if request.preset == "paper":
+        return _from_the_paper(request, data)
+    recipe = RECIPES[data.like](request, data)
+    if request.preset == "full" and (data.like, recipe.network) != ("patches", "dense"):
+        raise UsageError("The full preset is the full-size dense model of patches. Use it with --data vanhateren.")
+    return recipe
+
+
+# Our own recipes.
+
+PATCH_SIGMA = 0.46
+LATENTS_PER_PIXEL = 9 / 8  # as the paper's 1,800 for 40×40
+USUAL_PATCH_SIDE, LARGEST_SMALL_PATCH = 12, 20
+RATE = 2e-3
+CLIP_NORM = 100
+FADING = 0.25
+
+OWN_BATCH, OWN_EPOCHS = 64, 40  # after which a few thousand images are overfitted
+FEWEST_OWN_STEPS, MOST_OWN_STEPS = 1000, 4000
+USUAL_OWN_SIDE, STEPS_FOR_THE_LARGEST = 64, 500
+
+CHANNELS = (16, 32, 64, 64, 64, 64, 64, 64)
+COARSEST_SIDE, FEWEST_HALVINGS = 4, 3
+UNITS_PER_PIXEL = 8 / 3  # of a dense encoder: room for the warm start's two units per filter
+WIDEST_FOR_PATCHES, WIDEST_FOR_IMAGES = 2600, 384
+CORRECTION_WIDTH = 64
+
+
+def _patches(request: Request, data: Data) -> Recipe:
+    pixels, side = math.prod(data.shape), data.shape[1]
+    is_small = pixels <= LARGEST_SMALL_PATCH**2
+    recipe = Recipe(
+        latents=round(pixels * LATENTS_PER_PIXEL),
+        sigma=PATCH_SIGMA,
+        network="dense",
+        steps=6000 if request.preset == "full" else 8000 if is_small else 2000,
+        batch_size=256,
+        learning_rate=RATE * min(1, USUAL_PATCH_SIDE / side) ** 1.5,  # Adam's noise in a filter grows with its pixels
+        beta_s=Anneal(start=2, end=1, hold=0.05, ramp=0.1),
+        fading=FADING if _is_a_users(data) else 0.0,
+    )
+    return _with_networks(recipe, request, data, WIDEST_FOR_PATCHES)
+
+
+def _own_images(request: Request, data: Data) -> Recipe:
+    recipe = Recipe(
+        latents=16, steps=_steps_for_own_images(data), batch_size=OWN_BATCH, learning_rate=RATE, fading=FADING
+    )
+    return _with_networks(recipe, request, data, WIDEST_FOR_IMAGES)
+
+
+def _named_images(request: Request, data: Data) -> Recipe:
+    """The paper's model of the set, with smaller networks and a shorter training."""
+    row = PAPER[data.like]
+    recipe = Recipe(
+        latents=row.latents,
+        likelihood=row.likelihood,
+        sigma=row.sigma,
+        beta_z=row.beta_z,
+        steps=4000,
+        batch_size=128,
+        learning_rate=RATE,
+        fading=FADING if _is_a_users(data) else 0.0,
+    )
+    return _with_networks(recipe, request, data, WIDEST_FOR_IMAGES)
+
+
+def _contrast_augmented(request: Request, data: Data) -> Recipe:
+    """Read from the last layer, s lags behind contrast. And the rare image of huge contrast would derail Adam."""
+    recipe = _named_images(request, data)
+    return replace(recipe, scale_branch=recipe.network == "conv", steps=8000, clip_norm=CLIP_NORM)
+
+
+RECIPES: dict[str, Callable[[Request, Data], Recipe]] = {
+    "patches": _patches,
+    "own": _own_images,
+    "mnist": _named_images,
+    "chestmnist": _named_images,
+    **dict.fromkeys(AUGMENTATION_NOISE, _contrast_augmented),
+}
+
+
+def _with_networks(recipe: Recipe, request: Request, data: Data, widest: int) -> Recipe:
+    network = request.network or recipe.network
+    if network == "conv":
+        halvings = max(FEWEST_HALVINGS, math.ceil(math.log2(max(data.shape[1:]) / COARSEST_SIDE)))
+        return replace(recipe, network=network, encoder="mean-field", hidden=CHANNELS[:halvings])
+    if request.encoder in (None, "conditional"):
+        return replace(recipe, network=network, encoder="conditional", hidden=(CORRECTION_WIDTH,), warm_start=True)
+    width = min(round(math.prod(data.shape) * UNITS_PER_PIXEL), widest)
+    return replace(recipe, network=network, encoder="mean-field", hidden=(width, width), warm_start=True)
+
+
+def _steps_for_own_images(data: Data) -> int:
+    """A fixed number of epochs, within limits; and fewer steps for large images, which cost more each."""
+    for_the_epochs = max(len(data.train) * OWN_EPOCHS // OWN_BATCH, FEWEST_OWN_STEPS)
+    affordable = max(MOST_OWN_STEPS * USUAL_OWN_SIDE**2 // math.prod(data.shape[1:]), STEPS_FOR_THE_LARGEST)
+    return min(for_the_epochs, affordable, MOST_OWN_STEPS)
+
+
+def _is_a_users(data: Data) -> bool:
+    """Whether it was loaded by a path, and not by a data name."""
+    return data.source is not None and Path(data.source.name).is_absolute()
+
+
+# The paper's settings.
 
 
 def _arrow(start: float) -> Anneal:
@@ -37,96 +178,62 @@ def _arrow(start: float) -> Anneal:
     return Anneal(start=start, end=1, hold=0.02, ramp=0.02)
 
 
+_IMAGES = Recipe(
+    latents=5,
+    likelihood="bernoulli",
+    batch_size=128,
+    learning_rate=1e-3,
+    weight_decay=1e-5,
+    epochs=500,
+    rate_schedule="constant",
+    patience=None,
+    checks_each_epoch=True,
+)
+_AUGMENTED = replace(_IMAGES, likelihood="normal", learning_rate=1e-4)
+_PATCHES = replace(_IMAGES, latents=1800, likelihood="normal", network="dense", learning_rate=3e-5)
+_MAIN_MODEL = replace(
+    _PATCHES, sigma=0.4, latent_prior=dist.Laplace(0.0, 1.0), weight_decay=1e-6, batch_size=512, epochs=5000
+)
 PAPER = {
-    "patches": Row(1800, 0.4, 1, _arrow(10), 3e-5, 1e-6, 512, 5000),
-    "patches, twin": Row(1800, 0.4, _arrow(0.01), 1, 3e-5, 1e-6, 512, 5000),
-    "patches, gamma": Row(1800, 0.46, 1, 2, 3e-5, 1e-5, 128, 10_000),
-    "mnist": Row(5, None, 4, 1, 1e-3, 1e-5, 128, 500),
-    "chestmnist": Row(5, None, 1, 1, 1e-3, 1e-5, 128, 500),
-    "cmnist": Row(10, AUGMENTATION_NOISE["cmnist"], 1, 1, 1e-4, 1e-5, 128, 500),
-    "cfashionmnist": Row(10, AUGMENTATION_NOISE["cfashionmnist"], 1, 1, 1e-4, 1e-5, 128, 500),
-    "cchestmnist": Row(4, AUGMENTATION_NOISE["cchestmnist"], 1, 1, 1e-4, 1e-5, 128, 500),
+    "patches": replace(_MAIN_MODEL, beta_s=_arrow(10)),
+    "patches, twin": replace(_MAIN_MODEL, beta_z=_arrow(0.01)),
+    "patches, gamma": replace(_PATCHES, sigma=0.46, beta_s=2, epochs=10_000),
+    "mnist": replace(_IMAGES, beta_z=4),
+    "chestmnist": _IMAGES,
+    "cmnist": replace(_AUGMENTED, latents=10, sigma=AUGMENTATION_NOISE["cmnist"]),
+    "cfashionmnist": replace(_AUGMENTED, latents=10, sigma=AUGMENTATION_NOISE["cfashionmnist"]),
+    "cchestmnist": replace(_AUGMENTED, latents=4, sigma=AUGMENTATION_NOISE["cchestmnist"]),
 }
+PAPER_HIDDEN = {"dense": (2000, 2000), "conv": (64, 128, 256)}
 
 
-class Preset(NamedTuple):
-    architecture: dict[str, Any]
-    plan: dict[str, Any]
-    note: str | None = None
+def _from_the_paper(request: Request, data: Data) -> Recipe:
+    scale, latent = split_name(request.model)
+    name, is_listed = _paper_row(request, data)
+    row = PAPER[name]
+    network = request.network or row.network
+    return replace(
+        row,
+        network=network,
+        hidden=PAPER_HIDDEN["conv" if network == "conv" else "dense"],
+        scale_branch=network == "conv" or scale == "gamma",
+        scale_guide="gamma-fixed" if scale == "gamma" else None,
+        latent_prior=row.latent_prior if latent == "laplace" else None,
+        caveat=None
+        if is_listed
+        else f"The paper has no row for {request.model} on this data, so the nearest is used: {name}.",
+    )
 
 
-def choose_preset(
-    name: str, model: str, twin_of: str | None, data: Data, network: str | None, encoder: str | None
-) -> Preset:
-    if name not in PRESETS:
-        raise UsageError(f"Unknown preset {name!r}. Choose from {', '.join(PRESETS)}.")
-    network = network or ("dense" if data.like == "patches" else "conv")
-    if name == "paper":
-        return _paper(model, twin_of, data, network)
-    if name == "full" and (data.like, network) != ("patches", "dense"):
-        raise UsageError("The full preset is the full-size dense model of patches. Use it with --data vanhateren.")
-    return _ours(name, data, network, encoder)
-
-
-def _ours(name: str, data: Data, network: str, encoder: str | None) -> Preset:
-    pixels = math.prod(data.shape)
-    if data.like == "patches":
-        architecture = {"likelihood": "normal", "sigma": 0.46, "latents": round(pixels * 9 / 8)}
-        steps = 6000 if name == "full" else 8000 if pixels <= 400 else 2000
-        rate = 2e-3 * min(1, 12 / data.shape[1]) ** 1.5  # Adam's noise in a filter grows with its pixels
-        beta_s = Anneal(start=2, end=1, hold=0.05, ramp=0.1)
-        plan = {"steps": steps, "batch_size": 256, "learning_rate": rate, "beta_s": beta_s}
-    elif data.like == "own":
-        architecture = {"likelihood": "normal", "learn_sigma": True, "latents": 16}
-        # About 40 epochs, after which a few thousand images are overfitted; fewer steps for larger images.
-        steps = min(max(len(data.train) * 40 // 64, 1000), 4000, max(500, 4000 * 64**2 // math.prod(data.shape[1:])))
-        plan = {"steps": steps, "batch_size": 64, "learning_rate": 2e-3}
-    else:
-        row = PAPER[data.like]
-        architecture = {**_likelihood(row), "latents": row.latents}
-        plan = {"steps": 4000, "batch_size": 128, "learning_rate": 2e-3, "beta_z": row.beta_z}
-        if data.like in AUGMENTATION_NOISE:
-            architecture["scale_branch"] = network == "conv"  # read from the last layer, s lags behind contrast
-            plan |= {"steps": 8000, "clip_norm": 100}  # the rare image of huge contrast would derail Adam
-    if network == "conv":
-        halvings = max(3, math.ceil(math.log2(max(data.shape[1:]) / 4)))
-        architecture |= {"encoder": "mean-field", "hidden": (16, 32, 64, 64, 64, 64, 64, 64)[:halvings]}
-    elif encoder == "mean-field":  # wide enough for the warm start's two units per filter
-        architecture |= {"hidden": 2 * (min(round(pixels * 8 / 3), 2600 if data.like == "patches" else 384),)}
-    else:
-        architecture |= {"encoder": "conditional", "hidden": (64,)}
-    return Preset({**architecture, "network": network}, {**plan, "warm_start": network == "dense", "patience": 10})
-
-
-def _paper(model: str, twin_of: str | None, data: Data, network: str) -> Preset:
-    scale, latent = split_name(model)
-    row_scale = scale if scale != "vae" else split_name(twin_of)[0] if twin_of else "gamma"
-    if data.like == "patches":
-        key = "patches, gamma" if row_scale == "gamma" else "patches, twin" if scale == "vae" else "patches"
-        is_listed = latent == "laplace" and data.shape == (1, 40, 40)
-    else:
-        key = data.like if data.like in PAPER else "chestmnist"
-        is_listed = (
-            latent == "normal" and scale in ("lognormal", "vae") and bool(data.source and data.source.name == key)
-        )
-    row = PAPER[key]
-    architecture = {
-        **_likelihood(row),
-        "latents": row.latents,
-        "network": network,
-        "encoder": "mean-field",
-        "hidden": (2000, 2000) if network == "dense" else (64, 128, 256),
-        "scale_branch": network == "conv" or scale == "gamma",
-    }
-    if scale == "gamma":
-        architecture["scale_guide"] = "gamma-fixed"
-    if latent == "laplace" and key in ("patches", "patches, twin"):
-        architecture["latent_prior"] = dist.Laplace(0.0, 1.0)
-    plan = {name: value for name, value in row._asdict().items() if name not in ("latents", "sigma")}
-    plan |= {"rate_schedule": "constant", "check_images": len(data.val)}
-    note = f"The paper has no row for {model} on this data, so the nearest is used: {key}."
-    return Preset(architecture, plan, None if is_listed else note)
-
-
-def _likelihood(row: Row) -> dict[str, Any]:
-    return {"likelihood": "normal", "sigma": row.sigma} if row.sigma else {"likelihood": "bernoulli"}
+def _paper_row(request: Request, data: Data) -> tuple[str, bool]:
+    """The nearest row of the paper's table, and whether the paper has this very pair of model and data."""
+    scale, latent = split_name(request.model)
+    if data.like != "patches":
+        name = data.like if data.like in PAPER else "chestmnist"
+        is_the_papers_model = latent == "normal" and scale in ("lognormal", "vae")
+        return name, is_the_papers_model and data.source is not None and data.source.name == name
+    is_listed = latent == "laplace" and data.shape == (1, 40, 40)
+    scale_of_the_pair = scale if scale != "vae" else split_name(request.twin_of or "gamma-laplace")[0]
+    if scale_of_the_pair == "gamma":
+        return "patches, gamma", is_listed
+    return "patches, twin" if scale == "vae" else "patches", is_listed

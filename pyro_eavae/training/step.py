@@ -1,75 +1,89 @@
 """One step of stochastic variational inference, with one fused Adam."""
 
-from collections.abc import Sequence
-
-import pyro
 import torch
-from pyro import poutine
-from pyro.infer import TraceMeanField_ELBO
+from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_eavae.devices import has_bf16
+from pyro_eavae.models.prior_parts import LearnedPrior
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.training import workers
+from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.tuned import Gradients, TunedGradients
+from pyro_eavae.training.tuned import TunedGradients
 
 # Compiling takes about half a minute. It is decided from the plan, never from a clock, so a resumed run decides alike.
-STEPS_TO_COMPILE, WORK_TO_COMPILE = 5000, 1e12
+STEPS_TO_COMPILE, STEPS_TO_COMPILE_IF_LARGE, LARGE_WORK = 5000, 1000, 1e12
+# Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
+PRIOR_PACE = 10
 
 
 class Step:
-    """Takes the gradient from `TraceMeanField_ELBO`, or from the tuned recording of it, and updates the weights."""
+    """Takes the gradient from a Pyro ELBO, or from the tuned recording of the default one, and updates the weights."""
 
-    def __init__(self, vae: EAVAE, plan: Plan, example: Tensor, compiled: bool | None = None) -> None:
+    def __init__(
+        self, vae: EAVAE, plan: Plan, example: Tensor, loss: ELBO | None = None, compiled: bool | None = None
+    ) -> None:
         self.vae, self.clip_norm = vae, plan.clip_norm
-        self.parameters = {name: value for name, value in vae.named_parameters() if value.requires_grad}
-        self.optimiser = torch.optim.Adam(
-            self.parameters.values(), plan.learning_rate, weight_decay=plan.weight_decay, fused=True
-        )
-        self.gradients: Gradients = self._stock_gradients
-        if plan.tuned and len(example):
-            if compiled is None:
-                work = plan.steps * plan.batch_size * sum(value.numel() for value in self.parameters.values())
-                compiled = plan.steps >= STEPS_TO_COMPILE or (plan.steps >= 1000 and work >= WORK_TO_COMPILE)
-            self.gradients = TunedGradients(vae, example, has_bf16(vae.device), compiled)
+        self.weights = {name: weight for name, weight in vae.named_parameters() if weight.requires_grad}
+        self.optimiser = torch.optim.Adam(self._groups(plan), plan.learning_rate, fused=True)
+        self.objective = Objective(vae, example, plan.fading if len(example) else 0.0, loss)
+        self.tuned = None
+        if plan.tuned and loss is None and len(example):
+            compiled = self._is_worth_compiling(plan) if compiled is None else compiled
+            self.tuned = TunedGradients(self.objective, example, has_bf16(vae.device), compiled)
 
-    def __call__(self, x: Tensor, weights: Tensor, rate: float) -> Tensor:
-        """Train on this process's share of a batch. `weights` is (β of z, β of s, 1 / the whole batch's size)."""
-        loss, *gradients = self.loss_and_gradients(x, weights)
-        for parameter, gradient in zip(self.parameters.values(), gradients):
-            parameter.grad = gradient
+    def __call__(self, x: Tensor, factors: Tensor, rate: float) -> Tensor:
+        """Train on this process's share of a batch. The `factors` are as for `Gradients`, for the whole batch."""
+        loss, *gradients = self.loss_and_gradients(x, factors)
+        for weight, gradient in zip(self.weights.values(), gradients):
+            weight.grad = gradient
         if self.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.clip_norm, foreach=True)
-        self.optimiser.param_groups[0]["lr"] = rate
+            torch.nn.utils.clip_grad_norm_(self.weights.values(), self.clip_norm, foreach=True)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * group["pace"]
         self.optimiser.step()
         self.optimiser.zero_grad()
         return loss
 
-    def loss_and_gradients(self, x: Tensor, weights: Tensor) -> list[Tensor]:
-        nothing = (torch.zeros_like(like) for like in (weights[0], *self.parameters.values()))
-        results = list(self.gradients(x, weights) if len(x) else nothing)
+    def loss_and_gradients(self, x: Tensor, factors: Tensor) -> list[Tensor]:
+        if len(x):
+            results = list((self.tuned or self.objective.stock)(x, factors))
+        else:
+            results = [torch.zeros_like(like) for like in (factors[0], *self.weights.values())]
         workers.add_up(results)
         return results
 
+    def verify(self, x: Tensor) -> None:
+        if self.tuned:
+            self.tuned.verify(x)
+
     def state(self) -> dict[str, Tensor]:
-        """Adam's moments, by parameter name."""
+        """Adam's moments, by the weight's name."""
         return {
             f"{name}/{key}": moment
-            for name, parameter in self.parameters.items()
-            for key, moment in self.optimiser.state.get(parameter, {}).items()
+            for name, weight in self.weights.items()
+            for key, moment in self.optimiser.state.get(weight, {}).items()
         }
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for key, moment in state.items():
-            name, _, kind = key.partition("/")
-            self.optimiser.state[self.parameters[name]][kind] = moment.to(self.vae.device, copy=True)
+            name, _, kind = key.rpartition("/")
+            self.optimiser.state[self.weights[name]][kind] = moment.to(self.vae.device, copy=True)
 
-    def _stock_gradients(self, x: Tensor, weights: Tensor) -> Sequence[Tensor]:
-        beta_z, beta_s, share = weights.unbind()
-        # Validation would turn a diverged run into a traceback, before the loop can explain it.
-        with pyro.validation_enabled(False), poutine.scale(scale=share):
-            loss = TraceMeanField_ELBO().loss_and_grads(self.vae.model, self.vae.guide, x, beta_z, beta_s)
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values()]
-        self.optimiser.zero_grad()
-        return [x.new_tensor(loss), *gradients]
+    def _groups(self, plan: Plan) -> list[dict]:
+        learned = [prior for prior in self.vae.priors.values() if isinstance(prior, LearnedPrior)]
+        of_priors = {weight for prior in learned for weight in prior.parameters()}
+        weights = self.weights.values()
+        return [
+            {
+                "params": [each for each in weights if each not in of_priors],
+                "pace": 1,
+                "weight_decay": plan.weight_decay,
+            },
+            {"params": [each for each in weights if each in of_priors], "pace": PRIOR_PACE},
+        ]
+
+    def _is_worth_compiling(self, plan: Plan) -> bool:
+        work = plan.steps * plan.batch_size * sum(weight.numel() for weight in self.weights.values())
+        return plan.steps >= (STEPS_TO_COMPILE_IF_LARGE if work >= LARGE_WORK else STEPS_TO_COMPILE)

@@ -6,92 +6,105 @@ it can be compiled, or captured as a CUDA graph, and never waits for the host.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-import pyro
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import warn
-from pyro_eavae.models.elbo import loss_terms
-from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.models.program_checks import keeps_state_in_python
+from pyro_eavae.training.cuda_graph import CudaGraph
+from pyro_eavae.training.objective import Gradients, Objective
 
 log = logging.getLogger(__name__)
 
-# From a batch and the weights (β of z, β of s, 1 / batch size) to the loss and then one gradient per parameter.
-Gradients = Callable[[Tensor, Tensor], Sequence[Tensor]]
+TRIAL_FACTORS = (0.7, 1.3, 0.1, 0.9)
+TOLERANCE = 1e-3
 
 
 class TunedGradients:
-    """The loss and gradients of `TraceMeanField_ELBO`. A recording fixes the batch size, so only that size replays."""
+    """The loss and gradients of `TraceMeanField_ELBO`. A recording fixes the batch size, so only that size replays.
 
-    def __init__(self, vae: EAVAE, example: Tensor, bf16: bool, compiled: bool) -> None:
-        self.vae, self.bf16, self.batch_size = vae, bf16, len(example)
-        self.parameters = [parameter for parameter in vae.parameters() if parameter.requires_grad]
-        self.replay: Gradients = self.eager
+    A user's code may do what a recording misses. So its recording is compared with stock Pyro, which takes over if
+    the two ever differ.
+    """
+
+    def __init__(self, objective: Objective, example: Tensor, bf16: bool, compiled: bool) -> None:
+        self.objective, self.vae, self.batch_size = objective, objective.vae, len(example)
+        self.is_trusted = not self.vae.has_own_code
+        self.bf16 = bf16 and self.is_trusted  # a user's heads would hand bf16 to distributions
+        self.recorded: Gradients | None = None
+        self.replay: Gradients = objective.stock
         keep_freed_memory()
-        with seeded(0):
-            self._record(example, example.new_ones(3), compiled)
+        with self._rehearsing():
+            self._record(example, example.new_ones(len(TRIAL_FACTORS)), compiled)
 
-    def __call__(self, x: Tensor, weights: Tensor) -> Sequence[Tensor]:
-        return (self.replay if len(x) == self.batch_size else self.eager)(x, weights)
+    def __call__(self, x: Tensor, factors: Tensor) -> Sequence[Tensor]:
+        if len(x) == self.batch_size:
+            return self.replay(x, factors)
+        return self.eager(x, factors) if self.is_trusted else self.objective.stock(x, factors)
 
-    def eager(self, x: Tensor, weights: Tensor) -> Sequence[Tensor]:
-        beta_z, beta_s, share = weights.unbind()
-        with pyro.validation_enabled(False), torch.autocast(x.device.type, torch.bfloat16, self.bf16):
-            loss = share * torch.stack(list(loss_terms(self.vae, x, beta_z, beta_s).values())).sum()
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        # Fused Adam reads a gradient as if it were laid out like its parameter.
-        return [loss.detach(), *(gradient.contiguous() for gradient in gradients)]
+    def eager(self, x: Tensor, factors: Tensor) -> Sequence[Tensor]:
+        with torch.autocast(x.device.type, torch.bfloat16, self.bf16):
+            return self.objective.traced(x, factors)
 
-    def _record(self, x: Tensor, weights: Tensor, compiled: bool) -> None:
-        try:
-            # The parameters are named as inputs so that the recording reads their current values.
-            graph = make_fx(lambda _, x, weights: self.eager(x, weights))(self.parameters, x, weights)
-        except RuntimeError:
-            warn("The model branches on its data, so its step cannot be recorded. Training works, but is slower.")
+    def verify(self, x: Tensor) -> None:
+        """Compare the recording with stock Pyro on a batch that it was not made from, at today's weights."""
+        if self.is_trusted or self.recorded is None or len(x) != self.batch_size:
             return
+        results = []
+        for gradients in (self.recorded, self.objective.stock):
+            with self._rehearsing():
+                results.append(gradients(x, x.new_tensor(TRIAL_FACTORS)))
+        slack = 1e-2 * TOLERANCE * torch.stack([part.norm() for part in results[1][1:]]).norm()
+        if any((ours - stock).norm() > TOLERANCE * stock.norm() + slack for ours, stock in zip(*results)):
+            self._give_up("its recording and stock Pyro disagree")
+
+    def _record(self, x: Tensor, factors: Tensor, compiled: bool) -> None:
+        if not self.is_trusted and keeps_state_in_python(self.vae, x):
+            return self._give_up("it keeps state, or draws random numbers, outside torch")
+        weights = self.objective.weights
+        try:
+            # The weights are named as inputs so that the recording reads their current values.
+            graph = make_fx(lambda _, x, factors: self.eager(x, factors))(weights, x, factors)
+        except (RuntimeError, TypeError):
+            return self._give_up("it branches on its data")
         graph.graph.eliminate_dead_code()
         graph.recompile()
-        values = [parameter.detach() for parameter in self.parameters]
-        self.replay = lambda x, weights: graph(values, x, weights)
-        if compiled:
+        values = [weight.detach() for weight in weights]
+        self.recorded = self.replay = lambda x, factors: graph(values, x, factors)
+        self.verify(x.roll(1, 0).flip(-1))
+        if self.recorded is not None and compiled:
             log.info("Compiling the training step.")
             try:
                 # torch's own generator is faster than the compiler's on a CPU, and draws what stock Pyro would.
                 fast = torch.compile(graph, fullgraph=True, dynamic=False, options={"fallback_random": True})
-                fast(values, x, weights)
-                self.replay = lambda x, weights: fast(values, x.contiguous(), weights)
+                fast(values, x, factors)
+                self.replay = lambda x, factors: fast(values, x.contiguous(), factors)
             except Exception as error:  # the compiler's failures share no class
                 reason = str(error).strip().splitlines()[0]
                 warn(f"The step could not be compiled ({reason}). Training works, but is slower.")
-        if x.is_cuda:
-            self.replay = _as_cuda_graph(self.replay, x, weights)
+        if self.recorded is not None and x.is_cuda:
+            try:
+                self.replay = CudaGraph(self.replay, x, factors)
+            except RuntimeError as error:
+                warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
+        return None
 
+    def _give_up(self, reason: str) -> None:
+        self.recorded, self.replay = None, self.objective.stock
+        warn(f"The model's step cannot be recorded: {reason}. Training takes stock Pyro's path, which is slower.")
 
-def _as_cuda_graph(function: Gradients, x: Tensor, weights: Tensor) -> Gradients:
-    """One launch in place of hundreds. Inputs are copied into fixed buffers, and the outputs are reused."""
-    x, weights = x.clone(), weights.clone()
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            function(x, weights)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            outputs = function(x, weights)
-    except RuntimeError as error:
-        warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
-        return function
-
-    def replay(new_x: Tensor, new_weights: Tensor) -> Sequence[Tensor]:
-        x.copy_(new_x)
-        weights.copy_(new_weights)
-        graph.replay()
-        return outputs
-
-    return replay
+    @contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """Steps that leave no mark on the random stream, or on buffers such as a batch norm's."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.vae.buffers()]
+        try:
+            with seeded(0):
+                yield
+        finally:
+            for buffer, before in buffers:
+                buffer.copy_(before)

@@ -1,18 +1,21 @@
 """Start a linear decoder from independent components. From random weights, filters take days to form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from pyro_eavae.data.images import Images, batches, spread_rows
 from pyro_eavae.devices import has_bf16
+from pyro_eavae.errors import UsageError
 from pyro_eavae.models.decoders import LinearDecoder
 from pyro_eavae.models.encoders import DenseEncoder
-from pyro_eavae.models.priors import prior_quantiles, prior_variance
+from pyro_eavae.models.prior_facts import prior_quantiles, prior_variance
 from pyro_eavae.models.vae import EAVAE
 
 IMAGES, BATCH, SWEEPS = 200_000, 20_000, 60
+LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
+MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
 MOMENTUM, SPARE_WEIGHT = 0.6, 1e-3
 
 
@@ -22,13 +25,13 @@ def warm_start(vae: EAVAE, images: Images) -> None:
     decoder = vae.decoder
     assert isinstance(decoder, LinearDecoder)
     rows = spread_rows(len(images), IMAGES)
+    batch_size = min(BATCH, max(1, BATCH * LARGEST_PATCH // decoder.out_features))
 
     def signals() -> Iterator[Tensor]:
-        for chunk in batches(rows, BATCH):
-            yield vae.likelihood.linearised(images[chunk].to(vae.device).flatten(1))[0]
+        for chunk in batches(rows, batch_size):
+            yield vae.pixels.linearised(images[chunk].to(vae.device))[0].flatten(1).nan_to_num(0)
 
-    second_moment = torch.stack([batch.T @ batch for batch in signals()]).sum(0) / len(rows)
-    variances, axes = torch.linalg.eigh(second_moment.double())
+    variances, axes = _principal_axes(signals, len(rows), decoder)
     rank = min(decoder.in_features, int((variances > 1e-3 * variances[-1]).sum()))
     if rank == 0:
         return
@@ -38,13 +41,35 @@ def warm_start(vae: EAVAE, images: Images) -> None:
     # Single pixels are a much nearer start for localised filters than a random rotation is.
     rotation = independent_components(white, axes[spread_rows(len(axes), rank)].T, SWEEPS)
 
-    typical_scale = 1.0 if vae.scale_prior is None else prior_quantiles(vae.scale_prior, [0.7])[0]
-    lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * prior_variance(vae.latent_prior)[0] ** 0.5)
+    typical_scale = prior_quantiles(vae.scale.prior.typical(), [0.7])[0] if vae.scale.prior else 1.0
+    unit_sds = prior_variance(vae.latent.typical())[0].sqrt().expand(decoder.in_features)[:rank]
+    lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
     decoder.weight.mul_(SPARE_WEIGHT)
     decoder.weight[:, :rank] = axes @ rotation * lengths
     decoder.bias.zero_()
     if isinstance(vae.encoder, DenseEncoder):  # the conditional encoder reads the decoder's filters itself
         _pass_through(vae.encoder, (axes @ rotation).T / (lengths * typical_scale)[:, None])
+
+
+def _principal_axes(
+    signals: Callable[[], Iterator[Tensor]], count: int, decoder: LinearDecoder
+) -> tuple[Tensor, Tensor]:
+    """Variances in rising order, and their axes (pixels, K). Large images get only as many as there are units."""
+    pixels, units = decoder.weight.shape
+    basis = None
+    if pixels > MOST_PIXELS_IN_FULL:  # a pixels² matrix would not fit, so find the leading subspace by iteration
+        basis = torch.randn(pixels, min(pixels, count, units + SPARE_AXES), device=decoder.weight.device)
+        if basis.shape[1] > MOST_PIXELS_IN_FULL:
+            raise UsageError(
+                f"For images this large the warm start is limited to {MOST_PIXELS_IN_FULL - SPARE_AXES:,} latents. "
+                "Lower --latents or --size, or use --no-warm-start."
+            )
+        for _ in range(SUBSPACE_ROUNDS):
+            basis = torch.linalg.qr(sum(batch.T @ (batch @ basis) for batch in signals()))[0]
+    projected = signals() if basis is None else (batch @ basis for batch in signals())
+    second_moment = torch.as_tensor(sum(batch.T @ batch for batch in projected)) / count
+    variances, axes = torch.linalg.eigh(second_moment.double())
+    return variances, axes if basis is None else basis.double() @ axes
 
 
 def independent_components(white: list[Tensor], start: Tensor, sweeps: int) -> Tensor:

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from pyro_eavae.data.dataset import Source
+from pyro_eavae.data.images import spread
 from pyro_eavae.data.sources import describe_source, gives_patches, load_source, relocated
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.priors import PriorSpec, split_name
-from pyro_eavae.runs.folder import CHECKPOINT, MANIFEST, RunFolder
-from pyro_eavae.runs.run import Run, recreate
+from pyro_eavae.runs.folder import CHECKPOINT, MANIFEST, WEIGHTS, RunFolder
+from pyro_eavae.runs.recreate import recreate
+from pyro_eavae.runs.run import Run, load
 from pyro_eavae.settings import given
 from pyro_eavae.training import workers
-from pyro_eavae.training.assemble import build
+from pyro_eavae.training.assemble import SAMPLED_IMAGES, build
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.presets import PATCH_OPTIONS
 from pyro_eavae.workflow.fitting import fit, refuse_to_overwrite
@@ -44,18 +46,67 @@ def resume_run(out: Path, device: str, **flags: Any) -> Run:
         raise UsageError("This run was trained on tensors. Resume it in Python, with fit(..., resume=True).")
     data_options, model_options, plan = _sort(flags)
     source = describe_source(**dict(relocated(saved.data.source, data_options.get("root"))) | data_options)
-    model_options |= {name: PriorSpec.of(value) for name, value in model_options.items() if name.endswith("_prior")}
-    if "model" in model_options:
-        model_options["model"] = "-".join(split_name(model_options["model"]))
     asked = {
-        "architecture": Architecture.checked(**dict(saved.architecture) | model_options),
+        "architecture": _architecture_with(saved.architecture, model_options),
         "data": saved.data.model_copy(update={"source": source}),
     }
     saved.require_same(saved.model_copy(update=asked), out)
-    has_started = saved.checks is not None or folder.has(CHECKPOINT)
+    has_started = has_weights(out)
     data = load_source(source, folder.read_preparation(saved) if has_started else None)
     plan = dict(saved.plan) | ({"steps": None} if "epochs" in plan else {}) | plan
-    return fit(recreate(saved.architecture, seed=saved.plan.seed), data, out=out, device=device, resume=True, **plan)
+    vae = recreate(saved)
+    if not has_started:
+        vae.pixels.adapt(spread(data.train, SAMPLED_IMAGES))
+    return fit(vae, data, out=out, device=device, resume=True, **plan)
+
+
+def continue_run(init: Path, out: Path, device: str, *, resume: bool, overwrite: bool, **flags: Any) -> Run:
+    """Train on from a finished run, on its own data or on other data, with its preparation and its final βs."""
+    if out.resolve() == init.resolve():
+        raise UsageError("--init goes on into a new folder. Give another --out.")
+    if RunFolder(init).read_manifest().checks is None:
+        raise UsageError(f"{init} is unfinished. Finish it first, with `svi --resume --out {init}`.")
+    first = load(init)
+    data_options, model_options, plan = _sort(flags)
+    saved = first.settings
+    asked = saved.model_copy(update={"architecture": _architecture_with(saved.architecture, model_options)})
+    if others := saved.differences(asked):
+        raise UsageError(f"--init keeps the model of {init}, whose {'; '.join(others[:3])}.")
+    if not (resume or overwrite):
+        workers.by_leader(lambda: refuse_to_overwrite(RunFolder(out)))
+    data = load_source(_source_to_go_on_with(first, data_options), first.preparation)
+    if data.preparation.kind != first.preparation.kind:
+        raise UsageError(f"{init} was trained on {first.preparation.kind}, and this data is {data.preparation.kind}.")
+    beta_z, beta_s = saved.plan.final_betas
+    plan = {"beta_z": beta_z, "beta_s": beta_s, "warm_start": False} | plan
+    return fit(first.vae, data, out=out, device=device, resume=resume, overwrite=overwrite, **plan)
+
+
+def has_weights(out: Path) -> bool:
+    return any(map(RunFolder(out).has, (CHECKPOINT, WEIGHTS)))
+
+
+def _source_to_go_on_with(first: Run, options: dict[str, Any]) -> Source:
+    """New data is cut to the model's size and channels."""
+    source = first.settings.data.source
+    if "name" not in options:
+        if source is None:
+            raise UsageError(f"{first.path} was trained on tensors, which it cannot load again. Give --data.")
+        return describe_source(**dict(relocated(source, options.get("root"))) | options)
+    channels, _, size = first.vae.architecture.shape
+    usual: dict[str, Any] = {"size": size, "colour": {1: False, 3: True}.get(channels)}
+    if first.preparation.kind == "patches":
+        usual["patches"] = not gives_patches(describe_source(options["name"], options.get("root")))
+    return describe_source(**usual | options)
+
+
+def _architecture_with(saved: Architecture, options: dict[str, Any]) -> Architecture:
+    options = options | {
+        name: PriorSpec.of(options[name]) for name in ("scale_prior", "latent_prior") if name in options
+    }
+    if "model" in options:
+        options["model"] = "-".join(split_name(options["model"]))
+    return Architecture.checked(**dict(saved) | options)
 
 
 def source_for(preset: str, name: str = "photos", root: str | None = None, **options: Any) -> Source:
@@ -67,9 +118,12 @@ def source_for(preset: str, name: str = "photos", root: str | None = None, **opt
     return describe_source(name, root, **usual | given(options))
 
 
-def default_folder(model: str, data: str, resume: bool) -> Path:
-    """`runs/MODEL-DATA`, numbered past any that are taken; to resume, the last that is."""
-    name = f"{'-'.join(split_name(model))}-{Path(data).absolute().stem}"
+def default_folder(model: str, data: str | None, init: Path | None, resume: bool) -> Path:
+    """`runs/MODEL-DATA` or `runs/INIT-continued`, numbered past any that are taken; to resume, the last that is."""
+    if init:
+        name = f"{init.resolve().name}-continued"
+    else:
+        name = f"{'-'.join(split_name(model))}-{Path(data or 'photos').absolute().stem}"
     previous = RUNS / name
     for number in count(1):
         folder = RUNS / (name if number == 1 else f"{name}-{number}")

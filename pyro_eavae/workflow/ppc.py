@@ -17,7 +17,8 @@ from pyro_eavae.data.images import spread
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.report.page import Report, Section, check_report_folder, file_name, show
 from pyro_eavae.report.panels import Histogram, Pictures
-from pyro_eavae.report.subjects import describe, label_runs, same_test_images, settings_of
+from pyro_eavae.report.subjects import describe, label_runs, settings_of
+from pyro_eavae.runs.comparison import are_comparable
 from pyro_eavae.runs.run import Run
 from pyro_eavae.settings import Settings
 
@@ -71,7 +72,7 @@ def ppc(runs: Run | Sequence[Run], out: str | Path | None = None, **options: Any
             few = spread(x, max(1, min(16, 2**15 // x[0].numel())))
             save_netcdf(to_arviz(vae, few, 100, settings.seed), Path(out, f"{file_name(label)}.nc"))
     ranking, summary = _ranking(subjects, evidence)
-    if any(run.vae.architecture.likelihood == "bernoulli" for run in subjects.values()):
+    if any(run.vae.pixels.measure == "pseudo-likelihood" for run in subjects.values()):
         summary.append(PSEUDO)
     summary += [describe(label, run) for label, run in subjects.items()]
     facts = {"settings": settings.model_dump(), "runs": settings_of(subjects)}
@@ -87,14 +88,14 @@ def _ranking(runs: dict[str, Run], evidence: dict[str, Tensor]) -> tuple[Section
     for label, run in runs.items():
         for league in leagues:
             rival = runs[league[0]]
-            if run.vae.architecture.likelihood == rival.vae.architecture.likelihood and same_test_images(run, rival):
+            if are_comparable(run, rival):
                 league.append(label)
                 break
         else:
             leagues.append([label])
     section, summary = Section("ranking", "Held-out log p(x)", tabled=["run"]), []
     for number, league in enumerate(leagues, 1):
-        is_density = runs[league[0]].vae.architecture.likelihood == "normal"
+        is_density = runs[league[0]].vae.pixels.measure != "pseudo-likelihood"
         quantity = "log p(x)" if is_density else "log pseudo-likelihood"
         result = rank({label: evidence[label] for label in league}, quantity)
         name = "all runs" if len(leagues) == 1 else f"group {number}"

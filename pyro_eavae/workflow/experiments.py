@@ -27,7 +27,7 @@ class Need(NamedTuple):
     is_met: Callable[[Probe], bool]
 
 
-SCALE = Need("a scale latent", lambda probe: probe.vae.scale_prior is not None)
+SCALE = Need("a scale latent, and only one", lambda probe: probe.vae.scale.count == 1)
 UNIT = Need("an informative unit", lambda probe: len(probe.informative) > 0)
 UNITS = Need("three informative units", lambda probe: len(probe.informative) >= 3)
 SET = Need("eight test images", lambda probe: len(probe.x) >= 8)
@@ -36,7 +36,7 @@ CLASSES = Need(
     "labels of 2 to 20 classes", lambda probe: probe.labels is not None and 2 <= len(probe.labels.unique()) <= 20
 )
 SMALL = Need("at most 64 latents", lambda probe: probe.vae.architecture.latents <= 64)
-THREE = Need("exactly 3 latents", lambda probe: probe.vae.architecture.latents == 3)
+THREE = Need("exactly 3 latents", lambda probe: probe.vae.architecture.latents == 3 and probe.vae.scale.count < 2)
 LINEAR = Need("a linear decoder of patches", lambda probe: probe.filters is not None and probe.data.like == "patches")
 PRIOR_SD = {"prior": "prior_sd"}
 
@@ -189,9 +189,9 @@ EXPERIMENTS = [
 ]
 
 
-def select(only: Iterable[str | int] | str | None) -> list[Experiment]:
+def select(only: Iterable[str | int] | str | int | None) -> list[Experiment]:
     """The experiments with these names or numbers, or all of them."""
-    if not only:
+    if not only and only != 0:
         return EXPERIMENTS
     known = {key: experiment for experiment in EXPERIMENTS for key in (experiment.name, str(experiment.number))}
     wanted = split_choices(only)
@@ -201,5 +201,5 @@ def select(only: Iterable[str | int] | str | None) -> list[Experiment]:
     return [experiment for experiment in EXPERIMENTS if any(known[key] is experiment for key in wanted)]
 
 
-def split_choices(only: Iterable[str | int] | str) -> list[str]:
-    return [key.strip() for item in ([only] if isinstance(only, str) else only) for key in str(item).split(",")]
+def split_choices(only: Iterable[str | int] | str | int) -> list[str]:
+    return [key.strip() for item in ([only] if isinstance(only, str | int) else only) for key in str(item).split(",")]

@@ -14,11 +14,12 @@ from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.data.foreign import foreign_images, foreign_sources
 from pyro_eavae.data.sources import data_root
 from pyro_eavae.errors import warn
-from pyro_eavae.report.experiments import Experiment, select
 from pyro_eavae.report.page import Report, Section, check_report_folder
 from pyro_eavae.report.panels import Curve
-from pyro_eavae.report.subjects import data_name, describe, label_runs, same_test_images, settings_of
+from pyro_eavae.report.subjects import data_name, describe, label_runs, settings_of
+from pyro_eavae.runs.comparison import find_twins
 from pyro_eavae.runs.run import Run
+from pyro_eavae.workflow.experiments import Experiment, select
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def analyze(
     runs: Run | Sequence[Run],
     out: str | Path | None = None,
     *,
-    only: Iterable[str | int] | str | None = None,
+    only: Iterable[str | int] | str | int | None = None,
     substitutes: Mapping[str, str] | None = None,
 ) -> Report:
     """Run each experiment that fits, or `only` those with the given names or numbers, and save the report in `out`.
@@ -85,7 +86,7 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
             if xrays := substitutes.get("chestmnist"):
                 sections["domains"].notes = [f"The x-rays are {Path(xrays).name}, standing in for ChestMNIST."]
             absent += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
-    if pair := _twins(runs):
+    if pair := find_twins(runs):
         _compare(pair, experiments, sections, training)
     shown = [section for section in (*sections.values(), training) if section.results]
     subject = " and ".join(runs) if len(runs) < 3 else f"{len(runs)} runs"
@@ -93,20 +94,6 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
     facts = {"experiments": list(sections), "collapsed": collapsed, "runs": settings_of(runs)}
     skipped = [f"{reason}: not {' or '.join(labels)}." for reason, labels in unfit.items()]
     return Report(title, summary, shown, [*skipped, *dict.fromkeys(absent)], facts)
-
-
-def _twins(runs: dict[str, Run]) -> tuple[str, str] | None:
-    """The first EA-VAE and plain VAE that share their test images and likelihood."""
-    pairs = (
-        (scaled, plain)
-        for scaled, first in runs.items()
-        for plain, second in runs.items()
-        if first.vae.scale_prior is not None
-        and second.vae.scale_prior is None
-        and first.vae.architecture.likelihood == second.vae.architecture.likelihood
-        and same_test_images(first, second)
-    )
-    return next(pairs, None)
 
 
 def _compare(

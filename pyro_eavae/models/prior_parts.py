@@ -1,0 +1,207 @@
+"""A prior as a part of a model: a module that returns the distribution, whether that is fixed, learned or a user's."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+from torch.distributions import Distribution, biject_to, constraints, transform_to
+
+from pyro_eavae.errors import UsageError
+from pyro_eavae.models.distributions import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, tensors_in
+from pyro_eavae.models.prior_facts import prior_centre, prior_variance
+from pyro_eavae.models.priors import PriorSpec
+
+PriorLike = Distribution | nn.Module
+FIRST_HYPER_SD = 0.1
+
+
+class Prior(nn.Module):
+    """Call it for the distribution. `spec` is how it is written down."""
+
+    spec: PriorSpec
+
+    def typical(self) -> Distribution:
+        """The distribution, with any latents of its own at their best guesses."""
+        return self()
+
+    def guide(self) -> None:
+        """Sample the prior's own latents. Most priors have none."""
+
+    def learned(self) -> dict[str, Tensor]:
+        """The values that training moves."""
+        return {}
+
+
+class FixedPrior(Prior):
+    def __init__(self, distribution: Distribution) -> None:
+        super().__init__()
+        self.distribution = distribution
+
+    def forward(self) -> Distribution:
+        return self.distribution
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to`."""
+        self.distribution = map_tensors(self.distribution, fn)
+        return self
+
+
+class LearnedPrior(Prior):
+    """Makes the distribution anew on each call, from weights that are free of its parameters' constraints.
+
+    With `everything`, each parameter is learned. Otherwise only those that the user gave as an `nn.Parameter` are.
+    """
+
+    def __init__(self, distribution: Distribution, everything: bool) -> None:
+        super().__init__()
+        self.family, self.order = type(distribution), list(arguments_of(distribution))
+        self.constraints = dict(distribution.arg_constraints)
+        self.free, self.users, self.inner = nn.ParameterDict(), nn.ParameterDict(), nn.ModuleDict()
+        self.fixed: dict[str, Any] = {}
+        for name, value in arguments_of(distribution).items():
+            if isinstance(value, Distribution):  # such as the components of a mixture
+                self.inner[name] = LearnedPrior(value, everything)
+            elif (parameter := _users_parameter(value)) is not None:
+                self.users[name] = parameter
+            elif any(tensor.requires_grad for tensor in tensors_in(value)):
+                raise _cannot_learn(
+                    distribution, f"its {name} was computed from a parameter once, and cannot follow it"
+                )
+            elif everything and isinstance(value, Tensor) and name in self.constraints:
+                self.free[name] = nn.Parameter(transform_to(self.constraints[name]).inv(value).clone())
+            else:
+                self.fixed[name] = value
+
+    def forward(self) -> Distribution:
+        inner = {name: part() for name, part in self.inner.items()}
+        arguments: dict[str, Any] = {**self.fixed, **inner, **self._constrained()}
+        return self.family(**arguments)
+
+    def learned(self) -> dict[str, Tensor]:
+        inner = {name: value for part in self.inner.values() for name, value in part.learned().items()}  # type: ignore[operator]
+        values = self._constrained()
+        return inner | {name: values[name] for name in self.order if name in values}
+
+    def _constrained(self) -> dict[str, Tensor]:
+        values = {name: transform_to(self.constraints[name])(weight) for name, weight in self.free.items()}
+        return values | {name: _reflected(weight, self.constraints.get(name)) for name, weight in self.users.items()}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.fixed = map_tensors(self.fixed, fn)
+        return super()._apply(fn, recurse)
+
+
+class ModulePrior(Prior):
+    """A user's module. Any sites that it samples are global, and each gets a Normal guide in unconstrained space."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.locations, self.log_sds = nn.ParameterList(), nn.ParameterList()
+        self.sites: list[dict[str, Any]] = []
+        self.guided_elsewhere: set[str] = set()
+        with poutine.block():
+            trace = poutine.util.prune_subsample_sites(poutine.trace(module).get_trace())
+        for name in trace.stochastic_nodes:
+            prior, plates = trace.nodes[name]["fn"], trace.nodes[name]["cond_indep_stack"]
+            if not prior.support.is_discrete:
+                draws = biject_to(prior.support).inv(prior.sample((DRAWS_FOR_A_MEDIAN,)))
+                self.locations.append(nn.Parameter(draws.median(0).values))
+                self.log_sds.append(nn.Parameter(torch.full_like(draws[0], FIRST_HYPER_SD).log()))
+                self.sites.append({"name": name, "support": prior.support, "event": prior.event_dim, "plates": plates})
+
+    def forward(self) -> Distribution:
+        return self.module()
+
+    def typical(self) -> Distribution:
+        with poutine.block():
+            return poutine.condition(self.module, self._medians())()
+
+    def guide(self) -> None:
+        guided = [site["name"] not in self.guided_elsewhere for site in self.sites]
+        frames = {frame for site, is_ours in zip(self.sites, guided) if is_ours for frame in site["plates"]}
+        plates = {frame.name: pyro.plate(frame.name, frame.size, dim=frame.dim) for frame in frames}
+        for site, is_ours, location, log_sd in zip(self.sites, guided, self.locations, self.log_sds):
+            if is_ours:
+                free = dist.Normal(location, log_sd.exp()).to_event(site["event"])
+                with ExitStack() as stack:
+                    for frame in site["plates"]:
+                        stack.enter_context(plates[frame.name])
+                    pyro.sample(site["name"], dist.TransformedDistribution(free, biject_to(site["support"])))
+
+    def learned(self) -> dict[str, Tensor]:
+        weights = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        return weights | {name: value for name, value in self._medians().items() if name not in self.guided_elsewhere}
+
+    def _medians(self) -> dict[str, Tensor]:
+        return {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}
+
+
+class NormalStandIn(nn.Module):
+    """The Normal that an encoder takes a prior for. Where the prior learns, so does this."""
+
+    centre: Tensor
+    log_variance: Tensor
+
+    def __init__(self, prior: Prior) -> None:
+        super().__init__()
+        typical, learns = prior.typical(), bool(list(prior.parameters()))
+        for name, value in (("centre", prior_centre(typical)), ("log_variance", prior_variance(typical)[0].log())):
+            setattr(self, name, nn.Parameter(value.clone()) if learns else nn.Buffer(value.clone(), persistent=False))
+
+
+def as_part(prior: PriorLike, learn: bool = False) -> Prior:
+    """A prior that holds an `nn.Parameter` learns it. With `learn`, all of a distribution's parameters are learned."""
+    if isinstance(prior, Prior):
+        return prior
+    part: Prior
+    if not isinstance(prior, nn.Module | dist.torch_distribution.TorchDistributionMixin):
+        raise UsageError(
+            f"{type(prior).__name__} cannot be a prior: pass an instance of a class from pyro.distributions, or a "
+            "module whose forward() returns one."
+        )
+    if isinstance(prior, nn.Module):
+        part = ModulePrior(prior)
+    elif learn or any(tensor.requires_grad for tensor in tensors_in(prior)):
+        part = LearnedPrior(prior, everything=learn)
+        _check_rebuilt(part, prior)
+    else:
+        part = FixedPrior(prior)
+    part.spec = PriorSpec.of(prior)
+    return part.cpu()  # as new networks are, even if it comes from a model on a GPU
+
+
+def _check_rebuilt(part: Prior, original: Distribution) -> None:
+    if not list(part.parameters()):
+        raise _cannot_learn(original, "it has no parameters")
+    values = original.sample((8,))
+    try:
+        is_same = torch.allclose(part().log_prob(values), original.log_prob(values), rtol=1e-3, atol=1e-3)
+    except (TypeError, ValueError, AttributeError):
+        is_same = False
+    if not is_same:
+        raise _cannot_learn(original, "it cannot be made again from its parameters")
+
+
+def _users_parameter(value: Any) -> nn.Parameter | None:
+    """The parameter that a distribution's argument is, or was broadcast from."""
+    if isinstance(value, Tensor) and type(value.grad_fn).__name__ == "ExpandBackward0":
+        value = value._base
+    return value if isinstance(value, nn.Parameter) and value.requires_grad else None
+
+
+def _reflected(weight: Tensor, constraint: constraints.Constraint | None) -> Tensor:
+    """The user reads this weight, so it keeps its units. A step past its lower bound comes back as in a mirror."""
+    bound = getattr(constraint, "lower_bound", None)
+    return weight if bound is None else bound + (weight - bound).abs().clamp(min=1e-6)
+
+
+def _cannot_learn(prior: Distribution, reason: str) -> UsageError:
+    return UsageError(
+        f"The prior {type(prior).__name__} cannot be learned: {reason}. Pass a module whose forward() returns it."
+    )

@@ -1,0 +1,164 @@
+"""What must be known about a `model` and `guide` before they are trained."""
+
+import random
+import warnings
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.enum import get_importance_trace
+from torch import Tensor
+
+from pyro_eavae.devices import seeded
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.models.elbo import closed_form_kl
+from pyro_eavae.models.modes import evaluating
+from pyro_eavae.models.prior_parts import ModulePrior
+from pyro_eavae.models.program import Nodes
+from pyro_eavae.models.sites import read_sites, sample_nodes, trace_pair
+from pyro_eavae.models.vae import EAVAE
+
+
+def complete(vae: EAVAE, x: Tensor) -> None:
+    """Run the program once, to make its `pyro.param` weights. A prior's sites that it guides are left to it."""
+    modules = [prior for prior in vae.priors.values() if isinstance(prior, ModulePrior)]
+    for prior in modules:
+        prior.guided_elsewhere = {site["name"] for site in prior.sites}
+    with evaluating(vae), seeded(0), torch.no_grad():
+        guided = set(_explained(lambda: trace_pair(vae, x))[1].nodes)
+    for prior in modules:
+        prior.guided_elsewhere &= guided
+
+
+def check_program(vae: EAVAE, x: Tensor, enumerates: bool = True) -> None:
+    """Pyro's own checks of shapes and supports, and that every latent has a guide and every weight an owner."""
+    with evaluating(vae), seeded(0), pyro.validation_enabled(True), warnings.catch_warnings(action="ignore"):
+        traces = _explained(lambda: get_importance_trace("flat", float("inf"), vae.model, vae.guide, (x,), {}))
+    model, guide = (dict(sample_nodes(trace)) for trace in traces)
+    for name, node in model.items():
+        if not (node["is_observed"] or name in guide or (enumerates and node["infer"].get("enumerate"))):
+            raise UsageError(
+                f"The model samples {name!r}, and the guide does not. Sample it there too or, if it is discrete, "
+                "mark it for enumeration and pass loss=TraceEnum_ELBO(...)."
+            )
+    for name, node in guide.items():
+        if not (name in model or node["infer"].get("is_auxiliary")):
+            raise UsageError(f"The guide samples {name!r}, and the model does not.")
+    sites = read_sites(vae, x)
+    if missing := [name for name in ("z", "x") if name not in sites or not sites[name].is_local]:
+        raise UsageError(f"The model needs the site {missing[0]!r}, inside a plate of the batch's size.")
+    owned = set(map(id, vae.parameters()))
+    used = [node for trace in traces for _, node in sample_nodes(trace)]
+    for weight in _weights_behind([node["unscaled_log_prob"] for node in used]):
+        if id(weight) not in owned:
+            raise UsageError(
+                f"The program uses a weight of shape {tuple(weight.shape)} that the model does not own, so it would be "
+                "neither trained nor saved. Make it, or its module, an attribute of the model or of one of its parts."
+            )
+
+
+def sampled_kl_sites(vae: EAVAE, x: Tensor) -> list[str]:
+    """The sites whose KL has no closed form. Pyro samples those without a word."""
+    model, guide = _nodes(vae, x)
+    shared = [name for name in guide if name in model]
+    return [name for name in shared if closed_form_kl(guide[name]["fn"], model[name]["fn"]) is None]
+
+
+def why_not_mean_field(vae: EAVAE, x: Tensor) -> str | None:
+    """Why `TraceMeanField_ELBO` would give this program a wrong gradient, if it would."""
+    model, guide = _nodes(vae, x)
+    for name, node in guide.items():
+        if not node["fn"].has_rsample:
+            return f"the guide of {name!r} is not reparameterised"
+    for name in (name for name in guide if name in model):
+        prior_density = model[name]["fn"].log_prob(guide[name]["value"].detach())
+        for other, node in guide.items():
+            if other != name and _uses(node["value"], guide[name]["value"]) and _uses(prior_density, node["value"]):
+                return f"{name!r} depends on {other!r} in the model, and {other!r} on {name!r} in the guide"
+    return None
+
+
+def global_sites_counted_per_batch(vae: EAVAE, x: Tensor) -> list[str]:
+    """Global latents whose weight does not follow the batch's size, and so count once in every batch."""
+    sites, small, large = read_sites(vae, x), _nodes(vae, x[:1])[1], _nodes(vae, x[:1].repeat(2, 1, 1, 1))[1]
+    if any(frame.full_size != frame.size for frame in small["z"]["cond_indep_stack"]):  # Pyro's own subsampling
+        return []
+    is_same = {
+        name: torch.equal(*(torch.as_tensor(nodes[name]["scale"]) for nodes in (small, large))) for name in small
+    }
+    return [name for name in small if not sites[name].is_local and is_same[name]]
+
+
+def sites_that_ignore_beta(vae: EAVAE, x: Tensor) -> list[str]:
+    plain, weighted = _nodes(vae, x)[1], _nodes(vae, x, 2.0, 2.0)[1]
+    scales = {name: [torch.as_tensor(nodes[name]["scale"]) for nodes in (plain, weighted)] for name in plain}
+    return [name for name in ("z", "s") if name in scales and torch.equal(*scales[name])]
+
+
+def guide_only_weights(vae: EAVAE, x: Tensor) -> list[Tensor]:
+    """The weights on which the model's own density does not depend."""
+    with evaluating(vae), seeded(0), torch.enable_grad():
+        model = dict(sample_nodes(poutine.trace(vae.model).get_trace(x)))
+        generative = set(map(id, _weights_behind([node["fn"].log_prob(node["value"]) for node in model.values()])))
+    sites = read_sites(vae, x)
+    for name, node in _nodes(vae, x)[1].items():
+        if not sites[name].is_local:  # what the data set says about a global latent is part of what was learned
+            generative |= set(map(id, _weights_behind([node["fn"].log_prob(node["value"])])))
+    return [weight for weight in vae.parameters() if weight.requires_grad and id(weight) not in generative]
+
+
+def keeps_state_in_python(vae: EAVAE, x: Tensor) -> bool:
+    """Whether running the program draws from Python's or NumPy's generator, or changes a plain attribute."""
+    before = _python_state(vae)
+    with seeded(0), torch.no_grad(), pyro.validation_enabled(False):
+        buffers = {name: buffer.clone() for name, buffer in vae.named_buffers()}
+        trace_pair(vae, x)
+        for name, buffer in vae.named_buffers():
+            buffer.copy_(buffers[name])
+    return _python_state(vae) != before
+
+
+def _python_state(vae: EAVAE) -> list[Any]:
+    state: list[Any] = [random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()]  # type: ignore[index]
+    for holder in (*vae.modules(), *{type(module) for module in vae.modules()}):
+        for name, value in vars(holder).items():
+            if isinstance(value, int | float):
+                state.append((name, value))
+            elif isinstance(value, np.random.Generator):
+                state.append((name, repr(value.bit_generator.state)))
+    return state
+
+
+def _nodes(vae: EAVAE, *args: Any) -> tuple[Nodes, Nodes]:
+    with evaluating(vae), seeded(0), torch.enable_grad():
+        model, guide = trace_pair(vae, *args)
+    return dict(sample_nodes(model)), dict(sample_nodes(guide))
+
+
+def _uses(result: Tensor, value: Tensor) -> bool:
+    if not (result.requires_grad and value.requires_grad):
+        return False
+    return torch.autograd.grad(result.sum(), value, retain_graph=True, allow_unused=True)[0] is not None
+
+
+def _weights_behind(results: list[Tensor]) -> list[Tensor]:
+    """The leaves of their autograd graph."""
+    waiting, visited, weights = [result.grad_fn for result in results], set(), []
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in visited:
+            visited.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+            if hasattr(step, "variable"):
+                weights.append(step.variable)
+    return weights
+
+
+def _explained(run: Any) -> Any:
+    try:
+        return run()
+    except EavaeError:
+        raise
+    except (ValueError, RuntimeError, TypeError, AssertionError) as error:
+        raise UsageError(f"The model and guide failed on a batch of the training images: {error}") from error
