@@ -14,14 +14,18 @@ from pyro_eavae.models.prior_parts import NormalStandIn, Prior
 
 FLOOR = 0.01  # of the usual contrast: below it, the pattern fades out too
 PATTERN_SIZE = 0.5  # the root mean square of what the network is shown
+FREE_RANGE = 0.5  # beyond it, the network moves log s ever more slowly
 FIRST_BLANK_SPREAD = 0.3
 
 
 class ContrastReader(nn.Module):
-    def __init__(self, shape: tuple[int, ...], latent_prior: Prior) -> None:
+    """`usual_location` is that of the guide of s that is like its prior."""
+
+    def __init__(self, shape: tuple[int, ...], latent_prior: Prior, usual_location: Tensor) -> None:
         super().__init__()
         self.blank = nn.Buffer(torch.zeros(shape))
         self.usual_power = nn.Buffer(torch.ones(()))
+        self.usual_location = nn.Buffer(usual_location)
         self.prior = NormalStandIn(latent_prior)
         self.log_blank_spread = nn.Parameter(torch.tensor(math.log(FIRST_BLANK_SPREAD)))  # of s, on a blank image
 
@@ -42,6 +46,9 @@ class ContrastReader(nn.Module):
         precision = from_image + from_prior
         return (from_image * mean + from_prior * self.prior.centre) / precision, precision.rsqrt()
 
-    def for_s(self, log_scale: Tensor, spread: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+    def for_s(self, location: Tensor, spread: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+        # A new decoder may draw worse than nothing. Left free, s would run to 0, where no gradient reaches the decoder.
+        from_pattern = FREE_RANGE * torch.asinh(location / FREE_RANGE)
+        from_contrast = (power + FLOOR**2).log() / 2
         precision = power / spread.square() + torch.exp(-2 * self.log_blank_spread)
-        return log_scale + (power + FLOOR**2).log() / 2, precision.rsqrt()
+        return self.usual_location + from_pattern + from_contrast, precision.rsqrt()

@@ -15,6 +15,7 @@ from pyro_eavae.models.contrast import ContrastReader
 from pyro_eavae.models.decoders import coarsest_grid
 from pyro_eavae.models.families import LATENT_FAMILIES, SCALE_FAMILIES, Family
 from pyro_eavae.models.likelihoods import Likelihood
+from pyro_eavae.models.prior_facts import fixed_draws
 from pyro_eavae.models.prior_parts import Prior
 from pyro_eavae.models.scales import Scale
 
@@ -66,6 +67,8 @@ class Encoder(nn.Module):
 class MeanFieldEncoder(Encoder):
     """A network whose z ignores s. The scale is read from the last layer, or by a branch off the first."""
 
+    sees_the_pattern = True  # where a `ContrastReader` gives one
+
     def __init__(self, settings: Architecture, generative: Generative, layers: nn.Sequential, sizes: list[int]) -> None:
         super().__init__(settings, generative)
         scales = settings.scale_count
@@ -73,7 +76,7 @@ class MeanFieldEncoder(Encoder):
         self.z_head = nn.Linear(sizes[-1], 2 * settings.units)
         self.branch = dense_layers((sizes[0], BRANCH_UNITS)) if scales and settings.scale_branch else None
         self.s_head = nn.Linear(BRANCH_UNITS if self.branch else sizes[-1], 2 * scales) if scales else None
-        self.contrast = ContrastReader(settings.shape, generative.latent_prior) if settings.reads_contrast else None
+        self.contrast = self._contrast_reader() if settings.reads_contrast else None
 
     def adapt(self, images: Tensor) -> None:
         if self.contrast:
@@ -85,7 +88,7 @@ class MeanFieldEncoder(Encoder):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Encoding:
         pattern, power = self.contrast(x) if self.contrast else (x, x.new_ones(()))
         first, *rest = self.layers
-        early = late = first(self.arrange(pattern))
+        early = late = first(self.arrange(pattern if self.sees_the_pattern else x))
         for layer in rest:
             late = layer(late)
 
@@ -102,6 +105,12 @@ class MeanFieldEncoder(Encoder):
         if self.contrast:
             location, spread = self.contrast.for_s(location, spread, power)
         return Encoding(self.scale_guide(location, spread, mask), lambda _: z_guide)
+
+    def _contrast_reader(self) -> ContrastReader:
+        assert self.generative.scale.prior is not None
+        draws = fixed_draws(self.generative.scale.prior.typical())
+        location, _ = SCALE_FAMILIES[str(self.settings.scale_guide)].match(draws)
+        return ContrastReader(self.settings.shape, self.generative.latent_prior, location.nan_to_num(0, 0, 0))
 
 
 class DenseEncoder(MeanFieldEncoder):
@@ -132,6 +141,8 @@ class ConvEncoder(MeanFieldEncoder):
 
 class OwnEncoder(MeanFieldEncoder):
     """A user's module from images to `size` features."""
+
+    sees_the_pattern = False  # it was written for the images as they are
 
     def __init__(self, settings: Architecture, generative: Generative, features: nn.Module, size: int) -> None:
         super().__init__(settings, generative, nn.Sequential(features), [size])

@@ -97,7 +97,7 @@ def build(
         encoder=encoder_name,
         hidden=first_given(hidden, recipe.hidden),
         scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
-        reads_contrast=recipe.fading > 0 and encoder_name == "mean-field" and has_one_scale,
+        reads_contrast=recipe.fading > 0 and encoder_name in ("mean-field", OWN) and has_one_scale,
         likelihood=likelihood_name,
         **_noise_settings(likelihood_name, sigma, learn_sigma, recipe),
         background=first_given(background, MID_GREY if data.preparation.kind == "images" else 0.0),
