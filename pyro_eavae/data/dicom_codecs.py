@@ -34,6 +34,8 @@ def decode_frame(content: bytes, runner: DecodeRunner) -> bytes:
             runner.set_option("photometric_interpretation", "RGB")
     elif runner.transfer_syntax in JPEG_LS:
         pixels = imagecodecs.jpegls_decode(content)
+        # pydicom looks for the sign in the stream's top bit, which may lie above the stored ones.
+        runner.set_option("jls_precision", min(runner.get_option("jls_precision"), runner.bits_stored))
     else:
         pixels = _decode_jpeg(content, runner)
     if runner.samples_per_pixel > 1:
