@@ -17,7 +17,14 @@ import pyro_eavae as ea
 from pyro_eavae.runs.folder import RunFolder
 
 RELEASED = REPOSITORY / "tests" / "released"
-FILES = ["run.json", "weights.safetensors", "preparation.safetensors", "detector.safetensors", "metrics.csv"]
+FILES = [
+    "run.json",
+    "weights.safetensors",
+    "preparation.safetensors",
+    "detector.safetensors",
+    "metrics.csv",
+    "splits.safetensors",
+]
 
 
 def test_a_run_loads_elsewhere_as_it_was(trained):

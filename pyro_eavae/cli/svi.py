@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from pyro_eavae.cli.shell import FOLDER, device_option, range_option, root_option, seed_option
+from pyro_eavae.cli.shell import FOLDER, device_option, out_of_range_option, range_option, root_option, seed_option
 from pyro_eavae.errors import UsageError
 
 
@@ -19,7 +19,7 @@ from pyro_eavae.errors import UsageError
 @click.option("--out", type=FOLDER, help="The run folder. [default: a new one under runs/]")
 @click.option("--preset", type=click.Choice(["quick", "paper", "full"]), help="[default: quick]")
 @click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
-@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out, once the new one is finished.")
 @click.option("--init", type=Path, metavar="RUN", help="Go on from a finished run, on its data or on --data.")
 @device_option
 @seed_option
@@ -30,6 +30,7 @@ from pyro_eavae.errors import UsageError
 @click.option("--colour/--grey", default=None, help="[default: as the images are]")
 @click.option("--group-by", metavar="folder|file|REGEX", help="Keep images that share this in one split.")
 @range_option
+@out_of_range_option
 @click.option("--substitute", metavar="FILE", help="Read this in place of a named set's own file.")
 @click.option("--encoder", type=click.Choice(["conditional", "mean-field"]), help="[default: conditional if dense]")
 @click.option("--network", type=click.Choice(["dense", "conv"]), help="[default: dense for patches]")
@@ -69,6 +70,7 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
 
     from pyro_eavae.devices import pick_device
     from pyro_eavae.models.priors import parse_prior
+    from pyro_eavae.report.page import check_report_folder
     from pyro_eavae.training import workers
     from pyro_eavae.workflow import launch
     from pyro_eavae.workflow.analyze import analyze
@@ -78,6 +80,8 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
     with workers.joined(pick_device(device)):
         reuse = resume or overwrite
         folder = out or workers.by_leader(lambda: launch.default_folder(flags["model"], flags["data"], init, reuse))
+        if folder.exists():
+            check_report_folder(folder, is_run_report=True)
         try:
             if init and not (resume and launch.has_weights(folder)):
                 run = launch.continue_run(init, folder, device, resume=resume, overwrite=overwrite, **flags)
@@ -91,7 +95,8 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
             ) from None
         if workers.rank():
             return
-    report = analyze(run, folder, only=[1, 2, 3])
+    report = analyze(run, only=[1, 2, 3])
+    report.save_with_run(folder)
     click.echo(report)
     for section in report.sections:
         for reading in section.readings():

@@ -13,7 +13,7 @@ import numpy as np
 from pyro_eavae.data import names
 from pyro_eavae.data.arrays import Shape, archive_shapes, picture_keys, read_archive
 from pyro_eavae.data.finding import find_files, suffix_of
-from pyro_eavae.errors import EavaeError
+from pyro_eavae.errors import EavaeError, warn
 
 log = logging.getLogger(__name__)
 
@@ -46,17 +46,17 @@ def training_parts(top: str, is_quiet: bool = False) -> list[Part]:
     say: Callable[[str], None] = (lambda _: None) if is_quiet else log.info
     found = [part for file in find_files([top]) for part in _parts(file, top)]
 
-    def keep(parts: list[Part], kept: list[Part], reason: str) -> list[Part]:
+    def keep(parts: list[Part], kept: list[Part], reason: str, is_doubtful: bool = False) -> list[Part]:
         if len(kept) < len(parts):
             staying = {(part.file, part.key) for part in kept}
             left_out = [part for part in parts if (part.file, part.key) not in staying]
-            say(f"Left out {reason}: {_listed(left_out)}.")
+            (warn if is_doubtful and not is_quiet else say)(f"Left out {reason}: {_listed(left_out)}.")
         return kept
 
     parts = keep(found, _without_annotations(found), "as masks or labels")
     if not parts:
         raise EavaeError(f"{top} holds only masks or labels, by their names: {_listed(found)}.")
-    parts = keep(parts, _in_stated_splits(parts), "as they belong to no split")
+    parts = keep(parts, _in_stated_splits(parts), "as they belong to no split", is_doubtful=True)
     parts = keep(parts, _without_defects(parts), "as defects, since training has only normal pictures")
     parts = _labelled(keep(parts, _each_file_once(parts), "as second paths to the same files"))
     for split, use in {"train": "training", "val": "validation", "test": "test"}.items():
@@ -166,6 +166,8 @@ def _labelled(parts: list[Part]) -> list[Part]:
         paths = [tuple(folder for folder in path if not names.split_named(folder)) for path in paths]
         shared = len(os.path.commonprefix(paths))  # type: ignore[arg-type]
         paths = [path[shared:] for path in paths]
+        if len({path[:1] for part, path in zip(parts, paths) if part.split == "train"}) < 2:
+            return parts
     return [replace(part, label="".join(path[:1])) for part, path in zip(parts, paths)]
 
 

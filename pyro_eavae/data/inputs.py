@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from pyro_eavae.data.finding import find_files
 from pyro_eavae.data.frames import Layout, Stack
 from pyro_eavae.data.images import LazyImages
 from pyro_eavae.data.intensity import NOT_FINITE, OutOfRange, Range, Scaling
-from pyro_eavae.data.preparation import Preparation, check_channels, conform
+from pyro_eavae.data.preparation import Preparation, check_channels, conform, cut
 from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.errors import EavaeError, UsageError, warn
 
@@ -50,6 +50,7 @@ class Preparer:
     source: Source | None
     intensity_range: Range | None = None
     out_of_range: OutOfRange | None = None
+    only_cuts: bool = False
 
     def __post_init__(self) -> None:
         Source.checked(name="", intensity_range=self.intensity_range, out_of_range=self.out_of_range)
@@ -65,6 +66,19 @@ class Preparer:
         if isinstance(inputs, np.ndarray | Tensor) and tuple(inputs.shape[1:]) == self.shape and len(inputs):
             return self._batch(inputs, may_be_prepared)
         return map(self._prepared, self._pictures(inputs))
+
+    def joined(self, pictures: Inputs) -> Tensor:
+        """Raw pictures as one batch of model inputs. A picture that cannot be used is an error."""
+        parts = []
+        for item in self.stream(pictures, may_be_prepared=False):
+            if item.error:
+                raise EavaeError(f"{item.path or 'The picture'}: {item.error}")
+            parts.append(item.x)
+        return torch.cat(parts)
+
+    def raw_patches(self, pictures: Inputs) -> Tensor:
+        """The patches of `joined`, as they were before whitening."""
+        return replace(self, only_cuts=True).joined(pictures)
 
     def _batch(self, batch: np.ndarray | Tensor, may_be_prepared: bool, first: int = 0) -> Iterator[Prepared]:
         array, scaling = as_array(batch), self._scaling()
@@ -123,7 +137,7 @@ class Preparer:
                 return self._as_it_is(picture.name, picture.frame.pixels)
             if picture.pixels is None:
                 raise EavaeError(picture.error)
-            x = self.preparation.apply(picture.pixels, self.shape)
+            x = (cut if self.only_cuts else self.preparation.apply)(picture.pixels, self.shape)
         except EavaeError as refusal:
             return self._refused(picture.name, str(refusal))
         if doubt := self._doubt():

@@ -39,9 +39,14 @@ class Ledger:
         return known
 
     def leaks(self) -> list[bool]:
-        """For each picture, whether it is held out although training or validation has seen it."""
+        """For each picture, whether any of it is held out although training or validation has seen it."""
         known = self.known()
-        return [place != known[picture] and place != "train" for picture, place in zip(self.fingerprints, self.places)]
+        return [
+            self.earlier.get(picture, place) not in (place, "test")
+            if place in STRIPS
+            else place not in ("train", known[picture])
+            for picture, place in zip(self.fingerprints, self.places)
+        ]
 
     def has_same_pictures(self, other: "Ledger") -> bool:
         return (self.fingerprints, self.places) == (other.fingerprints, other.places)
@@ -109,7 +114,8 @@ def deal(
         before = [known[fingerprints[row]] for row in rows if fingerprints[row] in known]
         if before:
             place = min(before, key=PLACES.index)
-            dealt[key] = place if place in wanted else "train"
+            keeps_strips = place in STRIPS and len(set(before)) == 1 and len(before) == len(rows)
+            dealt[key] = place if place in wanted or keeps_strips else "train"
     undealt = sorted(pool.keys() - dealt.keys())
     for split in reversed(wanted[1:]):
         due = max(1, round(len(pool) * SHARES[split] / sum(SHARES[each] for each in wanted)))
@@ -123,7 +129,8 @@ def deal(
 def deal_strips(fingerprints: Sequence[int], known: Mapping[int, str]) -> list[str]:
     """The layouts of strips in turn. Copies share one, and a scene that an earlier run has seen keeps its place."""
     layouts = {picture: STRIPS[turn % len(STRIPS)] for turn, picture in enumerate(dict.fromkeys(fingerprints))}
-    return [known.get(picture, layouts[picture]) for picture in fingerprints]
+    before = {picture: place for picture, place in known.items() if place != "test"}
+    return [before.get(picture, layouts[picture]) for picture in fingerprints]
 
 
 def without_leaks(ledger: Ledger) -> list[int]:

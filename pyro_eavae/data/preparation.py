@@ -40,12 +40,11 @@ class Preparation:
 
     def apply(self, picture: Tensor, shape: Shape) -> Tensor:
         """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""
+        if self.kind == "patches":
+            return self.whiten(self._scene(cut(picture, shape)))
         check_channels(len(picture), shape[0])
-        if self.kind != "patches":
-            black, white = self.black_and_white()
-            return conform(picture[None], shape) * (white - black) + black
-        picture = with_channels(picture, shape[0])
-        return self.whiten(tiles(self._scene(picture), shape[-1]))
+        black, white = self.black_and_white()
+        return conform(picture[None], shape) * (white - black) + black
 
     def undo(self, x: Tensor, originals: Tensor | None = None) -> Tensor:
         """Model inputs (..., C, H, W) as pixels with black at 0 and white at 1.
@@ -95,6 +94,12 @@ def fit_whitening(patches: Tensor) -> Tensor:
     kept = int(len(variances) * math.pi / 4)
     variances, axes = variances[-kept:].clamp(min=1e-7 * variances[-1]), axes[:, -kept:]
     return (axes * variances.rsqrt() @ axes.T).float()
+
+
+def cut(picture: Tensor, shape: Shape) -> Tensor:
+    """A picture's patches for a model of `shape`, still raw."""
+    check_channels(len(picture), shape[0])
+    return tiles(with_channels(picture, shape[0]), shape[-1])
 
 
 def tiles(scene: Tensor, size: int) -> Tensor:

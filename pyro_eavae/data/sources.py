@@ -18,7 +18,6 @@ from pyro_eavae.data.finding import READABLE, suffix_of
 from pyro_eavae.data.folders import own_images
 from pyro_eavae.data.labelled import ConvertedImages
 from pyro_eavae.data.ledger import OtherData, Past
-from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import UsageError, warn
 
 Loader = Callable[[Source, Past], Data]
@@ -75,8 +74,7 @@ def describe_source(name: str | Path, root: str | Path | None = None, **options:
     return Source.checked(name=prefix + base, root=data_root(root), **options)
 
 
-def load_source(source: Source, past: Past | Preparation | None = NO_PAST) -> Data:
-    past = past if isinstance(past, Past) else Past(past, is_reload=past is not None)
+def load_source(source: Source, past: Past = NO_PAST) -> Data:
     prefix, name = _split_prefix(source.name)
     data = _loader(name, source)(source.model_copy(update={"name": name}), past)
     return replace(_shuffled(data) if prefix else data, source=source)
@@ -109,6 +107,10 @@ def _whereabouts(source: Source, given_root: str | Path | None) -> list[Source]:
     if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
         found[root] = data_root(None, source.root)
     return [source.model_copy(update={field: prefix + place, "root": its}) for place, its in found.items()] or [here]
+
+
+def is_a_path(source: Source) -> bool:
+    return os.path.isabs(_split_prefix(source.name)[1])
 
 
 def gives_patches(source: Source) -> bool:

@@ -9,6 +9,8 @@ from pyro import poutine
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_eavae.data.dataset import Source
+from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models import answers
@@ -53,6 +55,7 @@ class EAVAE(OwnsItsWeights):
         # Of the data that the model was built for, or last trained on.
         self.training_size = 1
         self.preparation: Preparation | None = None
+        self.trained_on: Ledger | Source | None = None  # so that further training holds none of it out
 
     def model(self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Tensor | None = None) -> None:
         """p(s) p(z) p(x | s, z). Pixels where `mask` is False are left out."""

@@ -1,5 +1,6 @@
 """How to know each kind of file that a command writes, as this release and every earlier one wrote it."""
 
+import glob
 import json
 import math
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pyro_eavae.outputs import Kind, end_of, holds_run, start_of
+from pyro_eavae.outputs import Kind, end_of, holds_run, is_replaceable, start_of
 from pyro_eavae.report.mosaic import GAP_COLOUR, LEAST_WIDTH, MARK
 
 PAGE_FILE, RESULTS_FILE, FIGURES_FOLDER = "report.html", "results.json", "figures"
@@ -31,6 +32,19 @@ def holds_run_report(folder: Path) -> bool:
         return results.get("is_run_report", results.get("experiments") == FIRST_RUN_REPORT)
     except (ValueError, AttributeError):
         return False
+
+
+def remove_run_report(folder: Path) -> None:
+    """Delete what training wrote about the run in this folder, and nothing else."""
+    if not holds_run_report(folder):
+        return
+    for section in json.loads((folder / RESULTS_FILE).read_bytes()).get("results", []):
+        for figure in (folder / FIGURES_FOLDER).glob(f"{glob.escape(section)}-*[0-9].svg"):
+            if is_replaceable(figure, FIGURE):
+                figure.unlink()
+    for name, kind in ((PAGE_FILE, REPORT_PAGE), (RESULTS_FILE, RESULTS)):
+        if is_replaceable(folder / name, kind):
+            (folder / name).unlink(missing_ok=True)
 
 
 def _is_page(file: Path) -> bool:

@@ -14,26 +14,64 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pyro_eavae.atomic import PARTIAL, write_atomically
+from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.errors import EavaeError
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.outputs import (
+    CHECKPOINT,
+    DETECTOR,
+    MANIFEST,
+    METRICS,
+    PREPARATION,
+    RUN_FILES,
+    SPLIT_RECORD,
+    WEIGHTS,
+    Kind,
+    holds_run,
+    is_replaceable,
+    start_of,
+)
 from pyro_eavae.runs.manifest import FORMAT_VERSION, Manifest
 from pyro_eavae.settings import explain
 from pyro_eavae.training.loop import Checkpoint
 
-MANIFEST, METRICS, LOCK = "run.json", "metrics.csv", ".lock"
-WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT = (
-    f"{name}.safetensors" for name in ("weights", "preparation", "detector", "checkpoint")
-)
-REPORT_FILES = ("report.html", "results.json")
+LOCK, SUCCESSOR = ".lock", ".next-run"
 CHECKPOINT_PARTS = ("weights", "best", "optimiser")
 
 
 class RunFolder:
+    """A run that is to replace this one trains in a hidden folder inside it, the successor, until it is finished."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
+
+    @property
+    def successor(self) -> "RunFolder":
+        return RunFolder(self.path / SUCCESSOR)
+
+    def in_training(self) -> "RunFolder":
+        """Where training writes, and what it resumes."""
+        return self.successor if self.successor.has(MANIFEST) else self
+
+    def in_use(self) -> "RunFolder":
+        """What to load. It is the successor only if a kill came while that was being moved up."""
+        return self.successor if self.successor.is_finished() else self
+
+    def is_finished(self) -> bool:
+        return self.has(MANIFEST) and self.read_manifest().checks is not None
+
+    def require_no_foreign_files(self) -> None:
+        """Refuse a folder in which training would replace a file that no run wrote."""
+        is_run = holds_run(self.path)
+        for name in (*RUN_FILES, LOCK):
+            if not is_replaceable(self.path / name, Kind("", lambda file: is_run and _is_a_runs(file))):
+                raise UsageError(
+                    f"{self.path / name} exists, and no run wrote it. It was left as it is: move it, or give another "
+                    "--out."
+                )
 
     def is_vacant(self) -> bool:
         return not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*")))
@@ -41,6 +79,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system frees the lock when its holder dies."""
+        self.require_no_foreign_files()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / LOCK, timeout=0).acquire()
@@ -51,20 +90,31 @@ class RunFolder:
         except OSError as error:
             raise EavaeError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from None
         with lock:
-            for leftover in self.path.glob(f".*{PARTIAL}"):
-                leftover.unlink()
+            for name in RUN_FILES:
+                for leftover in self.path.glob(f".{name}.*{PARTIAL}"):
+                    leftover.unlink()
             yield
 
-    def start(self, manifest: Manifest, preparation: Preparation) -> None:
-        """Replace any earlier run. Files that no run writes stay."""
-        if self.has(MANIFEST):
-            shutil.rmtree(self.path / "figures", ignore_errors=True)
-        # The manifest goes last, so that a kill leaves either the old run's settings or the new one's.
-        for name in (*REPORT_FILES, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION):
-            (self.path / name).unlink(missing_ok=True)
+    def start(self, manifest: Manifest, preparation: Preparation, ledger: Ledger | None) -> None:
+        """The manifest comes first, and marks the files that follow as a run's."""
         self.write_manifest(manifest)
         if preparation.whitening is not None:
             self.write_tensors(PREPARATION, {"whitening": preparation.whitening})
+        if ledger is not None:
+            self.write_tensors(SPLIT_RECORD, ledger.as_tensors())
+
+    def take_successor(self) -> None:
+        """Copy a finished successor up, manifest last. Until its own manifest is gone, it is the one that loads."""
+        for name in RUN_FILES:
+            if self.successor.has(name):
+                write_atomically(self.path / name, (self.successor.path / name).read_bytes())
+            else:
+                (self.path / name).unlink(missing_ok=True)
+        self.drop_successor()
+
+    def drop_successor(self) -> None:
+        (self.successor.path / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(self.successor.path, ignore_errors=True)
 
     def finish(self, manifest: Manifest, state: Checkpoint, detector: dict[str, Tensor]) -> None:
         self.write_tensors(WEIGHTS, state.best)
@@ -105,8 +155,17 @@ class RunFolder:
             {name.partition(":")[2]: value for name, value in tensors.items() if name.startswith(f"{part}:")}
             for part in CHECKPOINT_PARTS
         )
-        with safetensors.safe_open(self.path / CHECKPOINT, "pt") as file:
-            return Checkpoint(weights, best, optimiser, json.loads(file.metadata()["history"]))
+        with (self.path / CHECKPOINT).open("rb") as file:  # `safe_open` takes only paths that are UTF-8
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return Checkpoint(weights, best, optimiser, json.loads(header["__metadata__"]["history"]))
+
+    def read_ledger(self, manifest: Manifest) -> Ledger | None:
+        if manifest.data.pictures is None:
+            return None
+        try:
+            return Ledger.from_tensors(self.read_tensors(SPLIT_RECORD))
+        except (KeyError, IndexError):
+            raise self.damaged(SPLIT_RECORD, "it is no record of splits") from None
 
     def read_preparation(self, manifest: Manifest) -> Preparation:
         record = manifest.data
@@ -146,3 +205,10 @@ class RunFolder:
 
     def _write_metrics(self, state: Checkpoint) -> None:
         write_atomically(self.path / METRICS, pd.DataFrame(state.history).to_csv(index=False))
+
+
+def _is_a_runs(file: Path) -> bool:
+    """In a run's folder. Our lock is empty, and `metrics.csv` is a name that users choose too."""
+    if file.name == METRICS:
+        return start_of(file).startswith(b"step,") and b",val_loss" in start_of(file)
+    return file.name != LOCK

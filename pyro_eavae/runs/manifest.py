@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pyro_eavae import __version__
 from pyro_eavae.data.dataset import SPLITS, Data, Source
+from pyro_eavae.data.ledger import Ledger
+from pyro_eavae.data.sources import is_a_path
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.vae import EAVAE
@@ -23,7 +25,7 @@ MOST_LISTED_VALUES = 8
 
 
 class DataRecord(Settings):
-    """The source is None for data that was passed as tensors."""
+    """The source is None for data that was passed as tensors. `pictures` counts the ledger's, if there is one."""
 
     source: Source | None
     like: str
@@ -34,6 +36,7 @@ class DataRecord(Settings):
     whitened: bool
     levels: tuple[float, float] | None = None
     is_guessed: bool = False
+    pictures: int | None = None
 
     @field_validator("source", mode="before")
     @classmethod
@@ -41,7 +44,7 @@ class DataRecord(Settings):
         return {"rules": 1} | source if isinstance(source, dict) else source
 
     @classmethod
-    def of(cls, data: Data) -> "DataRecord":
+    def of(cls, data: Data, ledger: Ledger | None = None) -> "DataRecord":
         train, val, test = (len(getattr(data, split)) for split in SPLITS)
         preparation = data.preparation
         return cls(
@@ -54,6 +57,7 @@ class DataRecord(Settings):
             whitened=preparation.whitening is not None,
             levels=preparation.levels,
             is_guessed=preparation.is_guessed,
+            pictures=None if ledger is None else len(ledger.places),
         )
 
 
@@ -89,10 +93,10 @@ class Manifest(Settings):
             raise UsageError(f"The run in {folder} has other settings: {'; '.join(others[:3])}. Give another --out.")
 
     def differences(self, asked: "Manifest") -> list[str]:
-        saved = self._choices()
-        return [
-            f"{key} is {saved.get(key)}, not {new}" for key, new in asked._choices().items() if new != saved.get(key)
-        ]
+        saved, wanted = self._choices(), asked._choices()
+        if self.data.pictures and all(each.data.source and is_a_path(each.data.source) for each in (self, asked)):
+            del wanted["data name"]  # the ledger knows the pictures under any name
+        return [f"{key} is {saved.get(key)}, not {new}" for key, new in wanted.items() if new != saved.get(key)]
 
     def _choices(self) -> dict[str, object]:
         source = self.data.source.model_dump(exclude={"root", "rules"}) if self.data.source else {}

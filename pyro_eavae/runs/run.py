@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from pyro_eavae.data.dataset import Data
+from pyro_eavae.data.inputs import Inputs, Preparer
+from pyro_eavae.data.intensity import OutOfRange, Range
+from pyro_eavae.data.ledger import Ledger, Past
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.data.sources import load_source, relocated
+from pyro_eavae.data.sources import reload_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.models.weights import AnotherModel, restore
-from pyro_eavae.runs.folder import CHECKPOINT, DETECTOR, WEIGHTS, RunFolder
+from pyro_eavae.outputs import CHECKPOINT, DETECTOR, WEIGHTS
+from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import Manifest
 from pyro_eavae.runs.recreate import check_same_model, recreate
 
@@ -32,6 +36,7 @@ class Run:
     path: Path | None = None
     _detector: dict[str, Tensor] = field(default_factory=dict, repr=False)
     _data: Data | None = field(default=None, repr=False)
+    _ledger: Ledger | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -51,11 +56,52 @@ class Run:
         if self._data is None or root is not None:
             if (source := self.settings.data.source) is None:
                 raise EavaeError("This run was trained on tensors, which it cannot load again.")
-            data = load_source(relocated(source, root), self.preparation)
-            if (sizes := (len(data.train), len(data.val), len(data.test))) != self.settings.data.sizes:
-                warn(f"The data has changed since training: its splits were {self.settings.data.sizes}, now {sizes}.")
+            data = reload_source(source, root, Past(self.preparation, self._ledger, self._shape, is_reload=True))
+            sizes = len(data.train), len(data.val), len(data.test)
+            if self._ledger is None and sizes != self.settings.data.sizes:
+                warn(
+                    f"The data has changed since training: its splits were {self.settings.data.sizes}, now {sizes}. "
+                    "Some of its test images may have been trained on."
+                )
             self._data = data
         return self._data
+
+    def prepare(
+        self, pictures: Inputs, intensity_range: Range | None = None, out_of_range: OutOfRange | None = None
+    ) -> Tensor:
+        """Raw pictures, from files, folders, arrays or Pillow, as model inputs (N, C, H, W).
+
+        For a patch model these are the whitened patches of each picture in turn, row by row.
+        """
+        return self._preparer(intensity_range, out_of_range).joined(pictures)
+
+    def to_pixels(
+        self,
+        x: Tensor,
+        pictures: Inputs | None = None,
+        intensity_range: Range | None = None,
+        out_of_range: OutOfRange | None = None,
+    ) -> Tensor:
+        """Model inputs or outputs (..., C, H, W) as pixels, with black at 0 and white at 1. It undoes `prepare`.
+
+        Whitening drops each patch's mean. Pass the `pictures` that were prepared to get it back; else it is mid-grey.
+        """
+        x = torch.as_tensor(x).float().cpu()
+        if tuple(x.shape[-3:]) != self._shape:
+            raise UsageError(f"The model's images are {self._shape}, and these are {tuple(x.shape)}.")
+        if pictures is None or self.preparation.kind != "patches":
+            return self.preparation.undo(x)
+        originals = self._preparer(intensity_range, out_of_range).raw_patches(pictures)
+        if x.shape[-4:] != originals.shape:
+            raise UsageError(f"The pictures give {len(originals)} patches, and x is {tuple(x.shape)}.")
+        return self.preparation.undo(x, originals)
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.settings.architecture.shape
+
+    def _preparer(self, intensity_range: Range | None, out_of_range: OutOfRange | None) -> Preparer:
+        return Preparer(self.preparation, self._shape, self.settings.data.source, intensity_range, out_of_range)
 
 
 def load(
@@ -73,7 +119,7 @@ def load(
     """
     if into is not None and not (isinstance(into, EAVAE) and scale_prior is None and latent_prior is None):
         raise UsageError("into takes a model from build, with any priors already in it.")
-    folder = RunFolder(path)
+    folder = RunFolder(path).in_use()
     manifest = folder.read_manifest()
     if manifest.checks is not None:
         source, weights = WEIGHTS, folder.read_tensors(WEIGHTS)
@@ -94,4 +140,6 @@ def load(
             raise folder.damaged(source, "its weights do not fit the model in run.json") from None
         raise UsageError(f"The run in {path} was trained in another model: {error}.") from None
     vae.is_trained, vae.training_size, vae.preparation = True, manifest.data.sizes[0], folder.read_preparation(manifest)
-    return Run(vae.eval(), manifest, vae.preparation, metrics, folder.path, detector)
+    ledger = folder.read_ledger(manifest)
+    vae.trained_on = ledger or manifest.data.source
+    return Run(vae.eval(), manifest, vae.preparation, metrics, Path(path), detector, _ledger=ledger)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from pyro_eavae.data.inputs import Inputs, Prepared, Preparer
+from pyro_eavae.data.inputs import Inputs, Prepared
 from pyro_eavae.data.intensity import OutOfRange, Range
 from pyro_eavae.runs.run import Run
 from pyro_eavae.scoring.statistics import BATCH
@@ -15,8 +15,7 @@ def prepared_chunks(
     run: Run, inputs: Inputs, intensity_range: Range | None, out_of_range: OutOfRange | None = None
 ) -> Iterator[list[Prepared]]:
     """A few batches' worth at a time, so that memory does not grow with the input."""
-    shape, source = run.vae.architecture.shape, run.settings.data.source
-    chunks = _chunks(Preparer(run.preparation, shape, source, intensity_range, out_of_range).stream(inputs))
+    chunks = _chunks(run._preparer(intensity_range, out_of_range).stream(inputs))
     with ThreadPoolExecutor(1) as reader:  # the next chunk is read while the networks work on this one
         coming = reader.submit(next, chunks, None)
         while chunk := coming.result():

@@ -1,6 +1,8 @@
 """`fit`: train a model, calibrate its outlier score, and keep both in a run folder."""
 
-from contextlib import ExitStack
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,16 +11,18 @@ from typing import Literal
 import pandas as pd
 import torch
 from pyro.infer import ELBO
+from torch import Tensor
 
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.data.sources import load_source
+from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.devices import pick_device
-from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.models.modes import ONE_PROGRAM_AT_A_TIME
 from pyro_eavae.models.own_parts import own_parts
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.runs.folder import CHECKPOINT, MANIFEST, RunFolder
+from pyro_eavae.outputs import CHECKPOINT, MANIFEST, METRICS, SPLIT_RECORD
+from pyro_eavae.report.kinds import remove_run_report
+from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import DataRecord, Manifest, describe_loss, learned_priors
 from pyro_eavae.runs.recreate import take_first_release_guide
 from pyro_eavae.runs.run import Run, load
@@ -29,6 +33,9 @@ from pyro_eavae.training.assemble import TRIAL_IMAGES
 from pyro_eavae.training.loop import Callback, Checkpoint, first_checkpoint, train
 from pyro_eavae.training.plan import Anneal
 from pyro_eavae.training.planning import check_data, choose_loss, make_plan
+from pyro_eavae.workflow.continuing import as_before, as_recorded, recorded_past, warn_of_leaks
+
+log = logging.getLogger(__name__)
 
 Schedule = float | str | Anneal
 
@@ -76,7 +83,11 @@ def fit(
         raise UsageError("resume needs the run's folder as out, and cannot go with overwrite.")
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of one dict, and this is {callback!r:.60}.")
-    data = _prepared_as_before(vae, data)
+    folder = None if out is None else RunFolder(out)
+    resumed = folder.in_training() if resume and folder and folder.has(MANIFEST) else None
+    data, ledger = as_before(vae, data)
+    if resumed:
+        data, ledger = as_recorded(resumed, data, ledger)
     check_data(vae, data)
     plan = make_plan(
         vae,
@@ -98,8 +109,8 @@ def fit(
         seed=seed,
         tuned=tuned,
     )
-    folder = None if out is None else RunFolder(out)
-    if resume and folder and folder.has(MANIFEST) and (saved := folder.read_manifest()).format_version == 1:
+    warn_of_leaks(data, ledger)
+    if resumed and (saved := resumed.read_manifest()).format_version == 1:
         take_first_release_guide(vae, saved.architecture)
         plan = plan.model_copy(update={"fading": fading or 0.0})
     vae.to(pick_device(device))
@@ -107,7 +118,7 @@ def fit(
     manifest = Manifest(
         architecture=vae.architecture,
         own_parts=own_parts(vae),
-        data=DataRecord.of(data),
+        data=DataRecord.of(data, ledger),
         plan=plan,
         loss=describe_loss(loss),
     )
@@ -118,65 +129,95 @@ def fit(
             if folder is None:
                 return first_checkpoint(vae, data, plan)
             lock.enter_context(folder.locked())
-            return _begin_in(folder, vae, data, manifest, resume, overwrite)
+            check_free(folder, resume, overwrite)
+            lock.enter_context(_dropping_a_false_start(folder))
+            return _begin_in(folder, vae, data, ledger, manifest, resume)
+
+        def save(state: Checkpoint) -> None:
+            if folder:
+                folder.in_training().write_checkpoint(state)
 
         if (state := workers.by_leader(begin)) is None:
             assert folder
             return replace(load(folder.path, vae.device, into=vae), _data=data)
-        state = train(vae, data, plan, state, folder.write_checkpoint if folder else lambda _: None, loss, callback)
+        vae.trained_on = ledger
+        state = train(vae, data, plan, state, save, loss, callback)
         manifest = manifest.model_copy(update={"checks": len(state.history), "learned_priors": learned_priors(vae)})
         detector = workers.by_leader(lambda: vars(fit_detector(vae, data)))
         if folder:
-            workers.by_leader(partial(folder.finish, manifest, state, detector))
+            workers.by_leader(partial(_finish, folder, manifest, state, detector))
     return Run(
-        vae, manifest, data.preparation, pd.DataFrame(state.history), folder.path if folder else None, detector, data
+        vae,
+        manifest,
+        data.preparation,
+        pd.DataFrame(state.history),
+        folder.path if folder else None,
+        detector,
+        data,
+        ledger,
     )
 
 
-def refuse_to_overwrite(folder: RunFolder) -> None:
+def check_free(folder: RunFolder, resume: bool, overwrite: bool) -> None:
+    """Refuse a folder that this call may not train in."""
+    folder.require_no_foreign_files()
+    if overwrite or (resume and folder.has(MANIFEST)):
+        return
     if folder.has(MANIFEST):
         raise EavaeError(f"{folder.path} already holds a run. Use --resume, --overwrite, or another --out.")
     if not folder.is_vacant():
-        raise EavaeError(f"{folder.path} exists, and is not an empty folder. Use --overwrite, or another --out.")
-
-
-def _prepared_as_before(vae: EAVAE, data: Data) -> Data:
-    """A trained model's filters mean something only under the whitening that they were learned with."""
-    before = vae.preparation
-    if before is None or before.kind != "patches" or vae.is_as_built or data.shape != vae.architecture.shape:
-        return data
-    if data.preparation.whitening is None:
-        if before.whitening is not None and data.preparation.kind == "images":
-            raise UsageError("The model was trained on whitened patches, and these are raw images. See Run.prepare.")
-        return replace(data, preparation=before)  # tensors that are model inputs already
-    if _is_same_whitening(before, data.preparation):
-        return data
-    if data.source is None:
-        raise UsageError("The data was whitened otherwise than the model's. Prepare it with the model's run.")
-    warn("The data has a whitening of its own. It is prepared again with the one that the model was trained with.")
-    return load_source(data.source, before)
-
-
-def _is_same_whitening(first: Preparation, second: Preparation) -> bool:
-    if first.whitening is None or second.whitening is None or (first.log, first.gain) != (second.log, second.gain):
-        return False
-    return bool((first.whitening - second.whitening).norm() <= 1e-3 * first.whitening.norm())
+        raise EavaeError(
+            f"{folder.path} exists, and is not an empty folder. Give another --out, or --overwrite to put the run "
+            "beside its files."
+        )
 
 
 def _begin_in(
-    folder: RunFolder, vae: EAVAE, data: Data, manifest: Manifest, resume: bool, overwrite: bool
+    folder: RunFolder, vae: EAVAE, data: Data, ledger: Ledger | None, manifest: Manifest, resume: bool
 ) -> Checkpoint | None:
     """The state to train from, or None if the folder's run is finished."""
-    if resume and folder.has(MANIFEST):
-        saved = folder.read_manifest()
+    _settle(folder)
+    target = folder.in_training()
+    if resume and target.has(MANIFEST):
+        if target is not folder:
+            log.info("Going on with the run that is to replace this one. To give it up, delete %s.", target.path)
+        saved = target.read_manifest()
         saved.require_same(manifest, folder.path)
+        if (recorded := recorded_past(target).ledger) and ledger and not recorded.has_same_pictures(ledger):
+            raise UsageError(f"The run in {folder.path} was trained on other images than these. Give another --out.")
         if saved.checks is not None:
             return None
-        if folder.has(CHECKPOINT):
-            return folder.read_checkpoint()
-    elif not overwrite:
-        refuse_to_overwrite(folder)
-    folder.start(manifest, data.preparation)
+        if target.has(CHECKPOINT):
+            if ledger is not None and recorded is None:  # format 1 had none
+                target.write_tensors(SPLIT_RECORD, ledger.as_tensors())
+            return target.read_checkpoint()
+    else:
+        folder.drop_successor()
+        target = folder.successor if folder.has(MANIFEST) else folder
+    target.start(manifest, data.preparation, ledger)
     state = first_checkpoint(vae, data, manifest.plan)
-    folder.write_checkpoint(state)
+    target.write_checkpoint(state)
     return state
+
+
+def _finish(folder: RunFolder, manifest: Manifest, state: Checkpoint, detector: dict[str, Tensor]) -> None:
+    folder.in_training().finish(manifest, state, detector)
+    _settle(folder)
+
+
+def _settle(folder: RunFolder) -> None:
+    """Let a finished successor take the old run's place."""
+    if folder.successor.is_finished():
+        remove_run_report(folder.path)
+        folder.take_successor()
+
+
+@contextmanager
+def _dropping_a_false_start(folder: RunFolder) -> Iterator[None]:
+    """A successor that fails before its first check has nothing to resume."""
+    try:
+        yield
+    except EavaeError:
+        if not folder.successor.has(METRICS):
+            folder.drop_successor()
+        raise

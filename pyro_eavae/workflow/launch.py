@@ -6,11 +6,12 @@ from typing import Any
 
 from pyro_eavae.data.dataset import Source
 from pyro_eavae.data.images import spread
-from pyro_eavae.data.sources import describe_source, gives_patches, load_source, relocated
+from pyro_eavae.data.sources import describe_source, gives_patches, load_source, reload_source, relocated
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.priors import PriorSpec, split_name
-from pyro_eavae.runs.folder import CHECKPOINT, MANIFEST, WEIGHTS, RunFolder
+from pyro_eavae.outputs import CHECKPOINT, MANIFEST, WEIGHTS
+from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.recreate import recreate
 from pyro_eavae.runs.run import Run, load
 from pyro_eavae.settings import given
@@ -18,7 +19,8 @@ from pyro_eavae.training import workers
 from pyro_eavae.training.assemble import SAMPLED_IMAGES, build
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.presets import PATCH_OPTIONS
-from pyro_eavae.workflow.fitting import fit, refuse_to_overwrite
+from pyro_eavae.workflow.continuing import past_of, recorded_past
+from pyro_eavae.workflow.fitting import check_free, fit
 
 RUNS = Path("runs")
 
@@ -29,8 +31,7 @@ def start_run(out: Path, device: str, *, resume: bool = False, overwrite: bool =
     if "model" not in model_options:
         raise UsageError(f"There is no run to resume in {out}. Give --model." if resume else "Give --model.")
     split_name(model_options["model"])
-    if not (resume or overwrite):
-        workers.by_leader(lambda: refuse_to_overwrite(RunFolder(out)))
+    workers.by_leader(lambda: check_free(RunFolder(out), resume, overwrite))
     data = load_source(source_for(model_options.get("preset", "quick"), **data_options))
     vae = build(data=data, seed=plan.get("seed", 0), **model_options)
     return fit(vae, data, out=out, device=device, resume=resume, overwrite=overwrite, **plan)
@@ -38,21 +39,23 @@ def start_run(out: Path, device: str, *, resume: bool = False, overwrite: bool =
 
 def resume_run(out: Path, device: str, **flags: Any) -> Run:
     """Go on with the settings that the folder holds. Any that are given again must agree with them."""
-    folder = RunFolder(out)
+    folder = RunFolder(out).in_training()
     if not workers.by_leader(lambda: folder.has(MANIFEST)):
         return start_run(out, device, resume=True, **flags)
     saved = folder.read_manifest()
     if saved.data.source is None:
         raise UsageError("This run was trained on tensors. Resume it in Python, with fit(..., resume=True).")
     data_options, model_options, plan = _sort(flags)
-    source = describe_source(**dict(relocated(saved.data.source, data_options.get("root"))) | data_options)
+    root = data_options.pop("root", None)
+    source = describe_source(**dict(relocated(saved.data.source, root)) | data_options)
+    source = source.model_copy(update={"root": saved.data.source.root})
     asked = {
         "architecture": _architecture_with(saved.architecture, model_options),
         "data": saved.data.model_copy(update={"source": source}),
     }
     saved.require_same(saved.model_copy(update=asked), out)
     has_started = has_weights(out)
-    data = load_source(source, folder.read_preparation(saved) if has_started else None)
+    data = reload_source(source, root, recorded_past(folder))
     plan = dict(saved.plan) | ({"steps": None} if "epochs" in plan else {}) | plan
     vae = recreate(saved)
     if not has_started:
@@ -72,9 +75,9 @@ def continue_run(init: Path, out: Path, device: str, *, resume: bool, overwrite:
     asked = saved.model_copy(update={"architecture": _architecture_with(saved.architecture, model_options)})
     if others := saved.differences(asked):
         raise UsageError(f"--init keeps the model of {init}, whose {'; '.join(others[:3])}.")
-    if not (resume or overwrite):
-        workers.by_leader(lambda: refuse_to_overwrite(RunFolder(out)))
-    data = load_source(_source_to_go_on_with(first, data_options), first.preparation)
+    workers.by_leader(lambda: check_free(RunFolder(out), resume, overwrite))
+    past = past_of(first.vae, data_options.get("root"))
+    data = load_source(_source_to_go_on_with(first, data_options), past)
     if data.preparation.kind != first.preparation.kind:
         raise UsageError(f"{init} was trained on {first.preparation.kind}, and this data is {data.preparation.kind}.")
     beta_z, beta_s = saved.plan.final_betas
@@ -83,18 +86,21 @@ def continue_run(init: Path, out: Path, device: str, *, resume: bool, overwrite:
 
 
 def has_weights(out: Path) -> bool:
-    return any(map(RunFolder(out).has, (CHECKPOINT, WEIGHTS)))
+    return any(map(RunFolder(out).in_training().has, (CHECKPOINT, WEIGHTS)))
 
 
 def _source_to_go_on_with(first: Run, options: dict[str, Any]) -> Source:
-    """New data is cut to the model's size and channels."""
+    """New data is cut to the model's size and channels, and scaled as its first data was."""
     source = first.settings.data.source
     if "name" not in options:
         if source is None:
             raise UsageError(f"{first.path} was trained on tensors, which it cannot load again. Give --data.")
-        return describe_source(**dict(relocated(source, options.get("root"))) | options)
+        moved = relocated(source, options.pop("root", None))
+        return describe_source(**dict(moved) | options)
     channels, _, size = first.vae.architecture.shape
     usual: dict[str, Any] = {"size": size, "colour": {1: False, 3: True}.get(channels)}
+    if source:
+        usual |= {"intensity_range": source.intensity_range, "out_of_range": source.out_of_range}
     if first.preparation.kind == "patches":
         usual["patches"] = not gives_patches(describe_source(options["name"], options.get("root")))
     return describe_source(**usual | options)
