@@ -1,12 +1,10 @@
 """A Laplace prior times a Normal message: the prior where the message is faint, and nearly Normal where it is strong.
 
 On each side of the prior's peak the density is the tail of a Normal, so everything about it has a closed form.
-In units of the message's sd, a side has the density exp(−cut · y − y² / 2) for y ≥ 0: a standard Normal beyond `cut`.
+A side is measured in units of the message's sd.
 """
 
-import math
 from functools import cached_property
-from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -14,8 +12,8 @@ from torch import Tensor
 from torch.distributions import Laplace, constraints, register_kl
 from torch.nn.functional import logsigmoid
 
-FAR = 5.0  # beyond this cut, erfc loses the tail to rounding, and a continued fraction has converged
-FRACTION_DEPTH = 6
+from pyro_eavae.models.normal_tail import Tail, distance_leaving
+
 LEAST_PRECISION = 1e-6
 
 
@@ -39,8 +37,8 @@ class TiltedLaplace(dist.TorchDistribution):
         return TiltedLaplace(self.loc, self.scale, self.drive.expand(batch_shape), self.precision - LEAST_PRECISION)
 
     @cached_property
-    def sides(self) -> tuple["Side", "Side"]:
-        return Side(self.cuts[0]), Side(self.cuts[1])
+    def sides(self) -> tuple[Tail, Tail]:
+        return Tail.beyond(self.cuts[0]), Tail.beyond(self.cuts[1])
 
     @cached_property
     def log_odds(self) -> Tensor:
@@ -79,66 +77,14 @@ class TiltedLaplace(dist.TorchDistribution):
         (below, above), (share_below, share_above) = self.sides, self.shares
         is_above = level > share_below
         beyond = torch.where(is_above, 1 - level, level) / torch.where(is_above, share_above, share_below)
-        cut, mean = above.cut.where(is_above, below.cut), above.mean.where(is_above, below.mean)
-        distance = self.unit * _distance_with_share_beyond(beyond, cut.to(beyond), mean.to(beyond))
+        cut, mass = above.cut.where(is_above, below.cut), above.mass.where(is_above, below.mass)
+        height = above.height.where(is_above, below.height)
+        distance = self.unit * distance_leaving(beyond, cut.to(beyond), mass.to(beyond), height.to(beyond))
         return self.loc + distance.where(is_above, -distance)
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         level = torch.rand(self._extended_shape(sample_shape), dtype=self.unit.dtype, device=self.unit.device)
         return self.icdf(level.clamp(min=torch.finfo(level.dtype).eps / 2))
-
-
-class Side:
-    """exp(−cut · y − y² / 2) on y ≥ 0: the logarithm of its area, and its mean and variance once normalised."""
-
-    def __init__(self, cut: Tensor) -> None:
-        self.cut = cut
-        self.log_area, self.mean, self.variance = _SideMoments.apply(cut)
-
-    def log_density(self, y: Tensor) -> Tensor:
-        near_cut = self.cut.clamp(max=0)
-        # For a negative cut, the square is completed first: both terms of the plain form would be huge.
-        completed = -(y + near_cut).square() / 2 - torch.special.log_ndtr(-near_cut) - math.log(2 * math.pi) / 2
-        return completed.where(self.cut < 0, -y * (self.cut + y / 2) - self.log_area)
-
-
-class _SideMoments(torch.autograd.Function):
-    """Each of these is minus the slope of the one before it, which spares differentiating the approximations."""
-
-    @staticmethod
-    def forward(context: Any, cut: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        is_far, near, far = cut > FAR, cut.clamp(max=FAR), cut.clamp(min=FAR)
-        near_log_area = (torch.erfc(near * 0.5**0.5) * math.sqrt(math.pi / 2)).log() + near.square() / 2
-        near_height = torch.exp(-near_log_area)  # of the density at y = 0
-        near_mean = near_height - near
-
-        fraction = FRACTION_DEPTH / (far + 1)
-        for numerator in range(FRACTION_DEPTH - 1, 1, -1):
-            fraction = numerator / (far + fraction)
-        far_mean = 1 / (far + fraction)
-
-        log_area = torch.where(is_far, -(far + far_mean).log(), near_log_area)
-        mean = torch.where(is_far, far_mean, near_mean)
-        variance = torch.where(is_far, far_mean * (fraction - far_mean), 1 - near_height * near_mean)
-        context.save_for_backward(mean, variance)
-        context.mark_non_differentiable(variance)
-        return log_area, mean, variance
-
-    @staticmethod
-    def backward(context: Any, by_log_area: Tensor, by_mean: Tensor, _by_variance: Tensor) -> Tensor:
-        mean, variance = context.saved_tensors
-        return -(by_log_area * mean + by_mean * variance)
-
-
-def _distance_with_share_beyond(share: Tensor, cut: Tensor, mean: Tensor) -> Tensor:
-    """The y that leaves `share` of a side's mass further out."""
-    share = share.clamp(max=1 - torch.finfo(share.dtype).eps)
-    near = cut.clamp(max=FAR)
-    near_distance = -torch.special.ndtri(share * torch.erfc(near * 0.5**0.5) / 2) - near
-    # Far out the hazard is all but a straight line, so −log(share) is a quadratic in y.
-    depth, hazard, slope = -share.log(), cut.clamp(min=FAR) + mean, 1 - mean.clamp(max=1 / FAR).square()
-    far_distance = 2 * depth / (hazard + (hazard.square() + 2 * slope * depth).sqrt())
-    return torch.where(cut > FAR, far_distance, near_distance)
 
 
 @register_kl(TiltedLaplace, Laplace)
