@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, pixel_shuffle
+from torch.nn.functional import conv2d
 
 Shape = tuple[int, int, int]
 
@@ -46,7 +46,9 @@ class Upsample(nn.ConvTranspose2d):
             self.weight.unflatten(2, (2, 2)).unflatten(4, (2, 2)).flip(2, 4).permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
         )
         assert self.bias is not None
-        return pixel_shuffle(conv2d(x, phases, self.bias.repeat_interleave(4), padding=1), 2)[..., 1:-1, 1:-1]
+        planes = conv2d(x, phases, self.bias.repeat_interleave(4), padding=1).unflatten(1, (-1, 2, 2))
+        images = planes.permute(0, 1, 4, 2, 5, 3).flatten(4, 5).flatten(2, 3)  # as pixel_shuffle, but faster
+        return images[..., 1:-1, 1:-1]
 
 
 class ConvDecoder(nn.Module):
