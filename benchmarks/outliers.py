@@ -1,12 +1,16 @@
 """AUROC of the outlier score, beside width alone and PCA: python benchmarks/outliers.py RUN... --foreign NAME|PATH"""
 
+import io
 from pathlib import Path
 
 import click
 import numpy as np
+import scipy.ndimage
 import torch
+from PIL import Image
 from sklearn.decomposition import PCA
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 import pyro_eavae as ea
 from pyro_eavae.data.corruptions import blur, shuffle_pixels
@@ -23,24 +27,61 @@ def images_of(run: ea.Run, source: str) -> Tensor:
     return spread(ea.load_data(source, size=run.vae.architecture.shape[-1]).test, IMAGES)
 
 
+def noise_like(x: Tensor) -> Tensor:
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+
+
+def with_square(x: Tensor, filling: Tensor) -> Tensor:
+    """The middle square, a quarter wide, is taken from `filling`."""
+    middle, result = slice(3 * x.shape[-1] // 8, 5 * x.shape[-1] // 8), x.clone()
+    result[..., middle, middle] = filling[..., middle, middle]
+    return result
+
+
+def jpeg(x: Tensor, quality: int) -> Tensor:
+    planes = (255 * x).round().byte().flatten(0, 1).numpy()
+    for plane in planes:
+        file = io.BytesIO()
+        Image.fromarray(plane).save(file, "JPEG", quality=quality)
+        plane[:] = Image.open(file)
+    return torch.from_numpy(planes).reshape(x.shape) / 255
+
+
 def corrupted(x: Tensor) -> dict[str, Tensor]:
-    side, covered = x.shape[-1], x.clone()
-    covered[..., 3 * side // 8 : 5 * side // 8, 3 * side // 8 : 5 * side // 8] = 0
-    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     return {
         "blur, sd 2 px": blur(x, 2).clamp(0, 1),
-        "noise, sd 0.1": (x + 0.1 * noise).clamp(0, 1),
+        "noise, sd 0.1": (x + 0.1 * noise_like(x)).clamp(0, 1),
         "shuffled pixels": shuffle_pixels(x),
         "upside down": x.flip(-2),
-        "black square, ¼ wide": covered,
+        "black square, ¼ wide": with_square(x, torch.zeros_like(x)),
+        "JPEG, quality 4": jpeg(x, 4),
     }
+
+
+def finely_corrupted(x: Tensor) -> dict[str, Tensor]:
+    """Rounded to 8 bits, as files are."""
+    halved = interpolate(x, scale_factor=0.5, mode="area")
+    faults = {
+        "JPEG, quality 20": jpeg(x, 20),
+        "blur, sd 0.7 px": blur(x, 0.7),
+        "3×3 median filter": torch.from_numpy(scipy.ndimage.median_filter(x.numpy(), 3, axes=(2, 3))),
+        "halved, and enlarged again": interpolate(halved, x.shape[2:], mode="bicubic"),
+        "sharpened": 2 * x - blur(x, 1),
+        "noise, sd 0.02": x + 0.02 * noise_like(x),
+        "stripes, sd 0.02": x + 0.02 * noise_like(x)[..., :1],
+        "16 grey levels": (15 * x).round() / 15,
+        "noisy square, sd 0.05": with_square(x, x + 0.05 * noise_like(x)),
+        "blurred square, sd 2 px": with_square(x, blur(x, 2)),
+    }
+    return {name: (255 * images.clamp(0, 1)).round() / 255 for name, images in faults.items()}
 
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, required=True)
 @click.option("--usual", help="In-domain images. [default: the run's test set]")
 @click.option("--foreign", multiple=True)
-def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...]) -> None:
+@click.option("--fine", is_flag=True, help="Add slight faults in fine structure.")
+def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...], fine: bool) -> None:
     runs = [ea.load(folder) for folder in folders]
     data = runs[0].load_data()
     x = images_of(runs[0], usual) if usual else spread(data.test, IMAGES)
@@ -56,7 +97,8 @@ def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...]) 
 
     baseline = scores(x)
     print(f"| against | {' | '.join(baseline)} |\n|{' --- |' * (len(baseline) + 1)}")
-    for name, images in ({Path(source).name: images_of(runs[0], source) for source in foreign} | corrupted(x)).items():
+    strange = {Path(source).name: images_of(runs[0], source) for source in foreign} | corrupted(x)
+    for name, images in (strange | (finely_corrupted(x) if fine else {})).items():
         aurocs = [ea.outlier_metrics(baseline[method], found)["auroc"] for method, found in scores(images).items()]
         print(f"| {name} | {' | '.join(f'{auroc:.3f}' for auroc in aurocs)} |")
     for run in runs:

@@ -12,8 +12,8 @@ from .report.page import Report as Report
 from .reproduction.reproduce import reproduce as reproduce
 from .runs.run import Run as Run
 from .runs.run import load as load
+from .scoring.encode import encode as encode
 from .scoring.metrics import outlier_metrics as outlier_metrics
-from .scoring.score import encode as encode
 from .scoring.score import score as score
 from .training.assemble import build as build
 from .training.plan import Anneal as Anneal

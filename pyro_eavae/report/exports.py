@@ -11,17 +11,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pyro_eavae.analysis.inference_data import save_netcdf
-from pyro_eavae.atomic import replacing
-from pyro_eavae.data.files import find_files
-from pyro_eavae.data.intensity import Range
+from pyro_eavae.data.finding import find_files
+from pyro_eavae.data.intensity import OutOfRange, Range
 from pyro_eavae.errors import UsageError
+from pyro_eavae.outputs import Kind, check_output, writing
+from pyro_eavae.report import kinds
+from pyro_eavae.report.maps import MapFolder
 from pyro_eavae.runs.run import Run
+from pyro_eavae.scoring.encode import encode
 from pyro_eavae.scoring.inputs import Prepared
-from pyro_eavae.scoring.score import encode, score_chunks
+from pyro_eavae.scoring.score import COLUMNS, score_chunks
 
 STRANGEST = 24
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
+PATH_COLUMNS = ("path", "picture")
+SCORES = Kind("a table of scores", lambda file: kinds.csv_header(file) in (COLUMNS, [*COLUMNS, "known_outlier"]))
 
 
 @dataclass
@@ -49,44 +53,74 @@ class Tally:
 
 
 def write_scores(
-    run: Run, paths: Sequence[str], out: Path, rate: float, intensity_range: Range | None, outliers: Sequence[str] = ()
+    run: Run,
+    paths: Sequence[str],
+    out: Path,
+    rate: float,
+    intensity_range: Range | None,
+    out_of_range: OutOfRange | None,
+    outliers: Sequence[str] = (),
+    maps: Path | None = None,
 ) -> Tally:
-    """Stream one CSV row per image. Files under `outliers` are scored once, and marked as known."""
-    known = find_files(outliers)
+    """Stream one CSV row per image, and its map into `maps`. Files under `outliers` are scored once, as known."""
+    known = find_files(outliers, without=maps)
     real = set(map(os.path.realpath, known))
-    ordinary = [file for file in find_files(paths) if not known or os.path.realpath(file) not in real]
-    _refuse_input(out, [*known, *ordinary])
+    ordinary = [file for file in find_files(paths, without=maps) if not known or os.path.realpath(file) not in real]
+    map_folder = MapFolder(maps, [*known, *ordinary]) if maps else None
     tally = Tally()
-    with replacing(out) as scratch, _open_csv(scratch) as file:
+    with writing(out, SCORES, [*known, *ordinary]) as scratch, _open_csv(scratch) as file:
         for files, is_known in ((ordinary, False), (known, True)):
-            for table, inputs in score_chunks(run, files, rate, intensity_range) if files else ():
+            for table, inputs in score_chunks(run, files, rate, intensity_range, out_of_range) if files else ():
                 tally.add(table, inputs, is_known)
                 _append_csv(table.assign(known_outlier=is_known) if known else table, file)
+                if map_folder:
+                    map_folder.add(run, [item for item, error in zip(inputs, table["error"]) if not error])
     return tally
 
 
-def write_encodings(run: Run, paths: Sequence[str], out: Path, intensity_range: Range | None) -> xr.Dataset:
-    suffix, files = out.suffix.lower(), find_files(paths)
-    if suffix not in (".npz", ".csv", ".nc"):
+def write_encodings(
+    run: Run,
+    paths: Sequence[str],
+    out: Path,
+    intensity_range: Range | None,
+    out_of_range: OutOfRange | None,
+    refine: bool,
+) -> xr.Dataset:
+    files = find_files(paths)
+    save = {".npz": _save_npz, ".csv": _save_csv, ".nc": _save_netcdf}.get(out.suffix.lower())
+    if save is None:
         raise UsageError(f"--out must end in .npz, .csv or .nc, and it is {out.name}.")
-    _refuse_input(out, files)
-    codes = encode(run, files, intensity_range)
-    if suffix == ".nc":
-        names = [path.encode(errors="backslashreplace").decode() for path in codes["path"].values]
-        save_netcdf(codes.assign_coords(path=names), out)
-        return codes
-    with replacing(out) as scratch:
-        if suffix == ".npz":
-            with scratch.open("wb") as archive:
-                np.savez(
-                    archive, allow_pickle=False, **{str(name): array.values for name, array in codes.variables.items()}
-                )
-        else:
-            wide = [pd.DataFrame(codes[name].values).add_prefix(f"{name}_") for name in ("z_mean", "z_std")]
-            narrow = pd.DataFrame({name: codes[name].values for name in ("path", "error", "s_mean", "s_std")})
-            with _open_csv(scratch) as file:
-                _append_csv(pd.concat([narrow, *wide], axis=1), file)
+    check_output(out, kinds.ENCODINGS, files)
+    codes = encode(run, files, intensity_range, out_of_range, refine=refine)
+    with writing(out, kinds.ENCODINGS) as scratch:
+        save(codes, scratch)
     return codes
+
+
+def _save_npz(codes: xr.Dataset, path: Path) -> None:
+    arrays = {str(name): array.values for name, array in codes.variables.items()}
+    with path.open("wb") as archive:
+        np.savez(archive, allow_pickle=False, **arrays)
+
+
+def _save_csv(codes: xr.Dataset, path: Path) -> None:
+    first = [name for name in ("path", "picture", "row", "column", "error") if name in codes.variables]
+    parts = [pd.DataFrame({name: codes[name].values for name in first})]
+    for name in ("s_mean", "s_std", "z_mean", "z_std"):
+        values = codes[name].values
+        parts.append(pd.DataFrame({name: values}) if values.ndim == 1 else pd.DataFrame(values).add_prefix(f"{name}_"))
+    with _open_csv(path) as file:
+        _append_csv(pd.concat(parts, axis=1), file)
+
+
+def _save_netcdf(codes: xr.Dataset, path: Path) -> None:
+    """NetCDF's text is UTF-8, and a file's name need not be."""
+    names = {
+        column: ("path", [name.encode(errors="backslashreplace").decode() for name in codes[column].values])
+        for column in PATH_COLUMNS
+        if column in codes.variables
+    }
+    codes.assign(names).to_netcdf(path, engine="h5netcdf")
 
 
 def _open_csv(path: Path) -> TextIO:
@@ -95,12 +129,11 @@ def _open_csv(path: Path) -> TextIO:
 
 def _append_csv(table: pd.DataFrame, file: TextIO) -> None:
     """A path that a spreadsheet would run as a formula gets `./` in front, which names the same file."""
-    paths = [f"./{path}" if path.startswith(FORMULA_STARTS) else path for path in table["path"]]
-    table.assign(path=pd.Series(paths, dtype=object)).to_csv(
-        file, header=not file.tell(), index=False, lineterminator="\r\n"
-    )
-
-
-def _refuse_input(out: Path, files: list[str]) -> None:
-    if out.exists() and any(os.path.exists(file) and out.samefile(file) for file in files):
-        raise UsageError(f"{out} is one of the inputs. Give another --out.")
+    paths = {
+        column: pd.Series(
+            [f"./{path}" if path.startswith(FORMULA_STARTS) else path for path in table[column]], dtype=object
+        )
+        for column in PATH_COLUMNS
+        if column in table
+    }
+    table.assign(**paths).to_csv(file, header=not file.tell(), index=False, lineterminator="\r\n")

@@ -1,104 +1,168 @@
-"""The outlier score: how unlikely an image's statistics are under a mixture fitted to in-domain images.
+"""The outlier score: how unlike in-domain images an image is, as a whole, in its texture, or in one region.
 
-Width alone misses many outliers, so the mixture sees all the statistics, and the leading directions of the
-posterior mean: what counts as a large error depends on what the image shows.
+Width alone misses many outliers, so the mixture for the whole sees all the statistics, and the leading directions of
+the posterior mean: what counts as a large error depends on what the image shows. Fitting never sees an outlier.
 """
 
-import warnings
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.data.images import spread_batches
+from pyro_eavae.data.images import spread, spread_batches
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.scoring.statistics import STATISTICS, Measured, measure
+from pyro_eavae.scoring.crops import Crops
+from pyro_eavae.scoring.fine import FineModel, describe
+from pyro_eavae.scoring.mixture import Mixture
+from pyro_eavae.scoring.rarity import fit_rarity, rarity
+from pyro_eavae.scoring.statistics import Measured, measure
+from pyro_eavae.scoring.stored import flattened, rebuilt
+from pyro_eavae.scoring.texture import FineStructure, grain_of
 
 FIT_IMAGES, CALIBRATION_IMAGES = 10_000, 5_000
 LATENT_DIRECTIONS = 4
-COMPONENT_CHOICES = (1, 2, 4, 8, 16, 32)
-IMAGES_PER_COMPONENT = 100
+FEWEST_FOR_FINE_STRUCTURE = 30
+GRAIN_IMAGES, PATCHES_AT_ONCE = 256, 1024
+# A surprise in fine structure counts only among the rarest in-domain ones, and from there on twice as fast. Ordinary
+# values of it then leave the order by the whole image alone.
+FINE_SHARE, FINE_PACE = 0.06, 2.0
+WHOLE, TEXTURE, REGION = range(3)
 
 
-@dataclass(frozen=True)
+class Fine(NamedTuple):
+    """`rarities` holds the knots for the surprise of the whole, of the texture and of the oddest region."""
+
+    model: FineModel
+    rarities: Tensor
+
+
 class Detector:
-    """Tensors only, so that a run can store it. `calibration` holds the sorted scores of held-out images."""
+    """Its attributes are named tensors, so that a run can store `vars(detector)`. The properties group them."""
 
     directions: Tensor
-    centre: Tensor
-    unit: Tensor
-    log_weights: Tensor
-    means: Tensor
-    whiteners: Tensor
-    calibration: Tensor
-    # Whether a patch model was calibrated on whole pictures, not on single patches.
-    on_pictures: Tensor = torch.tensor(False)
+    calibration: Tensor  # the sorted scores of held-out images
+    on_pictures = torch.tensor(False)  # whether a patch model was calibrated on whole pictures, not on single patches
 
-    def scores(self, measured: Measured) -> Tensor:
-        """The negative log density of each row, (N,). Higher is stranger."""
+    def __init__(self, **tensors: Tensor) -> None:
+        vars(self).update(tensors)
+
+    @property
+    def mixture(self) -> Mixture:
+        return rebuilt(Mixture, vars(self))
+
+    @property
+    def fine(self) -> Fine | None:
+        """For models of whole images. Runs of format 1 have none."""
+        return rebuilt(Fine, vars(self), "fine.") if "fine.rarities" in vars(self) else None
+
+    @property
+    def crops(self) -> Crops | None:
+        """For patch models whose data held out whole pictures. Runs of format 1 have none."""
+        return rebuilt(Crops, vars(self), "crops.") if "crops.patches" in vars(self) else None
+
+    def surprise(self, measured: Measured) -> Tensor:
+        """The negative log density of each row's statistics, (N,)."""
         # Rounded to fp32, which hides the order in which the sums were taken.
-        return -self._log_densities(self._standard(measured)).logsumexp(1).float().double()
+        return self.mixture.surprise(features_of(measured, self.directions)).float().double()
 
-    def p_values(self, scores: Tensor) -> Tensor:
+    def evidence(self, measured: Measured, x: Tensor) -> Tensor:
+        """How strange each image is as a `WHOLE`, in `TEXTURE` and in a `REGION`, on one scale: (N, 3)."""
+        assert self.fine, "this detector does not look at fine structure"
+        texture, windows = self.fine.model.judge(x)
+        surprises = (self.surprise(measured), texture, windows.amax((1, 2)))
+        whole, *others = map(rarity, surprises, self.fine.rarities)
+        return torch.stack([whole, *(FINE_PACE * (other + math.log(FINE_SHARE)) for other in others)], 1)
+
+    def scores(self, measured: Measured, x: Tensor, counts: Sequence[int]) -> Tensor:
+        """One for each picture, which has the next of `counts` rows. Higher is stranger."""
+        if self.crops:
+            pictures = self.patch_features(measured).split(list(counts))
+            return torch.stack([self.crops.score(rows) for rows in pictures])
+        rows = self.evidence(measured, x).amax(1).float().double() if self.fine else self.surprise(measured)
+        return picture_means(rows, counts)
+
+    def patch_features(self, measured: Measured) -> Tensor:
+        return torch.column_stack([log_statistics(measured), self.surprise(measured)])
+
+    def p_values(self, scores: Tensor, counts: Sequence[int]) -> Tensor:
         """The conformal p-value: the share of held-out images that are at least as strange, counting this one."""
-        count = len(self.calibration)
-        return (1 + count - torch.searchsorted(self.calibration, scores)).double() / (1 + count)
-
-    def reason(self, measured: Measured) -> str:
-        """Which statistics of the strangest row lie furthest from those of the in-domain images most like it."""
-        features = self._standard(measured)
-        densities = self._log_densities(features)
-        row = densities.logsumexp(1).argmin()
-        component = densities[row].argmax()
-        whitener = self.whiteners[component]
-        sds = torch.linalg.inv(whitener @ whitener.T).diagonal().sqrt()
-        deviations = ((features[row] - self.means[component]) / sds)[: len(STATISTICS)].tolist()
-        ranked = sorted(zip(deviations, STATISTICS.values()), key=lambda pair: -abs(pair[0]))
-        odd = [f"{name} {'high' if sd > 0 else 'low'} ({sd:+.1f} sd)" for sd, name in ranked[:2] if abs(sd) > 2]
-        return "; ".join(odd) or "an unusual combination of ordinary values"
-
-    def _standard(self, measured: Measured) -> Tensor:
-        return (_features(measured, self.directions) - self.centre) / self.unit
-
-    def _log_densities(self, features: Tensor) -> Tensor:
-        """(N, components)."""
-        white = torch.einsum("nkf,kfg->nkg", features[:, None] - self.means, self.whiteners)
-        return self.log_weights + self.whiteners.diagonal(dim1=1, dim2=2).log().sum(1) - white.square().sum(-1) / 2
+        if self.crops:
+            held_out = self.crops.calibration[[self.crops.size_for(count) for count in counts]]
+            below = torch.searchsorted(held_out, scores[:, None])[:, 0]
+        else:
+            below = torch.searchsorted(self.calibration, scores)
+        total = len(self.calibration)
+        return (1 + total - below).double() / (1 + total)
 
 
 def fit_detector(vae: EAVAE, data: Data) -> Detector:
     """Fit on training and validation images, and calibrate on test images, which nothing else has seen."""
-    seen = measure(vae, (x for part in (data.val, data.train) for x in spread_batches(part, FIT_IMAGES // 2)))
-    centred = seen.z_mean - seen.z_mean.mean(0)
-    directions = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -LATENT_DIRECTIONS:]
-    features = _features(seen, directions)
-    if not features.isfinite().all():
+    seen = measure(vae, _seen_images(data))
+    if not (seen.statistics.isfinite().all() and seen.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
-    centre, unit = features.mean(0), features.std(0).clamp(min=1e-3)
-    mixture = _best_mixture((features - centre) / unit)
-    parts = (torch.tensor(part) for part in (mixture.weights_, mixture.means_, mixture.precisions_cholesky_))
-    weights, means, whiteners = parts
-    detector = Detector(directions, centre, unit, weights.log(), means, whiteners, torch.empty(0))
-    if data.test_scenes is None:
-        held_out = detector.scores(measure(vae, spread_batches(data.test, CALIBRATION_IMAGES)))
-    else:
-        pictures = torch.arange(len(data.test)).split(data.test_scenes.bincount().tolist())[:CALIBRATION_IMAGES]
-        held_out = torch.stack([detector.scores(measure(vae, [data.test[rows]])).mean() for rows in pictures])
-    return replace(detector, calibration=held_out.sort().values, on_pictures=torch.tensor(data.test_scenes is not None))
+    directions = _leading_directions(seen.z_mean)
+    detector = Detector(directions=directions, **flattened(Mixture.fit(features_of(seen, directions))))
+    if data.test_scenes is not None:
+        crops = _fit_crops(detector, vae, data)
+        whole_pictures = {"calibration": crops.calibration[-1].clone(), "on_pictures": torch.tensor(True)}
+        return Detector(**vars(detector), **whole_pictures, **flattened(crops, "crops."))
+    if data.preparation.kind != "patches" and len(seen.statistics) >= FEWEST_FOR_FINE_STRUCTURE:
+        detector = Detector(**vars(detector), **flattened(_fit_fine(data, detector.surprise(seen)), "fine."))
+    return Detector(**vars(detector), calibration=_held_out_scores(detector, vae, data))
 
 
-def _features(measured: Measured, directions: Tensor) -> Tensor:
-    return torch.cat([(measured.statistics + 1e-9).log(), measured.z_mean @ directions], 1)
+def picture_means(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """The mean of each picture's rows."""
+    if all(count == 1 for count in counts):
+        return rows
+    return torch.stack([part.mean(0) for part in rows.split(list(counts))])
 
 
-def _best_mixture(features: Tensor) -> GaussianMixture:
-    """The number of components is chosen by BIC."""
-    points = features.numpy()
-    sizes = [size for size in COMPONENT_CHOICES if size == 1 or size * IMAGES_PER_COMPONENT <= len(points)]
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fits = [GaussianMixture(size, reg_covar=1e-3, tol=1e-2, random_state=0).fit(points) for size in sizes]
-    return min(fits, key=lambda mixture: mixture.bic(points))
+def log_statistics(measured: Measured) -> Tensor:
+    return (measured.statistics + 1e-9).log()
+
+
+def features_of(measured: Measured, directions: Tensor) -> Tensor:
+    return torch.cat([log_statistics(measured), measured.z_mean @ directions], 1)
+
+
+def _seen_images(data: Data) -> Iterator[Tensor]:
+    return (x for part in (data.val, data.train) for x in spread_batches(part, FIT_IMAGES // 2))
+
+
+def _held_out_scores(detector: Detector, vae: EAVAE, data: Data) -> Tensor:
+    """Sorted. Copies of an image, which agree in all their statistics too, count once."""
+    rows = []
+    for x in spread_batches(data.test, CALIBRATION_IMAGES):
+        measured = measure(vae, [x])
+        rows.append(torch.column_stack([detector.scores(measured, x, [1] * len(x)), measured.statistics]))
+    return torch.cat(rows).unique(dim=0)[:, 0].contiguous()
+
+
+def _leading_directions(z_mean: Tensor) -> Tensor:
+    centred = z_mean - z_mean.mean(0)
+    return torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -LATENT_DIRECTIONS:]
+
+
+def _fit_fine(data: Data, whole: Tensor) -> Fine:
+    """Every third image is kept back to say how rare a surprise is: a mixture flatters those it was fitted to."""
+    grain = grain_of(spread(data.train, GRAIN_IMAGES))
+    found = describe(_seen_images(data), grain)
+    kept_back = torch.arange(len(whole)) % 3 == 0
+    model = FineModel.fit(FineStructure(*(part[~kept_back] for part in found)), grain)
+    texture, windows = model.compare(FineStructure(*(part[kept_back] for part in found)))
+    return Fine(model, torch.stack([fit_rarity(each) for each in (whole, texture, windows.amax((1, 2)))]))
+
+
+def _fit_crops(detector: Detector, vae: EAVAE, data: Data) -> Crops:
+    assert data.test_scenes is not None
+    counts = [count for count in data.test_scenes.bincount().tolist() if count][:CALIBRATION_IMAGES]
+    chunks = (data.test[rows] for rows in torch.arange(sum(counts)).split(PATCHES_AT_ONCE))
+    pictures = torch.cat([detector.patch_features(measure(vae, [x])) for x in chunks]).split(counts)
+    distinct = {rows.numpy().tobytes(): index for index, rows in enumerate(pictures)}.values()  # copies count once
+    layouts = [[1, count] for count in counts] if data.test_grids is None else data.test_grids.tolist()
+    return Crops.fit([pictures[index].unflatten(0, layouts[index]) for index in distinct])

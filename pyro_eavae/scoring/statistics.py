@@ -13,6 +13,7 @@ from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.models.vae import EAVAE
 
 BATCH = 64
+REGIONS = 8  # strides along the shorter side. A region is two strides wide
 
 STATISTICS = {
     "width": "posterior width",
@@ -56,7 +57,7 @@ def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
     q, reconstruction, elbo = explain(vae, x, elbo_draws=2 if with_elbo else 0)
     residual = x - reconstruction
     energy = residual.square().mean(1, keepdim=True)
-    region = max(1, min(x.shape[2:]) // 8)
+    region = max(1, min(x.shape[2:]) // REGIONS)
     columns = {
         "width": q.width,
         "scale": q.scale,
