@@ -12,8 +12,9 @@ from pyro_eavae.checks.calibration import agreement, rank_histogram, uniformity
 from pyro_eavae.checks.evidence import guide_weights, pareto_k
 from pyro_eavae.checks.hmc import sample_hmc
 from pyro_eavae.checks.nuts import sample_nuts
-from pyro_eavae.checks.predictive import predictive_check, set_statistics
+from pyro_eavae.checks.predictive import predictive_check
 from pyro_eavae.checks.ranking import rank
+from pyro_eavae.checks.statistics import residual_size, set_statistics
 from pyro_eavae.checks.verdict import in_words, overall
 from pyro_eavae.checks.whitened import Whitened
 from pyro_eavae.models.draws import guide_draws, look_alikes, replicate
@@ -133,7 +134,8 @@ def test_a_replicated_image_is_never_the_observed_one(tiny, likelihood, from_pos
 
 def test_statistics_of_white_noise_and_of_a_scale_mixture():
     x = 2 * torch.randn(500, 1, 20, 20)
-    mean, spread, _, kurtosis, correlation, residual = set_statistics(x, x / 4).values()
+    mean, spread, _, kurtosis, correlation = set_statistics(x).values()
+    residual = residual_size(x / 4)
     assert [mean, spread, kurtosis, correlation, residual] == pytest.approx([2, 0.07, 3, 0, 0.5], abs=0.03)
     assert set_statistics(x * torch.rand(500, 1, 1, 1))["correlation of squared filter responses"] > 0.15
 

@@ -36,6 +36,11 @@ DIMS = {"s": ("scale",), "z": ("unit",), "x": IMAGE}  # those of any other site 
 HDI = 0.9
 CHAINS = 2  # the draws are independent; two chains only keep ArviZ's diagnostics defined
 VALUE_LIMIT = 2**29
+NOT_FOR_LOO = (
+    "az.loo and az.compare cannot rank these models. The log_likelihood group holds log p(x | latents), and each "
+    "image's latents were inferred from that image alone, so leaving it out leaves only their prior, and k̂ passes 1. "
+    "What they would estimate is held-out log p(x), which ppc ranks by."
+)
 
 
 @cache
@@ -67,7 +72,7 @@ def to_arviz(vae: EAVAE, x: Tensor, draws: int = 200, seed: int = 0, *, refine: 
             posterior = replicate(program, count, guide_draws(program, count))
         prior = replicate(program, count)
     groups = {
-        "log_likelihood": _group({"x": posterior.log_likelihood}, program),
+        "log_likelihood": _group({"x": posterior.log_likelihood}, program).assign_attrs(note=NOT_FOR_LOO),
         "observed_data": _indexed({"x": (("image", *IMAGE), x.cpu().numpy())}),
     }
     for name, replicates in (("posterior", posterior), ("prior", prior)):

@@ -1,10 +1,23 @@
 """Prior and posterior predictive checks: do the model's images have the statistics of real ones?"""
 
+import math
+from collections.abc import Mapping
+
+import scipy.stats
 import torch
 import xarray as xr
 from torch import Tensor
 
 from pyro_eavae.analysis.arrays import IMAGE, labelled
+from pyro_eavae.checks.statistics import (
+    FLOOR,
+    RESIDUAL,
+    SPREAD,
+    Statistic,
+    own_statistics,
+    residual_size,
+    set_statistics,
+)
 from pyro_eavae.chunks import chunk_size
 from pyro_eavae.data.images import contrast, spread
 from pyro_eavae.models.draws import guide_draws, look_alikes, replicate
@@ -12,46 +25,38 @@ from pyro_eavae.models.program import Program
 from pyro_eavae.models.vae import EAVAE
 
 SHOWN = 8
+RARE_TAIL = 0.01
+BEYOND_FEW_REPLICATES = 0.0005  # a stricter tail, since it is that of a Normal fitted to them
+ROUNDING = 1e-6
+FITS, TOO_HIGH, TOO_LOW, CANNOT_TELL = "fits", "too high", "too low", "cannot tell"
 
 
-def set_statistics(x: Tensor, residual: Tensor | None = None) -> dict[str, Tensor]:
-    """Statistics of whole sets of images (..., N, C, H, W)."""
-    contrasts = contrast(x)
-    standard = (x - x.mean((-3, -2, -1), keepdim=True)) / contrasts[..., None, None, None].clamp(min=1e-8)
-    # Two fixed filters, the same for every model: the differences across and down, half an image apart.
-    across, down = x.diff(dim=-1)[..., 1:, :], x.diff(dim=-2)[..., 1:].roll(x.shape[-1] // 2, -1)
-    first, second = (response.square().flatten(-4) for response in (across, down))
-    first, second = first - first.mean(-1, keepdim=True), second - second.mean(-1, keepdim=True)
-    statistics = {
-        "mean contrast": contrasts.mean(-1),
-        "spread of contrast": contrasts.std(-1),
-        "low contrast (5th percentile)": contrasts.quantile(0.05, dim=-1),
-        "pixel kurtosis": standard.pow(4).mean((-4, -3, -2, -1)),
-        "correlation of squared filter responses": torch.cosine_similarity(first, second, -1),
-    }
-    if residual is not None:
-        statistics["residual size"] = residual.square().mean((-4, -3, -2, -1)).sqrt()
-    return statistics
-
-
-def predictive_check(vae: EAVAE, x: Tensor, replicates: int, from_posterior: bool) -> xr.Dataset:
+def predictive_check(
+    vae: EAVAE, x: Tensor, replicates: int, from_posterior: bool, own: Mapping[str, Statistic] | None = None
+) -> xr.Dataset:
     """Each statistic of the images (N, C, H, W) beside its replicates, with the chance of one at least as high."""
     has_residual = from_posterior and vae.pixels.measure != "pseudo-likelihood"  # replicated means have none
     observed_parts: list[Tensor] = []
     replicated_parts: list[Tensor] = []
     program = Program(vae, x)
+    of_real = set_statistics(x[None]) | own_statistics(own or {}, x[None])
     for chunk in torch.arange(replicates).split(chunk_size(x.numel())):
         made = replicate(program, len(chunk), guide_draws(program, len(chunk)) if from_posterior else None)
-        images, mean = look_alikes(program, made), made.means if has_residual else None
-        for parts, pixels in ((observed_parts, x.expand_as(images)), (replicated_parts, images)):
-            statistics = set_statistics(pixels, None if mean is None else pixels - mean)
-            parts.append(torch.stack(list(statistics.values()), 1))
+        images = look_alikes(program, made)
+        statistics = set_statistics(images)
+        if has_residual:
+            of_real[RESIDUAL], statistics[RESIDUAL] = residual_size(x - made.means), residual_size(images - made.means)
+        statistics |= own_statistics(own or {}, images)
+        observed_parts.append(torch.stack([of_real[name].double().expand(len(chunk)) for name in statistics], 1))
+        replicated_parts.append(torch.stack([values.double() for values in statistics.values()], 1))
     observed, replicated = torch.cat(observed_parts), torch.cat(replicated_parts)
-    low, high = replicated.quantile(torch.tensor([0.05, 0.95]), dim=0)
+    low, high = replicated.quantile(replicated.new_tensor([0.05, 0.95]), dim=0)
     shown = spread(contrast(x).argsort(), SHOWN)
     versions = ["observed", *(f"replicate {number + 1}" for number in range(len(images[:3])))]
+    spread_column, floor_column = (list(statistics).index(name) for name in (SPREAD, FLOOR))
     return xr.Dataset(
         {
+            "verdict": labelled(list(map(verdict, observed.T, replicated.T)), "verdict on the replicates", "statistic"),
             "observed": labelled(observed.mean(0), "observed", "statistic"),
             "replicated": labelled(replicated.mean(0), "replicated", "statistic"),
             "low": labelled(low, "5%", "statistic"),
@@ -59,10 +64,26 @@ def predictive_check(vae: EAVAE, x: Tensor, replicates: int, from_posterior: boo
             "tail": labelled((replicated >= observed).double().mean(0), "P(replicated ≥ observed)", "statistic"),
             "contrasts": labelled(contrast(torch.stack([x, images[0]])), "contrast (pixel sd)", "source", "image"),
             "pictures": labelled(torch.cat([x[None], images[:3]])[:, shown], "images", "version", "example", *IMAGE),
-            "observed_spread": labelled(observed[:, 1].mean(), "observed sd of contrast"),
-            "replicated_spread": labelled(replicated[:, 1].mean(), "replicated sd of contrast"),
-            "observed_floor": labelled(observed[:, 2].mean(), "observed 5th percentile of contrast"),
-            "replicated_floor": labelled(replicated[:, 2].mean(), "replicated 5th percentile of contrast"),
+            "observed_spread": labelled(observed[:, spread_column].mean(), "observed sd of contrast"),
+            "replicated_spread": labelled(replicated[:, spread_column].mean(), "replicated sd of contrast"),
+            "observed_floor": labelled(observed[:, floor_column].mean(), "observed 5th percentile of contrast"),
+            "replicated_floor": labelled(replicated[:, floor_column].mean(), "replicated 5th percentile of contrast"),
         },
         {"statistic": list(statistics), "source": ["observed", "replicated"], "version": versions},
     )
+
+
+def verdict(observed: Tensor, replicated: Tensor) -> str:
+    """On one statistic, from its pairs of values (replicates,). It is the replicates that are too high or too low."""
+    excess, count = replicated - observed, len(replicated)
+    if not excess.isfinite().all():
+        return CANNOT_TELL
+    excess = excess.where(excess.abs() > ROUNDING * observed.abs(), 0)
+    rarer_side = min(int((excess >= 0).sum()), int((excess <= 0).sum()))
+    if rarer_side > RARE_TAIL * count:
+        return FITS
+    if count < 1 / RARE_TAIL:  # all of so few can lie on one side by chance
+        distance = float(excess.mean().abs() / excess.std()) / math.sqrt(1 + 1 / count)
+        if scipy.stats.t.sf(distance, count - 1) > BEYOND_FEW_REPLICATES:
+            return CANNOT_TELL
+    return TOO_HIGH if excess.median() > 0 else TOO_LOW

@@ -43,7 +43,7 @@ def analyze(
 @out_option
 @click.option("--images", type=int, help="Test images to check. [default: 200, or fewer of large ones]")
 @click.option("--replicates", type=int, help="[default: 200]")
-@click.option("--temperatures", type=int, help="Annealing steps for log p(x). [default: 100, or 20 for few latents]")
+@click.option("--temperatures", type=int, help="Annealing steps for log p(x). [default: 20]")
 @seed_option
 @root_option
 @device_option

@@ -5,29 +5,34 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+import xarray as xr
 from pydantic import Field
 from torch import Tensor
 
 from pyro_eavae.analysis.arrays import labelled
 from pyro_eavae.analysis.inference_data import save_netcdf, to_arviz
-from pyro_eavae.checks.evidence import log_likelihood
+from pyro_eavae.checks.advice import with_advice
+from pyro_eavae.checks.empty_dimensions import count_empty, unearned
+from pyro_eavae.checks.evidence import Evidence, evidence
 from pyro_eavae.checks.predictive import predictive_check
 from pyro_eavae.checks.ranking import rank
+from pyro_eavae.checks.statistics import OwnStatistics, by_name
 from pyro_eavae.data.images import spread
 from pyro_eavae.devices import keep_freed_memory, seeded
-from pyro_eavae.report.page import Report, Section, check_report_folder, file_name, show
-from pyro_eavae.report.panels import Histogram, Pictures
-from pyro_eavae.report.subjects import describe, label_runs, settings_of
+from pyro_eavae.errors import UsageError
+from pyro_eavae.report.page import Report, check_report_folder, file_name
+from pyro_eavae.report.ppc import League, ppc_report
 from pyro_eavae.runs.comparison import are_comparable
 from pyro_eavae.runs.run import Run
+from pyro_eavae.runs.variants import Variant, find_variants
 from pyro_eavae.settings import Settings
 
 log = logging.getLogger(__name__)
 
-PSEUDO = (
-    "Cross-entropy on grey pixels is no density. With the Bernoulli likelihood the replicates are means, the "
-    "residual is not checked, and log p(x) is a pseudo-likelihood."
-)
+MOST_IMAGES, FEWEST_IMAGES, PIXELS_CHECKED = 200, 16, 2**18
+TEMPERATURES = 20
+MOST_SAVED_IMAGES, PIXELS_SAVED, SAVED_DRAWS = 16, 2**15, 100
 
 
 class PpcSettings(Settings):
@@ -37,72 +42,91 @@ class PpcSettings(Settings):
     seed: int = Field(default=0, ge=0)
 
 
-def ppc(runs: Run | Sequence[Run], out: str | Path | None = None, **options: Any) -> Report:
+def ppc(
+    runs: Run | Sequence[Run], out: str | Path | None = None, *, statistics: OwnStatistics = None, **options: Any
+) -> Report:
     """Prior and posterior predictive checks on test images, and a ranking by log p(x).
 
-    The options are `images`, `replicates`, `temperatures` and `seed`. `out` also gets one NetCDF file per run.
+    `statistics` adds your own, as {name: function}. Each takes a set of images, a tensor (N, C, H, W), and returns one
+    number, or one for each image. The options are `images`, `replicates`, `temperatures` and `seed`.
+    `out` also gets one NetCDF file per run.
     """
-    settings, subjects = PpcSettings.checked(**options), label_runs(runs)
-    check_report_folder(out)
+    settings, own = PpcSettings.checked(**options), by_name(statistics)
+    variants = find_variants([runs] if isinstance(runs, Run) else runs)
+    subjects = {label: run for variant in variants for label, run in variant.runs.items()}
+    if not subjects:
+        raise UsageError("Give at least one run.")
+    files = _netcdf_names(list(subjects))
+    check_report_folder(out, files.values())
     keep_freed_memory()
-    prior, posterior = (
-        Section(
-            name,
-            f"{name.capitalize()} predictive check",
-            panels=[Histogram("contrasts", by="source", marks={"noise level σ": "noise_level"}), Pictures("pictures")],
-            reading="contrast has an sd of {replicated_spread} in replicates and {observed_spread} in real images; "
-            "its 5th percentile is {replicated_floor} against {observed_floor}, with σ = {noise_level}.",
-            notes=["A tail probability near 0 or 1 marks a statistic that the model cannot reproduce."],
-            tabled=["statistic"],
-        )
-        for name in ("prior", "posterior")
-    )
-    evidence = {}
+    checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
+    estimates = {}
     for label, run in subjects.items():
         log.info("%s: predictive checks and log p(x).", label)
-        vae, test = run.vae, run.load_data().test
-        x = spread(test, settings.images or min(200, max(16, 2**18 // test[0].numel())))
-        for section in (prior, posterior):
+        vae, x = run.vae, _test_images(run, settings)
+        for name, results in checks.items():
             with seeded(settings.seed):
-                result = predictive_check(vae, x, settings.replicates, from_posterior=section is posterior)
-            section.results[label] = result.assign(noise_level=labelled(vae.noise_level, "noise level σ"))
-        temperatures = settings.temperatures or (20 if vae.architecture.latents <= 32 else 100)
-        evidence[label] = log_likelihood(vae, x, temperatures, seed=settings.seed)
+                result = predictive_check(vae, x, settings.replicates, name == "posterior", own)
+            result = with_advice(result, vae, name == "posterior")
+            results[label] = result.assign(noise_level=labelled(vae.noise_level, "noise level σ"))
+        estimates[label] = evidence(vae, x, settings.temperatures or TEMPERATURES, seed=settings.seed)
         if out is not None:
-            few = spread(x, max(1, min(16, 2**15 // x[0].numel())))
-            save_netcdf(to_arviz(vae, few, 100, settings.seed), Path(out, f"{file_name(label)}.nc"))
-    ranking, summary = _ranking(subjects, evidence)
-    if any(run.vae.pixels.measure == "pseudo-likelihood" for run in subjects.values()):
-        summary.append(PSEUDO)
-    summary += [describe(label, run) for label, run in subjects.items()]
-    facts = {"settings": settings.model_dump(), "runs": settings_of(subjects)}
-    report = Report("Predictive checks", summary, [prior, posterior, ranking], facts=facts)
+            few = spread(x, max(1, min(MOST_SAVED_IMAGES, PIXELS_SAVED // x[0].numel())))
+            save_netcdf(to_arviz(vae, few, SAVED_DRAWS, settings.seed), Path(out, files[label]))
+    leagues = [_ranked(rivals, estimates) for rivals in _comparable_sets(variants)]
+    report = ppc_report(subjects, checks, leagues, settings.model_dump())
     if out is not None:
         report.save(out)
     return report
 
 
-def _ranking(runs: dict[str, Run], evidence: dict[str, Tensor]) -> tuple[Section, list[str]]:
+def _test_images(run: Run, settings: PpcSettings) -> Tensor:
+    test = run.load_data().test
+    return spread(test, settings.images or min(MOST_IMAGES, max(FEWEST_IMAGES, PIXELS_CHECKED // test[0].numel())))
+
+
+def _netcdf_names(labels: Sequence[str]) -> dict[str, str]:
+    """Labels that differ only in their punctuation, or past a name's length, are numbered."""
+    names = [file_name(label) for label in labels]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return {label: f"{name}.nc" for label, name in zip(labels, names)}
+
+
+def _comparable_sets(variants: Sequence[Variant]) -> list[list[Variant]]:
     """Runs are ranked only against those with the same test images and the same kind of likelihood."""
-    leagues: list[list[str]] = []
-    for label, run in runs.items():
-        for league in leagues:
-            rival = runs[league[0]]
-            if are_comparable(run, rival):
-                league.append(label)
-                break
+    sets: list[list[Variant]] = []
+    for variant in variants:
+        rivals = next((rivals for rivals in sets if are_comparable(variant.first, rivals[0].first)), None)
+        if rivals is None:
+            sets.append([variant])
         else:
-            leagues.append([label])
-    section, summary = Section("ranking", "Held-out log p(x)", tabled=["run"]), []
-    for number, league in enumerate(leagues, 1):
-        is_density = runs[league[0]].vae.pixels.measure != "pseudo-likelihood"
-        quantity = "log p(x)" if is_density else "log pseudo-likelihood"
-        result = rank({label: evidence[label] for label in league}, quantity)
-        name = "all runs" if len(leagues) == 1 else f"group {number}"
-        section.results[name] = result if len(league) > 1 else result.drop_vars(["rank", "gap", "gap_error"])
-        entries = zip(*(result[key].values.tolist() for key in ("run", "log_likelihood", "error")))
-        listed = ", ".join(f"{label} {show(value)} ± {show(error)}" for label, value, error in entries)
-        summary.append(f"Held-out {quantity} in nats per image{', best first' * (len(league) > 1)}: {listed}.")
-    if len(leagues) > 1:
-        summary.append("Runs on different data, preparation or likelihood are not ranked against each other.")
-    return section, summary
+            rivals.append(variant)
+    return sets
+
+
+def _ranked(variants: Sequence[Variant], estimates: dict[str, Evidence]) -> League:
+    """By the part of log p(x) that lies in the directions which the images fill."""
+    first = variants[0].first
+    pixels, measure = first.load_data().test[0].numel(), first.vae.pixels.measure
+    empty = count_empty(first.load_data()) if measure == "density" else 0
+    quantity = "log pseudo-likelihood" if measure == "pseudo-likelihood" else "log p(x)"
+    whole, earned, doubts = {}, {}, {}
+    for variant in variants:
+        nats, doubt = torch.tensor([unearned(run.vae, empty) for run in variant.runs.values()]).T
+        values, errors = (torch.stack(each) for each in zip(*(estimates[label] for label in variant.runs)))
+        whole[variant.label], earned[variant.label] = values, values - nats[:, None]
+        doubts[variant.label] = float(_shortfall(errors).mean() - doubt.mean())
+    result = rank(earned, quantity, pixels, doubts)
+    if empty:
+        whole_means = [float(whole[label].mean()) for label in result["run"].values]
+        result = result.assign(
+            earned=labelled(result["log_likelihood"], f"of which in the {pixels - empty} filled dimensions", "run"),
+            log_likelihood=labelled(whole_means, f"{quantity}, nats per image", "run"),
+        )
+    return League(result, quantity, pixels, empty)
+
+
+def _shortfall(error: Tensor) -> Tensor:
+    """How far annealing errs low. That is half its variance, and its error² is the variance plus that squared."""
+    return (1 + error.square()).sqrt() - 1
