@@ -83,7 +83,8 @@ def _check_section(name: str, results: dict[str, xr.Dataset]) -> Section:
 
 def _checks_in_words(label: str, results: Sequence[xr.Dataset]) -> str:
     """How many statistics miss, and the option that most of the misses ask for."""
-    counts, misses = [], []
+    counts: list[str] = []
+    misses: list[tuple[str, str]] = []
     for name, result in zip(CHECK_NOTES, results):
         verdicts = result["verdict"]
         missed = result.isel(statistic=verdicts.isin([TOO_HIGH, TOO_LOW]))
@@ -108,7 +109,7 @@ def _ranking_section(leagues: Sequence[League]) -> Section:
 
 def _ranking_in_words(league: League) -> Iterator[str]:
     result, filled = league.result, league.pixels - league.empty
-    first, *others = ({name: values.item() for name, values in row.variables.items()} for row in _rows(result))
+    first, *others = result.to_dataframe().reset_index().to_dict("records")
     where = f" in the {filled} filled dimensions" if league.empty else ""
     value = f"{show(first.get('earned', first['log_likelihood']))} ± {show(first['error'])}"
     standing = "is highest, with" if others else "has"
@@ -127,7 +128,3 @@ def _ranking_in_words(league: League) -> Iterator[str]:
             f"The images fill only {filled} of their {league.pixels} dimensions. In the other {league.empty}, a "
             "smaller σ raises log p(x) for nothing, and a learned σ falls to get that gain. It is left out above."
         )
-
-
-def _rows(result: xr.Dataset) -> Iterator[xr.Dataset]:
-    return (result.isel(run=index) for index in range(result.sizes["run"]))
