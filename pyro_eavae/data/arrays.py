@@ -23,11 +23,12 @@ Shape = tuple[int, ...]
 
 def array_layout(shape: Shape, channels: int | None = None) -> Layout:
     """What the dimensions of a bare array mean. `channels` is a model's count, which settles doubtful cases."""
-    axes = {2: "YX", 3: _three_axes, 4: _four_axes}.get(len(shape), "")
-    layout = Layout(shape, axes if isinstance(axes, str) else axes(shape, channels))
-    if not layout.axes or min(layout.frame_shape[1:]) < SHORTEST_SIDE:
-        raise EavaeError(f"An array of shape {shape} is no picture of at least 5×5 pixels, nor a stack of them.")
-    return layout
+    if len(shape) in (2, 3, 4):
+        guess = _three_axes if len(shape) == 3 else _four_axes
+        layout = Layout(shape, "YX" if len(shape) == 2 else guess(shape, channels))
+        if min(layout.frame_shape[1:]) >= SHORTEST_SIDE:
+            return layout
+    raise EavaeError(f"An array of shape {shape} is no picture of at least 5×5 pixels, nor a stack of them.")
 
 
 def _three_axes(shape: Shape, channels: int | None) -> str:

@@ -151,7 +151,7 @@ def _without_defects(parts: list[Part]) -> list[Part]:
 def _each_file_once(parts: list[Part]) -> list[Part]:
     """A file under its own path comes before a link to it."""
     real = {part.file: os.path.realpath(part.file) for part in parts}
-    chosen = {}
+    chosen: dict[tuple[str, str | None, str | None], Part] = {}
     for part in sorted(
         parts, key=lambda part: Path(real[part.file]).parts[-len(part.folders) - 1 : -1] != part.folders
     ):
@@ -164,7 +164,7 @@ def _labelled(parts: list[Part]) -> list[Part]:
     paths = [part.folders for part in parts]
     if any(part.split for part in parts):
         paths = [tuple(folder for folder in path if not names.split_named(folder)) for path in paths]
-        shared = len(os.path.commonprefix(paths))  # type: ignore[arg-type]
+        shared = len(os.path.commonprefix(paths))
         paths = [path[shared:] for path in paths]
         if len({path[:1] for part, path in zip(parts, paths) if part.split == "train"}) < 2:
             return parts

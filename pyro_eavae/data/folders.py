@@ -116,7 +116,7 @@ def _places(entries: list[Entry], source: Source, known: dict[int, str]) -> list
     fewest = len(SPLITS) if any(stated) else FEWEST_SCENES_TO_HOLD_OUT
     if source.patches and not source.group_by and len(pool) < fewest:
         strips = deal_strips(fingerprints, known)
-        return [split if split in SPLITS[1:] else place for split, place in zip(stated, strips)]  # type: ignore[misc]
+        return [split if split in SPLITS[1:] else place for split, place in zip(stated, strips)]
     if source.group_by and len(set(zip(groups, stated))) > len(set(groups)):
         warn("Some groups of --group-by lie in more than one of the data's own splits, which were kept as they are.")
     return deal(fingerprints, groups, stated, known)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -68,7 +67,8 @@ class Frame:
         return replace(self, pixels=turned(self.pixels), opacity=None if self.opacity is None else turned(self.opacity))
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """How frames lie in an array. `axes` has a letter for each dimension, as in tifffile.
 
     Y and X are rows and columns, C and S are channels, and any other letter counts frames.
@@ -78,7 +78,7 @@ class Layout(NamedTuple):
     axes: str
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return math.prod(self.shape[axis] for axis in self._frame_axes)
 
     @property

@@ -173,7 +173,8 @@ def fills_every_split(places: Iterable[str]) -> bool:
 
 def _by_content(fingerprints: Sequence[int], groups: Sequence[Hashable], rows: list[int]) -> dict[int, list[int]]:
     """The rows of each group, under a key that two groups share if they hold the same pictures."""
-    members, merged = defaultdict(list), defaultdict(list)
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    merged: dict[int, list[int]] = defaultdict(list)
     for row in rows:
         members[groups[row]].append(row)
     for group in members.values():

@@ -18,7 +18,7 @@ RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|ma
 
 def words(name: str) -> list[str]:
     """`x_train`, `xTrain2` and `xtrain` all give x and train."""
-    found = []
+    found: list[str] = []
     for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name):
         joined = RUN_TOGETHER.fullmatch(word.lower())
         found += filter(None, joined.groups()) if joined else [word.lower()]
