@@ -33,7 +33,7 @@ from pyro_eavae.data.ledger import (
     without_leaks,
 )
 from pyro_eavae.data.patches import patch_data, patch_size
-from pyro_eavae.data.preparation import Preparation, check_channels, conform, with_channels
+from pyro_eavae.data.preparation import Preparation, conform, for_channels
 from pyro_eavae.errors import EavaeError, UsageError, warn
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,6 @@ def own_images(source: Source, past: Past) -> Data:
     entries, shapes = [], []
     with tempfile.TemporaryFile() as cache:
         for entry, pixels in _pictures(parts, source, channels, smallest=size if source.patches else 1):
-            pixels = with_channels(pixels, channels)
             pixels = pixels if source.patches else conform(pixels[None], (channels, size, size))
             cache.write(pixels.contiguous().numpy().data)
             entries.append(entry)
@@ -183,8 +182,7 @@ def _usable(picture: Picture, channels: int, smallest: int) -> Tensor:
         raise picture.error or EavaeError()
     if min(picture.pixels.shape[1:]) < smallest:
         raise EavaeError("It is smaller than one patch.")
-    check_channels(len(picture.pixels), channels)
-    return picture.pixels
+    return for_channels(picture.pixels, channels)
 
 
 def _groups(entries: list[Entry], source: Source) -> list[str]:

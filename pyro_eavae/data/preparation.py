@@ -42,9 +42,8 @@ class Preparation:
         """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""
         if self.kind == "patches":
             return self.whiten(self._scene(cut(picture, shape)))
-        check_channels(len(picture), shape[0])
         black, white = self.black_and_white()
-        return conform(picture[None], shape) * (white - black) + black
+        return conform(for_channels(picture, shape[0])[None], shape) * (white - black) + black
 
     def undo(self, x: Tensor, originals: Tensor | None = None) -> Tensor:
         """Model inputs (..., C, H, W) as pixels with black at 0 and white at 1.
@@ -98,8 +97,7 @@ def fit_whitening(patches: Tensor) -> Tensor:
 
 def cut(picture: Tensor, shape: Shape) -> Tensor:
     """A picture's patches for a model of `shape`, still raw."""
-    check_channels(len(picture), shape[0])
-    return tiles(with_channels(picture, shape[0]), shape[-1])
+    return tiles(for_channels(picture, shape[0]), shape[-1])
 
 
 def tiles(scene: Tensor, size: int) -> Tensor:
@@ -114,6 +112,17 @@ def tile_grid(scene: Tensor, size: int) -> Tensor:
     grid = scene.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
     rows, columns = (spread_rows(count, MOST_TILES) for count in grid.shape[:2])
     return grid[rows[:, None], columns]
+
+
+def for_channels(picture: Tensor, wanted: int) -> Tensor:
+    """The picture (C, H, W), if a model of `wanted` channels can take it.
+
+    A bare array cannot say that its last channel is alpha, but a white one that is one too many can be nothing else.
+    """
+    if len(picture) in (2, 4) and wanted in (1, 3) and bool((picture[-1] == 1).all()):
+        picture = picture[:-1]
+    check_channels(len(picture), wanted)
+    return with_channels(picture, wanted)
 
 
 def check_channels(given: int, wanted: int) -> None:
