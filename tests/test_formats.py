@@ -200,8 +200,9 @@ def test_a_tiff_is_turned_as_pillow_turns_a_photo(orientation):
 
 
 def test_a_smaller_page_is_a_picture_unless_it_is_marked():
-    write_pages("a.tif", (BYTES[0], {}), (BYTES[1, ::2, ::2], {}))
-    assert [(each.name, each.pixels.shape[1]) for each in read_file("a.tif")] == [("a.tif[0]", 20), ("a.tif[1]", 10)]
+    write_pages("a.tif", (BYTES[0], {}), (BYTES[1, ::2, ::2], {}), (BYTES[2], {}))
+    heights = [(each.name, each.pixels.shape[1]) for each in read_file("a.tif")]
+    assert heights == [("a.tif[0]", 20), ("a.tif[1]", 10), ("a.tif[2]", 20)]
 
 
 @pytest.mark.parametrize("options", [{}, {"imagej": True}, {"compression": "zlib"}, {"metadata": None}])

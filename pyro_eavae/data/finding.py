@@ -72,8 +72,10 @@ def _walk(folder: str, visited: set[str]) -> Iterator[str]:
 
 def _may_be_picture(path: str) -> bool:
     suffix = suffix_of(path)
+    if suffix in (".npz", ".nc"):
+        return not _holds_encodings(path)
     if suffix in READABLE or suffix in NOT_READ:
-        return not (suffix == ".npz" and _holds_encodings(path))
+        return True
     if suffix in CLUTTER:
         return False
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
@@ -83,7 +85,14 @@ def _may_be_picture(path: str) -> bool:
 
 def _holds_encodings(path: str) -> bool:
     """`encode` may have been told to write beside its inputs."""
+    import h5py  # slow to import
+
+    if not os.path.isfile(path):
+        return False
     try:
-        return os.path.isfile(path) and archive_shapes(Path(path)).keys() >= ENCODING_ARRAYS
+        if suffix_of(path) == ".npz":
+            return archive_shapes(Path(path)).keys() >= ENCODING_ARRAYS
+        with h5py.File(path, "r") as content:
+            return set(content) >= ENCODING_ARRAYS
     except (EavaeError, OSError):
         return False

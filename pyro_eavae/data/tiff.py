@@ -34,6 +34,9 @@ def tiff_stacks(file: Path, channels: int | None) -> Iterator[Stack]:
     with _complaints() as complaints, tifffile.TiffFile(file, _multifile=False) as tiff:
         every = [level for series in tiff.series for level in _full_size(series)]
         pictures = [series for series in every if not _is_preview(series)] or every[:1]
+        if len(pictures) > 1 and pictures[0].kind == "generic":  # tifffile has sorted the pages by shape
+            pages = sorted((page for series in pictures for page in series), key=lambda page: page.treeindex)
+            pictures = [tifffile.TiffPageSeries([page], kind="generic") for page in pages]
         for series in pictures:
             yield stack_or_refusal(partial(_stack, file, series, channels), "", is_alone=len(pictures) == 1)
         if any(sign in complaint for complaint in complaints for sign in SIGNS_OF_LOST_PAGES):
