@@ -1,8 +1,26 @@
 """Explaining-Away variational autoencoders in Pyro, with uncertainty that you can check."""
 
+from inspect import isfunction
+from typing import Any
+
 import lazy_loader
 
 __version__ = "1.0.0"
 
 # The names in __init__.pyi are imported on first use: torch takes seconds to load, and `eavae --help` does not need it.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_find, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> Any:
+    """Every public function works in float32, whatever default the caller has set in torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from pyro_eavae.devices import in_float32
+
+    with in_float32():
+        found = _find(name)
+    if isfunction(found):
+        found = in_float32()(found)
+        found.__module__ = __name__  # where pickle will look for it
+    globals()[name] = found
+    return found

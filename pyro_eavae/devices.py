@@ -37,6 +37,18 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
+def in_float32() -> Iterator[None]:
+    """Make new tensors float32, as the networks and the images are, and put the caller's default back afterwards."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        if usual != torch.float32:  # or a call that began inside another thread's would undo that one's restoring
+            torch.set_default_dtype(usual)
+
+
+@contextmanager
 def seeded(*keys: int) -> Iterator[None]:
     """Draw from a stream that the keys fix, and leave the caller's own stream as it was."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []

@@ -48,7 +48,7 @@ def _try(module: Any, example: Tensor, expected: str) -> Any:
         raise UsageError(f"{expected}, and be an instance of nn.Module. This is {module!r:.60}.")
     try:
         with evaluating(module), torch.no_grad():
-            return module(example)
+            return module.float()(example)  # it was float64 if that was the default when it was made
     except Exception as error:  # a user's code can fail in any way
         raise UsageError(f"{expected}. For N = {TRIAL_BATCH} it failed: {error}") from error
 

@@ -173,7 +173,7 @@ def as_part(prior: PriorLike, learn: bool = False) -> Prior:
     else:
         part = FixedPrior(prior)
     part.spec = PriorSpec.of(prior)
-    return part.cpu()  # as new networks are, even if it comes from a model on a GPU
+    return part.cpu().float()  # as new networks are, even if it comes from a model on a GPU
 
 
 def _check_rebuilt(part: Prior, original: Distribution) -> None:

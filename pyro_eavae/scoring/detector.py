@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from pyro_eavae.data.dataset import Data
@@ -25,6 +26,7 @@ from pyro_eavae.scoring.texture import FineStructure, grain_of
 
 FIT_IMAGES, CALIBRATION_IMAGES = 10_000, 5_000
 LATENT_DIRECTIONS = 4
+MOST_UNITS_IN_FULL = 512  # beyond which their covariance is too dear to decompose for a few directions
 FEWEST_FOR_FINE_STRUCTURE = 30
 GRAIN_IMAGES, PATCHES_AT_ONCE = 256, 1024
 # A surprise in fine structure counts only among the rarest in-domain ones, and from there on twice as fast. Ordinary
@@ -145,6 +147,9 @@ def _held_out_scores(detector: Detector, vae: EAVAE, data: Data) -> Tensor:
 
 def _leading_directions(z_mean: Tensor) -> Tensor:
     centred = z_mean - z_mean.mean(0)
+    if centred.shape[1] > MOST_UNITS_IN_FULL:
+        axes = randomized_svd(centred.numpy(), LATENT_DIRECTIONS, random_state=0)[2]
+        return torch.from_numpy(axes.T.copy()).flip(1)
     return torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -LATENT_DIRECTIONS:]
 
 

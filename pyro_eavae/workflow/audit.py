@@ -31,7 +31,7 @@ def audit(
     settings = AuditSettings.checked(
         refine=refine, images=images, draws=draws, chains=chains, nuts_images=nuts_images, seed=seed
     )
-    check_report_folder(out)
+    check_report_folder(out, ["audit.nc"])
     keep_freed_memory()
     result = audit_guide(Probe(run.vae, run.load_data()), settings)
     report = audit_report(run, result, settings)
