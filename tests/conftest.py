@@ -45,6 +45,12 @@ def isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing is most of the time of a tiny run's report."""
+    monkeypatch.setattr("pyro_eavae.report.page.Section.images", [])
+
+
+@pytest.fixture
 def cli():
     def call(*arguments, status=0):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

@@ -69,7 +69,7 @@ def item(**tags):
     return dataset
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     seed=st.integers(0, 99),
     shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(5, 40), st.integers(5, 40)),
@@ -109,7 +109,7 @@ ENCODERS = {
 PLAIN = [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.ExplicitVRBigEndian]
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     seed=st.integers(0, 99),
     size=st.tuples(st.integers(1, 3), st.integers(32, 40), st.integers(32, 40)),

@@ -15,6 +15,8 @@ import pyro_eavae as ea
 from pyro_eavae.data.dataset import SPLITS, shuffled_rows
 from pyro_eavae.data.preparation import Preparation
 
+pytestmark = pytest.mark.usefixtures("no_figures")
+
 SMALL = ["--model", "vae-normal", "--steps", 2, "--hidden", 4, "--device", "cpu", "--no-tuned"]
 
 

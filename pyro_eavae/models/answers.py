@@ -63,7 +63,7 @@ def refined_posterior(vae: "EAVAE", x: Any, mask: Any = None) -> RefinedPosterio
 def decode(vae: "EAVAE", z: Tensor, s: Tensor | None) -> Tensor:
     """Any further latents of a user's model take their priors' medians."""
     shape, device = vae.architecture.shape, z.device
-    z, s = z.to(vae.device), None if s is None else s.to(vae.device)
+    z, s = z.to(vae.device, torch.float32), None if s is None else s.to(vae.device, torch.float32)
     if not vae.overrides("model"):
         with evaluating(vae):
             return centre_of(vae.x_given(z, s)).to(device)
