@@ -205,3 +205,8 @@ def test_many_latents_give_their_leading_directions_without_a_full_decomposition
     axes = torch.linalg.qr(torch.randn(600, 4, dtype=torch.float64))[0]
     z = torch.randn(2000, 4).double() * torch.tensor([10, 20, 40, 80]) @ axes.T + torch.randn(2000, 600)
     assert (_leading_directions(z) * axes).sum(0).abs() == pytest.approx([1] * 4, abs=0.02)
+
+
+def test_far_more_latents_than_pixels_are_refused_with_the_limit():
+    with pytest.raises(ea.EavaeError, match="the limit for images .* is 4,096"):
+        ea.build("gamma-laplace", split(UNIT), latents=16_384)

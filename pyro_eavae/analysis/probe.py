@@ -14,7 +14,8 @@ from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.models.prior_facts import prior_variance
 from pyro_eavae.models.vae import EAVAE
 
-MOST_IMAGES, MOST_PIXELS = 10_000, 2**25
+MOST_IMAGES, MOST_VALUES = 10_000, 2**25
+ABLATED_IMAGES, MOST_ABLATIONS = 256, 2**16  # for each unit, and for all
 PAPER_THRESHOLD = 0.028  # at 40×40 and D = 1800
 
 
@@ -23,7 +24,8 @@ class Probe:
 
     def __init__(self, vae: EAVAE, data: Data, foreign: Callable[[], dict[str, Tensor]] = dict) -> None:
         self.vae, self.data, self.foreign, self.noise_level = vae, data, foreign, vae.noise_level
-        rows = spread_rows(len(data.test), min(MOST_IMAGES, MOST_PIXELS // data.test[0].numel()))
+        values_each = max(data.test[0].numel(), vae.architecture.latents)
+        rows = spread_rows(len(data.test), min(MOST_IMAGES, MOST_VALUES // values_each))
         self.x = data.test[rows]
         self.labels = data.labels["test"][rows] if data.labels else None
 
@@ -64,9 +66,10 @@ class Probe:
         if self.filters is not None and is_linear:
             gains = self.vae.scale.gains(s.to(self.vae.device)).detach().cpu()  # type: ignore[union-attr]
             return (gains * (z - z.mean(0))).square().mean(0) * self.filters.square().sum(1)
-        usual, z, s = z.mean(0), spread(z, 256), spread(s, 256)
+        units, count = torch.arange(z.shape[1]), min(ABLATED_IMAGES, MOST_ABLATIONS // z.shape[1])
+        usual, z, s = z.mean(0), spread(z, count), spread(s, count)
         whole = self.vae.decode(z, s)
-        ablated = (self.vae.decode(z.where(kept, usual), s) for kept in ~torch.eye(z.shape[1], dtype=torch.bool))
+        ablated = (self.vae.decode(z.where(units != unit, usual), s) for unit in units)
         return torch.stack([(images - whole).square().sum((1, 2, 3)).mean() for images in ablated])
 
     @property

@@ -25,6 +25,7 @@ from pyro_eavae.scoring.stored import flattened, rebuilt
 from pyro_eavae.scoring.texture import FineStructure, grain_of
 
 FIT_IMAGES, CALIBRATION_IMAGES = 10_000, 5_000
+MOST_MEANS = 2**25  # of all units and images together
 LATENT_DIRECTIONS = 4
 MOST_UNITS_IN_FULL = 512  # beyond which their covariance is too dear to decompose for a few directions
 FEWEST_FOR_FINE_STRUCTURE = 30
@@ -103,7 +104,7 @@ class Detector:
 
 def fit_detector(vae: EAVAE, data: Data) -> Detector:
     """Fit on training and validation images, and calibrate on test images, which nothing else has seen."""
-    seen = measure(vae, _seen_images(data))
+    seen = measure(vae, _seen_images(data, min(FIT_IMAGES, MOST_MEANS // vae.architecture.latents)))
     if not (seen.statistics.isfinite().all() and seen.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
     directions = _leading_directions(seen.z_mean)
@@ -132,8 +133,8 @@ def features_of(measured: Measured, directions: Tensor) -> Tensor:
     return torch.cat([log_statistics(measured), measured.z_mean @ directions], 1)
 
 
-def _seen_images(data: Data) -> Iterator[Tensor]:
-    return (x for part in (data.val, data.train) for x in spread_batches(part, FIT_IMAGES // 2))
+def _seen_images(data: Data, count: int = FIT_IMAGES) -> Iterator[Tensor]:
+    return (x for part in (data.val, data.train) for x in spread_batches(part, count // 2))
 
 
 def _held_out_scores(detector: Detector, vae: EAVAE, data: Data) -> Tensor:

@@ -1,5 +1,6 @@
 """`build`: a name, a recipe and the user's choices, made into a model."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -22,6 +23,7 @@ from pyro_eavae.training.presets import Recipe, Request, choose_recipe
 
 SAMPLED_IMAGES, TRIAL_IMAGES = 256, 3
 MID_GREY = 0.5
+MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_PIXEL = 4096, 2
 
 
 @explaining_unknown_options
@@ -107,6 +109,8 @@ def build(
         scale_guide=scale and first_given(scale_guide, usual_scale_guide, scale_family_for(scale.typical())),
         latent_guide=TILTED,  # until the prior has been checked
     )
+    if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_PIXEL * math.prod(data.shape))):
+        raise UsageError(f"latents: the limit for images {data.shape} is {most:,} (got {architecture.latents:,}).")
     if scale:
         check_scale_prior(scale.typical(), architecture.scales)
     check_latent_prior(latent.typical(), architecture.units)
