@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pyro_eavae.analysis.arrays import labelled, standard_error
 from pyro_eavae.analysis.domains import OWN, SHUFFLED
 from pyro_eavae.analysis.morphing import blend
-from pyro_eavae.analysis.probe import MOST_PIXELS, Probe
+from pyro_eavae.analysis.probe import MOST_VALUES, Probe
 from pyro_eavae.data.corruptions import shuffle_pixels
 from pyro_eavae.data.images import batches, spread, spread_rows
 from pyro_eavae.devices import seeded
@@ -24,7 +24,7 @@ def classifier_entropy(probe: Probe) -> xr.Dataset:
     """The entropy, in nats, of the prediction averaged over draws of z: along blends, and on other domains."""
     assert probe.labels is not None
     vae = probe.vae
-    rows = spread_rows(len(probe.data.train), min(TRAINING_IMAGES, MOST_PIXELS // probe.x[0].numel()))
+    rows = spread_rows(len(probe.data.train), min(TRAINING_IMAGES, MOST_VALUES // probe.x[0].numel()))
     epochs = PAPER_EPOCHS if vae.architecture.preset == "paper" else EPOCHS
     own = spread(probe.x, 1000)
     domains = {OWN: own, SHUFFLED: shuffle_pixels(own), **probe.foreign()}
