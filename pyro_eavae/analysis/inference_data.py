@@ -48,6 +48,8 @@ def _arviz() -> ModuleType:
     """Imported late because it is slow, and under a lock because first imports race on a file in the home folder."""
     home = zlib.crc32(os.fsencode(os.path.expanduser("~")))  # a user need not have a name
     lock = FileLock(Path(tempfile.gettempdir(), f"pyro-eavae-arviz-{home}.lock"), mode=0o666)
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # as under `docker --user`
+        os.environ.setdefault("XDG_CACHE_HOME", tempfile.mkdtemp(prefix="pyro-eavae-"))
     with lock, warnings.catch_warnings(action="ignore", category=FutureWarning):
         import arviz
     return arviz
