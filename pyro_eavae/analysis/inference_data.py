@@ -49,7 +49,9 @@ def _arviz() -> ModuleType:
     home = zlib.crc32(os.fsencode(os.path.expanduser("~")))  # a user need not have a name
     lock = FileLock(Path(tempfile.gettempdir(), f"pyro-eavae-arviz-{home}.lock"), mode=0o666)
     if not os.access(os.path.expanduser("~"), os.W_OK):  # as under `docker --user`
-        os.environ.setdefault("XDG_CACHE_HOME", tempfile.mkdtemp(prefix="pyro-eavae-"))
+        scratch = tempfile.mkdtemp(prefix="pyro-eavae-")
+        for name in ("HOME", "XDG_CACHE_HOME"):
+            os.environ.setdefault(name, scratch)
     with lock, warnings.catch_warnings(action="ignore", category=FutureWarning):
         import arviz
     return arviz
