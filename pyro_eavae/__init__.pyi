@@ -10,6 +10,7 @@ from .models.priors import SoftplusLaplace as SoftplusLaplace
 from .models.vae import EAVAE as EAVAE
 from .report.page import Report as Report
 from .reproduction.reproduce import reproduce as reproduce
+from .restoration.result import Restoration as Restoration
 from .runs.run import Run as Run
 from .runs.run import load as load
 from .scoring.encode import encode as encode
@@ -21,5 +22,6 @@ from .workflow.analyze import analyze as analyze
 from .workflow.audit import audit as audit
 from .workflow.fitting import fit as fit
 from .workflow.ppc import ppc as ppc
+from .workflow.restore import restore as restore
 
 __version__: str

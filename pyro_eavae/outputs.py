@@ -18,7 +18,8 @@ MANIFEST, METRICS = "run.json", "metrics.csv"
 WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT, SPLIT_RECORD = (
     f"{name}.safetensors" for name in ("weights", "preparation", "detector", "checkpoint", "splits")
 )
-RUN_FILES = (CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
+KEPT_DATA = "data.safetensors"
+RUN_FILES = (KEPT_DATA, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
 CHECKSUMS = ".eavae-outputs"
 END_BYTES = 4096
 

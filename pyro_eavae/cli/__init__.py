@@ -5,6 +5,7 @@ import click
 from pyro_eavae import __version__
 from pyro_eavae.cli.images import encode, sample, score
 from pyro_eavae.cli.reports import analyze, audit, ppc, reproduce
+from pyro_eavae.cli.restore import restore
 from pyro_eavae.cli.shell import Program
 from pyro_eavae.cli.svi import svi
 
@@ -18,5 +19,5 @@ def main() -> None:
     """
 
 
-for command in (svi, analyze, sample, ppc, audit, score, encode, reproduce):
+for command in (svi, analyze, sample, ppc, audit, score, encode, restore, reproduce):
     main.add_command(command)

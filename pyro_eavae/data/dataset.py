@@ -27,10 +27,12 @@ MEDMNIST = tuple(
     )
 )
 # From what a user may give as `like` to the name of a recipe.
+NOISY_PATCHES = "noisy"  # what `restore` learns from: patches in units of their noise
 LIKES = {
     **{name: name for name in ("own", "patches", "mnist", "cmnist", "cfashionmnist", "cchestmnist")},
     **dict.fromkeys(("photos", "vanhateren", "paper-patches"), "patches"),
     "fashionmnist": "mnist",
+    NOISY_PATCHES: NOISY_PATCHES,
     **dict.fromkeys(MEDMNIST, "chestmnist"),
 }
 

@@ -66,16 +66,21 @@ def _frame(dataset: Dataset, number: int) -> Frame:
         is_inverted=dataset.PhotometricInterpretation == "MONOCHROME1",
         padding=_padding(dataset, stored),
     )
-    return _in_modality_units(frame, dataset, _transformation(dataset, number)) if len(stored) == 1 else frame
+    return _in_modality_units(frame, dataset, transformation_of(dataset, number)) if len(stored) == 1 else frame
 
 
-def _transformation(dataset: Dataset, number: int) -> Dataset:
+def transformation_of(dataset: Dataset, number: int) -> Dataset:
     """What holds a frame's rescale. An enhanced file keeps it in functional groups, for each frame or for all."""
     own = list(dataset.get("PerFrameFunctionalGroupsSequence") or [])[number : number + 1]
     for group in [*own, *(dataset.get("SharedFunctionalGroupsSequence") or [])]:
         if sequence := group.get("PixelValueTransformationSequence"):
             return sequence[0]
     return dataset
+
+
+def rescale_of(dataset: Dataset, holder: Dataset) -> tuple[float, float]:
+    slope = float(holder.get("RescaleSlope") or dataset.get("DoseGridScaling") or 1)
+    return slope, float(holder.get("RescaleIntercept") or 0)
 
 
 def _in_modality_units(frame: Frame, dataset: Dataset, holder: Dataset) -> Frame:
@@ -86,8 +91,7 @@ def _in_modality_units(frame: Frame, dataset: Dataset, holder: Dataset) -> Frame
             table = np.frombuffer(table, "<u2" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">u2")
         pixels = np.asarray(table, "u2").take(frame.pixels.astype("i8") - first, mode="clip")
         return replace(frame, pixels=pixels, white=2**bits - 1)
-    slope = float(holder.get("RescaleSlope") or dataset.get("DoseGridScaling") or 1)
-    intercept = float(holder.get("RescaleIntercept") or 0)
+    slope, intercept = rescale_of(dataset, holder)
     if (slope, intercept) == (1, 0):
         return frame
     # Under a smaller slope the values can never reach the stored depth's white, and the picture would be dark.

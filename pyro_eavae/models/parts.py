@@ -9,6 +9,7 @@ from torch import nn
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.architecture import OWN, Architecture
 from pyro_eavae.models.conditional import ConditionalEncoder
+from pyro_eavae.models.cosines import OrthogonalDecoder
 from pyro_eavae.models.decoders import ConvDecoder, LinearDecoder
 from pyro_eavae.models.encoders import ConvEncoder, DenseEncoder, Encoder, Generative, OwnEncoder
 from pyro_eavae.models.families import LATENT_FAMILIES, SCALE_FAMILIES, TILTED
@@ -24,6 +25,7 @@ from pyro_eavae.models.part_checks import check_decoder, check_likelihood, count
 from pyro_eavae.models.poisson import PoissonPixels
 from pyro_eavae.models.prior_parts import ModulePrior, Prior, PriorLike, as_part
 from pyro_eavae.models.scales import Scale, make_scale
+from pyro_eavae.models.wiener import WienerEncoder
 
 Entry = TypeVar("Entry")
 
@@ -42,10 +44,12 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
 DECODERS: dict[str, Callable[[Architecture], nn.Module]] = {
     "dense": lambda settings: LinearDecoder(settings.units, settings.shape),
     "conv": lambda settings: ConvDecoder(settings.units, settings.shape, settings.hidden),
+    "orthogonal": lambda settings: OrthogonalDecoder(settings.units, settings.shape),
 }
 ENCODERS: dict[str, Callable[[Architecture, Generative], Encoder]] = {
     "conditional": ConditionalEncoder,
     "mean-field": _mean_field,
+    "wiener": WienerEncoder,
 }
 
 
@@ -111,7 +115,7 @@ def has_sigma(likelihood: str) -> bool:
 def can_tilt(encoder: str, latent_prior: Prior) -> bool:
     """Whether the guide can be the prior times the conditional encoder's message."""
     is_laplace = not isinstance(latent_prior, ModulePrior) and type(latent_prior()) is dist.Laplace
-    return encoder == "conditional" and is_laplace
+    return encoder in ("conditional", "wiener") and is_laplace
 
 
 def _check_that_they_fit(settings: Architecture, latent_prior: Prior, decoder: nn.Module) -> None:

@@ -14,12 +14,14 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pyro_eavae.atomic import PARTIAL, write_atomically
+from pyro_eavae.data.dataset import SPLITS, Data
 from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.outputs import (
     CHECKPOINT,
     DETECTOR,
+    KEPT_DATA,
     MANIFEST,
     METRICS,
     PREPARATION,
@@ -171,6 +173,16 @@ class RunFolder:
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
         return Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
+
+    def keep_data(self, data: Data) -> None:
+        """For data that no source can make again, such as the patches of `restore`."""
+        self.write_tensors(KEPT_DATA, {split: getattr(data, split)[:] for split in SPLITS})
+
+    def read_kept_data(self, preparation: Preparation, like: str) -> Data:
+        splits = self.read_tensors(KEPT_DATA)
+        if splits.keys() != set(SPLITS):
+            raise self.damaged(KEPT_DATA, "it should hold train, val and test")
+        return Data(splits["train"], splits["val"], splits["test"], preparation, like)
 
     def read_metrics(self, rows: int) -> pd.DataFrame:
         content = self._read(METRICS)

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_eavae.data.dataset import Data
+from pyro_eavae.data.dataset import NOISY_PATCHES, Data
 from pyro_eavae.data.inputs import Inputs, Preparer
 from pyro_eavae.data.intensity import OutOfRange, Range
 from pyro_eavae.data.ledger import Ledger, Past
@@ -19,7 +19,7 @@ from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.models.weights import AnotherModel, restore
-from pyro_eavae.outputs import CHECKPOINT, DETECTOR, WEIGHTS
+from pyro_eavae.outputs import CHECKPOINT, DETECTOR, KEPT_DATA, WEIGHTS
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import Manifest
 from pyro_eavae.runs.recreate import check_same_model, recreate
@@ -53,7 +53,9 @@ class Run:
 
     def load_data(self, root: str | Path | None = None) -> Data:
         """The run's data, prepared exactly as in training. `root` defaults to `EAVAE_DATA`, then to where it was."""
-        if self._data is None or root is not None:
+        if self.path and (folder := RunFolder(self.path)).has(KEPT_DATA):
+            self._data = self._data or folder.read_kept_data(self.preparation, self.settings.data.like)
+        elif self._data is None or root is not None:
             if (source := self.settings.data.source) is None:
                 raise EavaeError("This run was trained on tensors, which it cannot load again.")
             data = reload_source(source, root, Past(self.preparation, self._ledger, self._shape, is_reload=True))
@@ -100,7 +102,12 @@ class Run:
     def _shape(self) -> tuple[int, int, int]:
         return self.settings.architecture.shape
 
+    def _refuse_if_restoring(self) -> None:
+        if self.settings.data.like == NOISY_PATCHES:
+            raise UsageError("This run was made by restore, and takes no pictures but through it. Train one with svi.")
+
     def _preparer(self, intensity_range: Range | None, out_of_range: OutOfRange | None) -> Preparer:
+        self._refuse_if_restoring()
         return Preparer(self.preparation, self._shape, self.settings.data.source, intensity_range, out_of_range)
 
 

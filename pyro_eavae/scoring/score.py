@@ -63,6 +63,7 @@ def score_chunks(
 
 
 def detector_of(run: Run) -> Detector:
+    run._refuse_if_restoring()
     if not run._detector:
         raise EavaeError(f"The run is unfinished, so it has no outlier score yet. Use `svi --resume --out {run.path}`.")
     return Detector(**run._detector)

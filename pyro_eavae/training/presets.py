@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import pyro.distributions as dist
 from torch.distributions import Distribution
 
-from pyro_eavae.data.dataset import Data
+from pyro_eavae.data.dataset import NOISY_PATCHES, Data
 from pyro_eavae.data.sources import AUGMENTATION_NOISE
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.priors import split_name
@@ -90,7 +90,7 @@ CHANNELS = (16, 32, 64, 64, 64, 64, 64, 64)
 COARSEST_SIDE, FEWEST_HALVINGS = 4, 3
 UNITS_PER_PIXEL = 8 / 3  # of a dense encoder: room for the warm start's two units per filter
 WIDEST_FOR_PATCHES, WIDEST_FOR_IMAGES = 2600, 384
-CORRECTION_WIDTH = 64
+CORRECTION_WIDTH = READER_WIDTH = 64
 
 
 def _patches(request: Request, data: Data) -> Recipe:
@@ -138,9 +138,24 @@ def _contrast_augmented(request: Request, data: Data) -> Recipe:
     return replace(recipe, scale_branch=recipe.network == "conv", steps=8000, clip_norm=CLIP_NORM)
 
 
+def _noisy_patches(_request: Request, data: Data) -> Recipe:
+    return Recipe(
+        latents=math.prod(data.shape),
+        sigma=1.0,
+        network="orthogonal",
+        encoder="wiener",
+        hidden=(READER_WIDTH,),
+        steps=600,
+        batch_size=256,
+        learning_rate=1e-2,
+        clip_norm=CLIP_NORM,
+    )
+
+
 RECIPES: dict[str, Callable[[Request, Data], Recipe]] = {
     "patches": _patches,
     "own": _own_images,
+    NOISY_PATCHES: _noisy_patches,
     "mnist": _named_images,
     "chestmnist": _named_images,
     **dict.fromkeys(AUGMENTATION_NOISE, _contrast_augmented),

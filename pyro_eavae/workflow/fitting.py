@@ -13,7 +13,7 @@ import torch
 from pyro.infer import ELBO
 from torch import Tensor
 
-from pyro_eavae.data.dataset import Data
+from pyro_eavae.data.dataset import NOISY_PATCHES, Data
 from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import EavaeError, UsageError
@@ -143,7 +143,8 @@ def fit(
         vae.trained_on = ledger
         state = train(vae, data, plan, state, save, loss, callback)
         manifest = manifest.model_copy(update={"checks": len(state.history), "learned_priors": learned_priors(vae)})
-        detector = workers.by_leader(lambda: vars(fit_detector(vae, data)))
+        can_score = data.like != NOISY_PATCHES
+        detector = workers.by_leader(lambda: vars(fit_detector(vae, data))) if can_score else {}
         if folder:
             workers.by_leader(partial(_finish, folder, manifest, state, detector))
     return Run(

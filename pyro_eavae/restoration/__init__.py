@@ -1,0 +1,1 @@
+"""Restore noisy and damaged pictures with a model that is learned from them alone."""

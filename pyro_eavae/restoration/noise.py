@@ -1,0 +1,86 @@
+"""A camera's noise, and the change of units that makes it the same at every brightness."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import gammaln, softmax
+
+ANSCOMBE = 3 / 8  # in squared photons: it keeps the variance near 1 down to a few of them
+MOST_PHOTONS = 1e6  # so many that their count is Normal
+NODES_PER_SD, SDS_COVERED = 8, 6
+TABLE_LEVELS = 2048
+SDS_PAST_CLIPPING = 3  # further out, every pixel is clipped, and all levels look the same
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One channel's noise, in the picture's units: its variance is `variance + slope · (value − level)`.
+
+    The picture's values run from `least` to `most`. Either end may be where the sensor or the file clipped them.
+    If the user stated the noise, `measured_sd` is what an estimate gave.
+    """
+
+    variance: float
+    slope: float
+    level: float
+    least: float
+    most: float
+    clips_below: bool = False
+    clips_above: bool = False
+    measured_sd: float | None = None
+
+    @classmethod
+    def blank(cls, value: float) -> "Noise":
+        """Of a channel that has one value. Its variance is arbitrary."""
+        return cls(1.0, 0.0, value, value, value)
+
+    @property
+    def sd(self) -> float:
+        """At the picture's typical level."""
+        return self.variance**0.5
+
+    @property
+    def is_blank(self) -> bool:
+        return self.least == self.most
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.least if self.clips_below else -np.inf, self.most if self.clips_above else np.inf
+
+    def variance_at(self, values: np.ndarray) -> np.ndarray:
+        return np.maximum(self.variance + self.slope * (values - self.level), 0)
+
+    def stabilise(self, values: np.ndarray) -> np.ndarray:
+        """To units in which the noise's sd is 1: Anscombe's transform, in a form that also holds for no slope."""
+        values = np.asarray(values, np.float64)
+        margin = ANSCOMBE * self.slope**2
+        mean_sd = (np.sqrt(self.variance_at(values) + margin) + np.sqrt(self.variance + margin)) / 2
+        return (values - self.level) / mean_sd
+
+    def mean_reading(self, values: np.ndarray) -> np.ndarray:
+        """The mean of the noisy, clipped and stabilised readings of these clean values."""
+        return np.interp(values, *self._expected_readings)
+
+    def unstabilise(self, means: np.ndarray) -> np.ndarray:
+        """The inverse of `mean_reading`. That of `stabilise` would be biased in dark and clipped places."""
+        values, expected = self._expected_readings
+        return np.interp(means, expected, values)
+
+    @cached_property
+    def _expected_readings(self) -> tuple[np.ndarray, np.ndarray]:
+        values = self._table_levels()[:, None]
+        # Noise whose variance is a line in the value is, to a good approximation, a count of photons of this size.
+        photon = np.copysign(max(abs(self.slope), self.sd / MOST_PHOTONS**0.5), self.slope)
+        rate = np.maximum(self.variance_at(values) / photon**2, 1e-9)
+        nodes = np.arange(-NODES_PER_SD * SDS_COVERED, NODES_PER_SD * SDS_COVERED + 1)
+        counts = rate.round() + nodes * np.ceil(np.sqrt(rate) / NODES_PER_SD)
+        log_chances = np.where(counts < 0, -np.inf, counts * np.log(rate) - gammaln(np.abs(counts) + 1))
+        readings = self.stabilise(np.clip(values + photon * (counts - rate), *self.limits))
+        return values[:, 0], np.maximum.accumulate((softmax(log_chances, 1) * readings).sum(1))
+
+    def _table_levels(self) -> np.ndarray:
+        """Dense near both ends, where clipping and low counts bend the curve."""
+        ends = np.array([self.least, self.most])
+        low, high = ends + np.array([-1, 1]) * SDS_PAST_CLIPPING * np.sqrt(self.variance_at(ends) + self.slope**2)
+        return low + (high - low) * (1 - np.cos(np.linspace(0, np.pi, TABLE_LEVELS))) / 2

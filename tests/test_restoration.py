@@ -1,0 +1,151 @@
+"""The parts of `restore`, against closed forms and planted noise."""
+
+import io
+
+import numpy as np
+import pyro.distributions as dist
+import pytest
+import skimage.data
+import torch
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+import pyro_eavae as ea
+from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.restoration import residue
+from pyro_eavae.restoration.blocks import cut_blocks
+from pyro_eavae.restoration.estimation import estimate_noise
+from pyro_eavae.restoration.gaps import fill_smoothly
+from pyro_eavae.restoration.noise import Noise
+from pyro_eavae.restoration.similar import Grouping, similar_patches
+
+CAMERA = skimage.data.camera().reshape(256, 2, 256, 2).mean((1, 3))
+SIDE, UNITS = 4, 16
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def small_model(name, scales=1):
+    data = ea.Data(*torch.randn(3, 20, 1, SIDE, SIDE), Preparation("patches"), "noisy")
+    vae = ea.build(name, data, latents=UNITS + scales * ("vae" not in name), scales=scales, network="orthogonal")
+    with torch.no_grad():
+        vae.decoder.turn.normal_(0, 10)
+        vae.decoder.log_amplitude.normal_()
+    return vae.requires_grad_(False)
+
+
+def noise_of(noisy, seen=None):
+    seen = np.ones(noisy.shape, bool) if seen is None else seen
+    return estimate_noise(noisy[seen], cut_blocks(noisy[None], seen[None]))
+
+
+@pytest.mark.parametrize("missing", [0, 0.4, 1])
+def test_the_guide_of_z_is_the_exact_posterior(missing):
+    vae, x = small_model("lognormal-normal", scales=3), 3 * torch.randn(5, 1, SIDE, SIDE)
+    seen, s = torch.rand_like(x) >= missing, torch.randn(5, 3).exp()
+    guide = vae.encode(x.where(seen, torch.nan), seen).z(s)
+    filters = (seen.flatten(1)[..., None] * vae.decoder.weight * vae.scale.gains(s)[:, None]).double()
+    precision = torch.eye(UNITS) + filters.mT @ filters
+    mean = torch.linalg.solve(precision, filters.mT @ x.double().view(5, -1, 1))[..., 0]
+    exact = dist.MultivariateNormal(mean, precision_matrix=precision)
+    draws = guide.sample((4000,))
+    assert guide.mean.double().allclose(exact.mean, atol=1e-3)
+    assert guide.variance.double().allclose(exact.variance, rtol=1e-2)
+    assert guide.log_prob(draws[:9]).double().allclose(exact.log_prob(draws[:9].double()), atol=0.02)
+    assert exact.log_prob(draws.double()).mean(0).allclose(-exact.entropy(), atol=0.2)
+
+
+def test_the_guide_is_exact_for_a_laplace_prior():
+    vae, x = small_model("vae-laplace"), 3 * torch.randn(5, 1, SIDE, SIDE)
+    guide = vae.encode(x).z(None)
+    z = guide.sample((6,))
+    evidence = vae.x_given(z, None).log_prob(x) + vae.z_prior().log_prob(z) - guide.log_prob(z)
+    assert evidence.std(0).max() < 0.01  # p(x, z) / q(z) is the same for every z
+
+
+def test_a_hole_widens_the_posterior():
+    vae, x = small_model("lognormal-normal", scales=3), torch.randn(5, 1, SIDE, SIDE)
+    seen = torch.arange(SIDE) > 1
+    assert (vae.posterior(x, mask=seen).width > vae.posterior(x).width).all()
+
+
+@pytest.mark.parametrize("missing", [0, 0.3])
+@pytest.mark.parametrize("sigma", [8, 40])
+def test_constant_noise_is_measured(rng, sigma, missing):
+    noise = noise_of(rng.normal(CAMERA, sigma), rng.random(CAMERA.shape) >= missing)
+    assert noise.sd == pytest.approx(sigma, rel=0.06)
+    assert (noise.slope, noise.limits) == (0, (-np.inf, np.inf))
+
+
+@pytest.mark.parametrize("photons", [0.5, 4, 100])
+def test_photon_noise_is_measured(rng, photons):
+    clean = CAMERA / 255 * photons
+    noise = noise_of(3 * rng.poisson(clean).astype("u2"))
+    levels = 3 * photons * np.array([0.3, 0.8])
+    assert noise.variance_at(levels) == pytest.approx(3 * levels, rel=0.12)
+
+
+def test_saturation_and_padding_do_not_pass_for_quiet(rng):
+    noisy = np.pad(rng.normal(1.4 * CAMERA, 20).clip(0, 255).round().astype("u1"), 60)
+    noise = noise_of(noisy)
+    assert np.sqrt(noise.variance_at(np.array([60, 220]))) == pytest.approx(20, rel=0.08)
+    assert noise.limits == (0, 255)
+
+
+def test_stabilising_gives_unit_noise_and_is_undone_without_bias(rng):
+    noise = Noise(variance=10, slope=1, level=10, least=0, most=200)
+    levels = np.array([0.3, 5, 100])
+    readings = noise.stabilise(rng.poisson(levels, (100_000, 3)))
+    assert readings.std(0)[1:] == pytest.approx(1, abs=0.02)
+    assert noise.unstabilise(readings.mean(0)) == pytest.approx(levels, rel=0.02)
+
+
+def test_clipping_is_undone_without_bias(rng):
+    noise = Noise(variance=400, slope=0, level=100, least=0, most=255, clips_below=True, clips_above=True)
+    levels = np.array([5, 100, 245])
+    readings = noise.stabilise(rng.normal(levels, 20, (100_000, 3)).clip(0, 255))
+    assert noise.unstabilise(readings.mean(0)) == pytest.approx(levels, abs=0.4)
+
+
+def test_a_smooth_fill_stays_within_what_was_seen():
+    plane, seen = torch.linspace(3, 4, 37).expand(21, 37), torch.rand(21, 37) > 0.5
+    seen[2:19, 5:30] = False
+    filled = fill_smoothly(plane.where(seen, torch.nan), seen)
+    assert filled[seen].equal(plane[seen])
+    assert (filled - plane).abs().max() < 0.25
+
+
+def test_a_repeating_pattern_finds_its_repeats():
+    plane = torch.randn(7, 7).repeat(6, 6)
+    groups = similar_patches(plane[None], Grouping(side=5, members=3, stride=4, reach=8, boost=1))
+    rows, columns = groups // 38 % 7, groups % 38 % 7
+    assert (rows == rows[:, :1]).all()
+    assert (columns == columns[:, :1]).all()
+
+
+def as_jpeg(noise):
+    content = io.BytesIO()
+    Image.fromarray((128 + 20 * noise).clip(0, 255).astype("u1")).save(content, "JPEG", quality=90)
+    return (np.asarray(Image.open(content)) - 128.0) / 20
+
+
+FAULTS = {
+    None: lambda noise, rng: noise,
+    "size": lambda noise, rng: 1.2 * noise,
+    "coarseness": lambda noise, rng: 1.4 * gaussian_filter(noise, 0.5),
+    "stripes": lambda noise, rng: noise + 0.3 * rng.standard_normal(len(noise)),
+    "wave": lambda noise, rng: noise + 0.2 * np.sin(np.add.outer(*2 * [np.arange(len(noise))])),
+    "compression": lambda noise, rng: as_jpeg(noise),
+    "spikes": lambda noise, rng: noise + 12 * (rng.random(noise.shape) < 0.002),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_check_finds_its_fault_and_passes_white_noise(rng, fault):
+    noise = FAULTS[fault](rng.standard_normal((200, 200)), rng)
+    ones = np.ones(noise.shape)
+    doubts = residue.doubts_from(residue.measure(residue.Residue(noise, noise, ones, ones > 0)))
+    assert residue.CHECKS[fault].meaning in doubts if fault else not doubts
