@@ -4,21 +4,19 @@ The guide itself is the standard Normal there, so refinement starts from it, kee
 Each round reads the posterior's slope and curvature from gradients at fixed points, and takes a Newton step.
 """
 
-import math
-from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
-from pyro_eavae.chunks import chunk_size
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.posterior import Posterior, even_levels
 from pyro_eavae.models.program import Draws
 from pyro_eavae.models.target import Target
-from pyro_eavae.models.transport import noise_at, standard_log_density
+from pyro_eavae.models.transport import standard_log_density
 
 if TYPE_CHECKING:
     from pyro_eavae.models.vae import EAVAE
@@ -29,7 +27,8 @@ FEWEST_POINTS = 32
 SETTLED = 0.3  # nats: what one more round is expected to gain
 WIDEST_CHANGE = 3.0  # the factor by which a round may widen the Normal
 MOMENT_DRAWS = 1024
-MOST_IMAGES_AT_ONCE = 16
+
+Batch = TypeVar("Batch", "Gaussian", "Survey")
 
 
 class Gaussian(NamedTuple):
@@ -41,7 +40,7 @@ class Gaussian(NamedTuple):
     @classmethod
     def standard(cls, target: Target) -> "Gaussian":
         identity = torch.eye(target.size).to(target.x)
-        return cls(target.x.new_zeros(len(target.x), target.size), identity.expand(len(target.x), -1, -1))
+        return cls(target.x.new_zeros(len(target.x), target.size), identity.repeat(len(target.x), 1, 1))
 
     def noise(self, white: Tensor) -> Tensor:
         return self.mean + torch.einsum("nij,knj->kni", self.factor, white)
@@ -54,25 +53,37 @@ class Gaussian(NamedTuple):
         return torch.linalg.slogdet(self.factor).logabsdet
 
 
+class Survey(NamedTuple):
+    """Under a Normal: the ELBO (N,), and the log density's mean slope and curvature, in that Normal's own sds."""
+
+    elbo: Tensor
+    slope: Tensor
+    curvature: Tensor
+
+
 class RefinedPosterior(Posterior):
     """What `posterior(x, refine=True)` returns. Besides its moments, it can be drawn from."""
 
     __slots__ = ("_fits",)
-    _fits: list[tuple[Target, Gaussian, int]]
+    _fits: list[tuple[Target, Gaussian]]
 
     def sample(self, count: int = 1) -> Draws:
         """Joint draws of every latent of each image, by site: `z` is (count, N, units), and `s` is (count, N)."""
-        parts = []
-        for target, gaussian, images in self._fits:
-            draws = target.latents(gaussian.noise(torch.randn(count, *gaussian.mean.shape).to(gaussian.mean)))
-            parts.append({name: values[:, :images].to(self.z_mean.device) for name, values in draws.items()})
-        return {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
+        parts = [
+            target.latents(gaussian.noise(torch.randn(count, *gaussian.mean.shape).to(gaussian.mean)))
+            for target, gaussian in self._fits
+        ]
+        return {name: torch.cat([part[name] for part in parts], 1).to(self.z_mean.device) for name in parts[0]}
 
 
 def refine(vae: "EAVAE", x: Tensor, mask: Tensor | None = None) -> RefinedPosterior:
+    """One image at a time: its points fill a batch by themselves, and so not even rounding depends on the others."""
     if not len(x):
         raise UsageError("There are no images to refine.")
-    fits = [(target, fit_gaussian(target), images) for target, images in _equal_chunks(vae, x, mask)]
+    first = Target(vae, x[:1], None if mask is None else mask[:1], "Refinement")
+    rows = tqdm(range(len(x)), "refining", unit=" images", delay=5, leave=False, disable=None)
+    targets = (first.on(x[row : row + 1], None if mask is None else mask[row : row + 1]) for row in rows)
+    fits = [(target, fit_gaussian(target)) for target in targets]
     q = RefinedPosterior(**vars(Posterior.join(_moments(*fit).to(x.device) for fit in fits)))
     object.__setattr__(q, "_fits", fits)
     return q
@@ -86,29 +97,35 @@ def fit_gaussian(target: Target) -> Gaussian:
             f"A full covariance is limited to {MOST_LATENTS:,} latents, and this model has {target.size:,}."
         )
     best = Gaussian.standard(target)
-    elbo, slope, curvature = _survey(target, best)
-    pace = torch.ones_like(elbo)
+    at_best = _survey(target, best)
+    pace = torch.ones_like(at_best.elbo)
+    moving = torch.arange(len(pace), device=pace.device)
     for _ in range(MOST_ROUNDS):
-        proposal, expected_gain = _newton_step(best, slope, curvature, pace)
-        is_moving = expected_gain > SETTLED
-        if not is_moving.any():
+        proposal, gain = _newton_step(_rows(best, moving), _rows(at_best, moving), pace[moving])
+        is_last = ~(gain > SETTLED)  # so small a step needs no trial
+        _put(best, moving[is_last], _rows(proposal, is_last))
+        moving, proposal = moving[~is_last], _rows(proposal, ~is_last)
+        if not len(moving):
             break
-        found = _survey(target, proposal)
-        is_better = is_moving & (found[0] > elbo)
-        mean, factor, elbo, slope, curvature = (
-            torch.where(is_better.reshape(-1, *[1] * (new.dim() - 1)), new, old)
-            for new, old in zip((*proposal, *found), (*best, elbo, slope, curvature))
-        )
-        best = Gaussian(mean, factor)
-        pace = torch.where(is_better, (2 * pace).clamp(max=1), pace.where(~is_moving, pace / 3))
+        found = _survey(target.only(moving), proposal)
+        is_better = found.elbo > at_best.elbo[moving]
+        _put(best, moving[is_better], _rows(proposal, is_better))
+        _put(at_best, moving[is_better], _rows(found, is_better))
+        pace[moving] = torch.where(is_better, (2 * pace[moving]).clamp(max=1), pace[moving] / 3)
     return best
 
 
-def _survey(target: Target, gaussian: Gaussian) -> tuple[Tensor, Tensor, Tensor]:
-    """The ELBO, and the mean slope and curvature of the log density under the Normal, in its own sds.
+def _rows(batch: Batch, rows: Tensor) -> Batch:
+    return type(batch)(*(values[rows] for values in batch))
 
-    By Stein's lemma, the curvature is the covariance of the gradient with the position.
-    """
+
+def _put(batch: Batch, rows: Tensor, new: Batch) -> None:
+    for values, new_values in zip(batch, new):
+        values[rows] = new_values
+
+
+def _survey(target: Target, gaussian: Gaussian) -> Survey:
+    """By Stein's lemma, the mean curvature is the covariance of the gradient with the position."""
     white = _points(target.size).to(target.x)[:, None].expand(-1, len(target.x), -1)
     value, gradient = target.with_gradient(gaussian.noise(white))
     gradient = gaussian.whitened(gradient)
@@ -116,18 +133,18 @@ def _survey(target: Target, gaussian: Gaussian) -> tuple[Tensor, Tensor, Tensor]
     curvature = -torch.einsum("kni,knj->nij", gradient, white) / len(white)
     is_finite = elbo.isfinite() & curvature.isfinite().all(2).all(1)
     identity = torch.eye(target.size).to(curvature)
-    return (
+    return Survey(
         elbo.where(is_finite, -torch.inf),
         gradient.mean(0).where(is_finite[:, None], 0),
         ((curvature + curvature.mT) / 2).where(is_finite[:, None, None], identity),
     )
 
 
-def _newton_step(start: Gaussian, slope: Tensor, curvature: Tensor, pace: Tensor) -> tuple[Gaussian, Tensor]:
+def _newton_step(start: Gaussian, survey: Survey, pace: Tensor) -> tuple[Gaussian, Tensor]:
     """The Normal that `pace` of a step leads to, and the ELBO that it would gain if the posterior were Normal."""
-    strengths, axes = torch.linalg.eigh(curvature)
+    strengths, axes = torch.linalg.eigh(survey.curvature)
     strengths = strengths.abs().clamp(min=WIDEST_CHANGE**-2)
-    along = torch.einsum("nij,ni->nj", axes, slope)
+    along = torch.einsum("nij,ni->nj", axes, survey.slope)
     pace = pace[:, None]
     # A short step holds back most along the flattest axes, where the curvature is least to be trusted.
     move = pace * along / (pace * strengths + 1 - pace)
@@ -146,24 +163,15 @@ def _points(size: int) -> Tensor:
     return torch.cat([half, -half])
 
 
-def _equal_chunks(vae: "EAVAE", x: Tensor, mask: Tensor | None) -> Iterator[tuple[Target, int]]:
-    """The last is filled up with copies: matrix products round differently at different batch sizes."""
-    target = Target(vae, x[:1], None if mask is None else mask[:1], "Refinement")
-    values_each = len(_points(target.size)) * max(target.size, math.prod(x.shape[1:]))
-    size = chunk_size(values_each, most=MOST_IMAGES_AT_ONCE)
-    for start in range(0, len(x), size):
-        rows = torch.arange(start, start + size).clamp(max=len(x) - 1)
-        yield target.on(x[rows], None if mask is None else mask[rows]), min(size, len(x) - start)
-
-
-def _moments(target: Target, gaussian: Gaussian, images: int) -> Posterior:
-    draws = target.latents(gaussian.noise(_moment_points(target)))
-    moments = {name: (values.mean(0)[:images], values.std(0, correction=0)[:images]) for name, values in draws.items()}
+def _moments(target: Target, gaussian: Gaussian) -> Posterior:
+    draws = target.latents(gaussian.noise(_moment_points(target.size).to(target.x)[:, None]))
+    moments = {name: (values.mean(0), values.std(0, correction=0)) for name, values in draws.items()}
     return Posterior.of(moments["z"], moments.get("s"))
 
 
-def _moment_points(target: Target) -> Tensor:
+@lru_cache(maxsize=4)
+def _moment_points(size: int) -> Tensor:
     """Evenly spread, and then corrected to have no correlations by chance."""
-    white = noise_at(even_levels(max(MOMENT_DRAWS, 4 * target.size), target.size), target.x[:1])[:, 0]
+    white = torch.special.ndtri(torch.tensor(even_levels(max(MOMENT_DRAWS, 4 * size), size)))
     variances, axes = torch.linalg.eigh(white.T @ white / len(white))
-    return (white @ (axes * variances.rsqrt()) @ axes.T)[:, None].expand(-1, len(target.x), -1)
+    return white @ (axes * variances.rsqrt()) @ axes.T

@@ -35,6 +35,12 @@ class Target:
         other.program = self.program.on(x, mask)
         return other
 
+    def only(self, rows: Tensor) -> Self:
+        """For some of its images, by their numbers in rising order."""
+        if len(rows) == len(self.x):
+            return self
+        return self.on(self.x[rows], None if self.program.mask is None else self.program.mask[rows])
+
     @property
     def x(self) -> Tensor:
         return self.program.x
