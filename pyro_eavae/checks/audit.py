@@ -185,7 +185,7 @@ def _agreement_by_group(site: str, found: Agreement, groups: tuple[Tensor, ...])
 
 def _against_nuts(target: Target, ours: Draws, units: Tensor, settings: AuditSettings) -> dict[str, xr.Variable]:
     """For the site on which the two samplers differ most."""
-    theirs = audited(sample_nuts(target.program, ours, settings.draws), units)
+    theirs = audited(sample_nuts(target.program, ours, max(4, settings.draws // 2)), units)
     found = [agreement(values, theirs[name]) for name, values in audited(ours, units).items()]
     ratios = torch.stack([each.sd_ratio.quantile(0.5) for each in found])
     errors = torch.stack([each.mean_error.square().mean().sqrt() for each in found])

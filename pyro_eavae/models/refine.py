@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from pyro_eavae.models.vae import EAVAE
 
 MOST_LATENTS = 2048
-MOST_ROUNDS = 40
+MOST_ROUNDS = 60
 FEWEST_POINTS = 32
 SETTLED = 0.3  # nats: what one more round is expected to gain
 WIDEST_CHANGE = 3.0  # the factor by which a round may widen the Normal
+SECOND_LOOK = 4.0  # the factor by which the second climb starts wider
+NEAR = 0.5  # sds, as a root mean square
 MOMENT_DRAWS = 1024
 
 Batch = TypeVar("Batch", "Gaussian", "Survey")
@@ -48,6 +50,11 @@ class Gaussian(NamedTuple):
     def whitened(self, gradient: Tensor) -> Tensor:
         """A gradient by the noise, as one by the standard Normal behind it."""
         return torch.einsum("nij,kni->knj", self.factor, gradient)
+
+    def holds(self, noise: Tensor) -> Tensor:
+        """Whether a point of each image, (N, size), is nearer the mean than most draws are."""
+        white = torch.linalg.solve_ex(self.factor, noise - self.mean).result
+        return white.square().mean(1) < NEAR**2
 
     def log_volume(self) -> Tensor:
         return torch.linalg.slogdet(self.factor).logabsdet
@@ -91,12 +98,23 @@ def refine(vae: "EAVAE", x: Tensor, mask: Tensor | None = None) -> RefinedPoster
 
 @torch.no_grad()
 def fit_gaussian(target: Target) -> Gaussian:
-    """A step that does not raise an image's ELBO is taken back, and tried again at a third of the length."""
+    """A network's posterior can have lesser peaks. So the climb is made again from a wider Normal, which blurs them."""
     if target.size > MOST_LATENTS:
         raise UsageError(
             f"A full covariance is limited to {MOST_LATENTS:,} latents, and this model has {target.size:,}."
         )
-    best = Gaussian.standard(target)
+    first, first_elbo = _climb(target, Gaussian.standard(target))
+    second, second_elbo = _climb(target, Gaussian(first.mean.clone(), SECOND_LOOK * first.factor), known=first)
+    is_higher = second_elbo > first_elbo + SETTLED
+    _put(first, is_higher, _rows(second, is_higher))
+    return first
+
+
+def _climb(target: Target, best: Gaussian, known: Gaussian | None = None) -> tuple[Gaussian, Tensor]:
+    """A peak and its ELBO. A step that does not raise it is taken back, and tried again at a third of the length.
+
+    An image stops early if it is only heading for a peak that is `known`.
+    """
     at_best = _survey(target, best)
     pace = torch.ones_like(at_best.elbo)
     moving = torch.arange(len(pace), device=pace.device)
@@ -104,6 +122,8 @@ def fit_gaussian(target: Target) -> Gaussian:
         proposal, gain = _newton_step(_rows(best, moving), _rows(at_best, moving), pace[moving])
         is_last = ~(gain > SETTLED)  # so small a step needs no trial
         _put(best, moving[is_last], _rows(proposal, is_last))
+        if known is not None:
+            is_last |= _rows(known, moving).holds(proposal.mean)
         moving, proposal = moving[~is_last], _rows(proposal, ~is_last)
         if not len(moving):
             break
@@ -112,7 +132,7 @@ def fit_gaussian(target: Target) -> Gaussian:
         _put(best, moving[is_better], _rows(proposal, is_better))
         _put(at_best, moving[is_better], _rows(found, is_better))
         pace[moving] = torch.where(is_better, (2 * pace[moving]).clamp(max=1), pace[moving] / 3)
-    return best
+    return best, at_best.elbo
 
 
 def _rows(batch: Batch, rows: Tensor) -> Batch:
