@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 import pyro_eavae as ea
-from pyro_eavae.data.dataset import SPLITS, shuffled_rows
+from pyro_eavae.data.dataset import SPLITS, Source, shuffled_rows
 from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.data.sources import load_source
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -101,6 +102,18 @@ def test_a_run_of_format_1_keeps_its_split_by_position():
     order = shuffled_rows(40).tolist()
     expected = [[row for row in order if low <= order[row] < high] for low, high in ((0, 28), (28, 32), (32, 40))]
     assert members(ea.load("run").load_data()) == expected
+
+
+def test_a_run_of_format_1_goes_on_without_holding_out_what_it_trained_on():
+    write("in", range(40))
+    data = load_source(Source(name=os.path.abspath("in"), rules=1))
+    train(data, out="run")
+    settings = json.loads(Path("run/run.json").read_text())
+    del settings["data"]["pictures"]
+    Path("run/run.json").write_text(json.dumps(settings))
+    with pytest.warns(ea.EavaeWarning, match="split again"):
+        again = ea.fit(ea.load("run").vae, ea.load_data("in"), steps=2, tuned=False)
+    assert list(map(sorted, members(again.load_data()))) == list(map(sorted, members(data)))
 
 
 def test_copies_stay_together_and_a_link_adds_nothing():

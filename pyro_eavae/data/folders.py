@@ -30,6 +30,7 @@ from pyro_eavae.data.ledger import (
     fills_every_split,
     fingerprint,
     follow,
+    say_of_copies,
     without_leaks,
 )
 from pyro_eavae.data.patches import patch_data, patch_size
@@ -131,7 +132,10 @@ def _as_in_format_1(entries: list[Entry], source: Source) -> tuple[list[int], Le
 
 def _report(ledger: Ledger) -> None:
     if copies := len(ledger.fingerprints) - len(set(ledger.fingerprints)):
-        warn(f"{copies:,} of {len(ledger.places):,} images are copies of others. Copies are kept in one split.")
+        total = len(ledger.places)
+        say_of_copies(
+            f"{copies:,} of {total:,} images are copies of others. Copies are kept in one split.", copies / total
+        )
     if set(counts := Counter(ledger.places)) == set(SPLITS):
         log.info("{train:,} pictures train, {val:,} validate and {test:,} are held out.".format(**counts))
 

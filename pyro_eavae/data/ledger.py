@@ -1,6 +1,7 @@
 """Which picture went to which split. Pictures are known by their content, so names and order do not matter."""
 
 import hashlib
+import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +14,13 @@ from torch import Tensor
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import EavaeError, warn
 
+log = logging.getLogger(__name__)
+
 SPLITS = ("train", "val", "test")
 STRIPS = tuple(f"strips {layout}" for layout in range(5))  # a scene that gives a strip to each split
 PLACES = (*STRIPS, *SPLITS)  # from the most seen by training to the least
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
+USUAL_COPIES = 0.01  # most real sets have a few, if only blank ones
 
 
 class OtherData(EavaeError):
@@ -140,9 +144,15 @@ def without_leaks(ledger: Ledger) -> list[int]:
     if set(ledger.select(rows).places) != set(ledger.places):
         warn("A whole held-out split repeats pictures that were trained on. Held-out figures will be too good.")
         return list(range(len(leaks)))
-    if any(leaks):
-        warn(f"{sum(leaks):,} held-out images are copies of ones that training sees, and were left out.")
+    if count := sum(leaks):
+        say_of_copies(
+            f"{count:,} held-out images are copies of ones that training sees, and were left out.", count / len(leaks)
+        )
     return rows
+
+
+def say_of_copies(message: str, share: float) -> None:
+    (warn if share > USUAL_COPIES else log.info)(message)
 
 
 def follow(recorded: Ledger, fingerprints: Sequence[int], name: str) -> tuple[list[int], Ledger]:

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from pyro_eavae.data.dataset import Data, Source, ledger_of
 from pyro_eavae.data.labelled import NATIVE_SIZES
-from pyro_eavae.data.ledger import Ledger, Past
+from pyro_eavae.data.ledger import USUAL_COPIES, Ledger, Past
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.data.sources import is_a_path, load_source, reload_source
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.outputs import CHECKPOINT, WEIGHTS
 from pyro_eavae.runs.folder import RunFolder
-
-HARMLESS_SHARE = 0.01  # of the held-out images: a few blank ones are in every split
 
 
 def as_before(vae: EAVAE, data: Data) -> tuple[Data, Ledger | None]:
@@ -68,7 +66,7 @@ def recorded_past(folder: RunFolder) -> Past:
 
 def warn_of_leaks(data: Data, ledger: Ledger | None) -> None:
     """Our loaders leave such images out. A user's tensors are theirs to split."""
-    if data.source is None and ledger and (leaks := sum(ledger.leaks())) > HARMLESS_SHARE * len(data.test):
+    if data.source is None and ledger and (leaks := sum(ledger.leaks())) > USUAL_COPIES * len(data.test):
         warn(
             f"{leaks:,} held-out images are also ones that the model is trained or validated on. Held-out figures will "
             "be too good, and `score` will flag too much."
