@@ -33,6 +33,11 @@ def test_verdicts(observed, count, expected):
     assert verdict(torch.full((count,), float(observed)), replicated) == expected
 
 
+def test_a_sure_but_tiny_difference_is_close():
+    observed, scatter = torch.ones(200), torch.linspace(-0.001, 0.001, 200)
+    assert [verdict(observed, 1 + shift + scatter, 0.02) for shift in (0.01, 0.03)] == ["close", "too high"]
+
+
 def test_a_constant_fits_and_nan_cannot_be_told():
     assert verdict(torch.ones(200), torch.ones(200)) == "fits"
     assert verdict(torch.full((200,), torch.nan), torch.ones(200)) == "cannot tell"
@@ -51,6 +56,15 @@ def test_each_planted_fault_gets_the_advice_that_mends_it():
     assert advice(noisy, x, True, "residual size") == ["too high", "--learn-sigma"]
     assert advice(scaled, x, False, "spread of contrast") == ["too high", "--learn-prior s"]
     assert "EA-VAE" in advice(plain, scaled.sample(200, noise=True), False, "spread of contrast")[1]
+
+
+def test_a_residual_that_only_lacks_the_empty_dimensions_is_explained():
+    vae, data = linear_model()
+    basis = torch.linalg.qr(torch.cat([vae.decoder.weight.detach(), torch.randn(9, 5)], 1))[0]
+    x = (data.test[:400].flatten(1) @ basis @ basis.T).reshape(-1, 1, 3, 3)
+    result = predictive_check(vae, x, 100, True)
+    causes = [with_advice(result, vae, True, empty)["cause"].sel(statistic="residual size").item() for empty in (1, 0)]
+    assert ["leave empty" in cause for cause in causes] == [True, False]
 
 
 def test_own_statistics(trained):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_eavae.analysis.arrays import IMAGE, labelled
 from pyro_eavae.checks.statistics import (
+    BUILT_IN,
     FLOOR,
     RESIDUAL,
     SPREAD,
@@ -28,7 +29,8 @@ SHOWN = 8
 RARE_TAIL = 0.01
 BEYOND_FEW_REPLICATES = 0.0005  # a stricter tail, since it is that of a Normal fitted to them
 ROUNDING = 1e-6
-FITS, TOO_HIGH, TOO_LOW, CANNOT_TELL = "fits", "too high", "too low", "cannot tell"
+NEGLIGIBLE = 0.02  # of the observed value. Posterior replicates vary so little that any difference is significant
+FITS, CLOSE, TOO_HIGH, TOO_LOW, CANNOT_TELL = "fits", "close", "too high", "too low", "cannot tell"
 
 
 def predictive_check(
@@ -50,13 +52,16 @@ def predictive_check(
         observed_parts.append(torch.stack([of_real[name].double().expand(len(chunk)) for name in statistics], 1))
         replicated_parts.append(torch.stack([values.double() for values in statistics.values()], 1))
     observed, replicated = torch.cat(observed_parts), torch.cat(replicated_parts)
+    # A user's statistic may have no natural zero, against which a difference is small.
+    tolerances = [NEGLIGIBLE if name in BUILT_IN else 0.0 for name in statistics]
+    verdicts = list(map(verdict, observed.T, replicated.T, tolerances))
     low, high = replicated.quantile(replicated.new_tensor([0.05, 0.95]), dim=0)
     shown = spread(contrast(x).argsort(), SHOWN)
     versions = ["observed", *(f"replicate {number + 1}" for number in range(len(images[:3])))]
     spread_column, floor_column = (list(statistics).index(name) for name in (SPREAD, FLOOR))
     return xr.Dataset(
         {
-            "verdict": labelled(list(map(verdict, observed.T, replicated.T)), "verdict on the replicates", "statistic"),
+            "verdict": labelled(verdicts, "verdict on the replicates", "statistic"),
             "observed": labelled(observed.mean(0), "observed", "statistic"),
             "replicated": labelled(replicated.mean(0), "replicated", "statistic"),
             "low": labelled(low, "5%", "statistic"),
@@ -73,7 +78,7 @@ def predictive_check(
     )
 
 
-def verdict(observed: Tensor, replicated: Tensor) -> str:
+def verdict(observed: Tensor, replicated: Tensor, tolerance: float = 0.0) -> str:
     """On one statistic, from its pairs of values (replicates,). It is the replicates that are too high or too low."""
     excess, count = replicated - observed, len(replicated)
     if not excess.isfinite().all():
@@ -82,6 +87,8 @@ def verdict(observed: Tensor, replicated: Tensor) -> str:
     rarer_side = min(int((excess >= 0).sum()), int((excess <= 0).sum()))
     if rarer_side > RARE_TAIL * count:
         return FITS
+    if excess.mean().abs() < tolerance * observed.mean().abs():
+        return CLOSE
     if count < 1 / RARE_TAIL:  # all of so few can lie on one side by chance
         distance = float(excess.mean().abs() / excess.std()) / math.sqrt(1 + 1 / count)
         if scipy.stats.t.sf(distance, count - 1) > BEYOND_FEW_REPLICATES:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import xarray as xr
 
 from pyro_eavae.analysis.inference_data import NOT_FOR_LOO
-from pyro_eavae.checks.predictive import CANNOT_TELL, TOO_HIGH, TOO_LOW
+from pyro_eavae.checks.predictive import CANNOT_TELL, NEGLIGIBLE, TOO_HIGH, TOO_LOW
 from pyro_eavae.checks.ranking import ASSUMED_SEED_SD, WORSE
 from pyro_eavae.report.page import Report, Section, show
 from pyro_eavae.report.panels import Histogram, Pictures
@@ -24,8 +24,8 @@ CHECK_NOTES = {
     "posterior": "Each real image drawn again from its own posterior. A miss here can also be the guide's.",
 }
 VERDICTS = (
-    "A statistic misses if 99% of the replicates lie on one side of the real value. Try one option at a time, since "
-    "one cause often makes several misses."
+    "A statistic misses if 99% of the replicates lie on one side of the real value, unless it is one of ours and "
+    f"within {NEGLIGIBLE:.0%} of that value. Try one option at a time, since one cause often makes several misses."
 )
 GAPS = (
     "Runs that differ only by seed count as one model. A gap's error joins that of the images, paired, with the spread "
@@ -95,7 +95,10 @@ def _checks_in_words(label: str, results: Sequence[xr.Dataset]) -> str:
         )
         misses += zip(missed["cause"].values.tolist(), missed["advice"].values.tolist())
     sentence = f"{label} misses {' and '.join(counts)}."
-    return "{} {} Try next: {}.".format(sentence, *max(misses, key=misses.count)) if misses else sentence
+    if not misses:
+        return sentence
+    cause, option = max(misses, key=lambda miss: (bool(miss[1]), misses.count(miss)))
+    return f"{sentence} {cause} Try next: {option}." if option else f"{sentence} {cause}"
 
 
 def _ranking_section(leagues: Sequence[League]) -> Section:

@@ -60,20 +60,21 @@ def ppc(
     check_report_folder(out, files.values())
     keep_freed_memory()
     checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
-    estimates = {}
+    estimates, empties = {}, {}
     for label, run in subjects.items():
         log.info("%s: predictive checks and log p(x).", label)
         vae, x = run.vae, _test_images(run, settings)
+        empties[label] = count_empty(run.load_data()) if vae.pixels.measure == "density" else 0
         for name, results in checks.items():
             with seeded(settings.seed):
                 result = predictive_check(vae, x, settings.replicates, name == "posterior", own)
-            result = with_advice(result, vae, name == "posterior")
+            result = with_advice(result, vae, name == "posterior", empties[label])
             results[label] = result.assign(noise_level=labelled(vae.noise_level, "noise level σ"))
         estimates[label] = evidence(vae, x, settings.temperatures or TEMPERATURES, seed=settings.seed)
         if out is not None:
             few = spread(x, max(1, min(MOST_SAVED_IMAGES, PIXELS_SAVED // x[0].numel())))
             save_netcdf(to_arviz(vae, few, SAVED_DRAWS, settings.seed), Path(out, files[label]))
-    leagues = [_ranked(rivals, estimates) for rivals in _comparable_sets(variants)]
+    leagues = [_ranked(rivals, estimates, empties) for rivals in _comparable_sets(variants)]
     report = ppc_report(subjects, checks, leagues, settings.model_dump())
     if out is not None:
         report.save(out)
@@ -105,11 +106,11 @@ def _comparable_sets(variants: Sequence[Variant]) -> list[list[Variant]]:
     return sets
 
 
-def _ranked(variants: Sequence[Variant], estimates: dict[str, Evidence]) -> League:
+def _ranked(variants: Sequence[Variant], estimates: dict[str, Evidence], empties: dict[str, int]) -> League:
     """By the part of log p(x) that lies in the directions which the images fill."""
     first = variants[0].first
     pixels, measure = first.load_data().test[0].numel(), first.vae.pixels.measure
-    empty = count_empty(first.load_data()) if measure == "density" else 0
+    empty = empties[next(iter(variants[0].runs))]
     quantity = "log pseudo-likelihood" if measure == "pseudo-likelihood" else "log p(x)"
     whole, earned, doubts = {}, {}, {}
     for variant in variants:
