@@ -187,7 +187,7 @@ def test_copies_of_a_held_out_image_count_once(whole_run):
 def test_a_mixtures_surprise_is_a_negative_log_density():
     points = torch.randn(90, 2, dtype=torch.float64) @ torch.tensor([[1.0, 2], [0, 3]]).double()
     exact = -torch.distributions.MultivariateNormal(points.mean(0), points.T.cov(correction=0)).log_prob(points)
-    found = Mixture.fit(points).surprise(points)
+    found = Mixture.fit(points, finer_fits=2).surprise(points)
     assert found - found[0] == pytest.approx(exact - exact[0], abs=0.03)
 
 

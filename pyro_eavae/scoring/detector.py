@@ -27,6 +27,7 @@ from pyro_eavae.scoring.texture import FineStructure, grain_of
 FIT_IMAGES, CALIBRATION_IMAGES = 10_000, 5_000
 MOST_MEANS = 2**25  # of all units and images together
 LATENT_DIRECTIONS = 4
+FINER_FITS = 2  # for whole images. Patches are too many for so large a mixture
 MOST_UNITS_IN_FULL = 512  # beyond which their covariance is too dear to decompose for a few directions
 FEWEST_FOR_FINE_STRUCTURE = 30
 GRAIN_IMAGES, PATCHES_AT_ONCE = 256, 1024
@@ -108,12 +109,14 @@ def fit_detector(vae: EAVAE, data: Data) -> Detector:
     if not (seen.statistics.isfinite().all() and seen.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
     directions = _leading_directions(seen.z_mean)
-    detector = Detector(directions=directions, **flattened(Mixture.fit(features_of(seen, directions))))
+    is_of_patches = data.preparation.kind == "patches"
+    mixture = Mixture.fit(features_of(seen, directions), finer_fits=0 if is_of_patches else FINER_FITS)
+    detector = Detector(directions=directions, **flattened(mixture))
     if data.test_scenes is not None:
         crops = _fit_crops(detector, vae, data)
         whole_pictures = {"calibration": crops.calibration[-1].clone(), "on_pictures": torch.tensor(True)}
         return Detector(**vars(detector), **whole_pictures, **flattened(crops, "crops."))
-    if data.preparation.kind != "patches" and len(seen.statistics) >= FEWEST_FOR_FINE_STRUCTURE:
+    if not is_of_patches and len(seen.statistics) >= FEWEST_FOR_FINE_STRUCTURE:
         detector = Detector(**vars(detector), **flattened(_fit_fine(data, detector.surprise(seen)), "fine."))
     return Detector(**vars(detector), calibration=_held_out_scores(detector, vae, data))
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
@@ -24,16 +25,20 @@ class Mixture(NamedTuple):
     whiteners: Tensor
 
     @classmethod
-    def fit(cls, features: Tensor, sizes: Sequence[int] = COMPONENT_CHOICES) -> Self:
-        """From rows (N, F). Of the `sizes` that so many rows can support, BIC chooses one."""
+    def fit(cls, features: Tensor, sizes: Sequence[int] = COMPONENT_CHOICES, finer_fits: int = 0) -> Self:
+        """From rows (N, F). Of the `sizes` that so many rows can support, BIC chooses one.
+
+        That fit is averaged with `finer_fits` of twice its size, from other starts. BIC is shy, and one fit is noisy.
+        """
         features = features.double()
         centre, unit = features.mean(0), features.std(0).clamp(min=SMALLEST_UNIT)
         points = ((features - centre) / unit).numpy()
-        sizes = [size for size in sizes if size * ROWS_PER_COMPONENT <= len(points)] or [1]
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            fits = [GaussianMixture(size, reg_covar=1e-3, tol=1e-2, random_state=0).fit(points) for size in sizes]
-        best = min(fits, key=lambda mixture: mixture.bic(points))
-        weights, means, whiteners = map(torch.tensor, (best.weights_, best.means_, best.precisions_cholesky_))
+        most = max(1, len(points) // ROWS_PER_COMPONENT)
+        candidates = [_fitted(points, size) for size in sizes if size <= most] or [_fitted(points, 1)]
+        best = min(candidates, key=lambda mixture: mixture.bic(points))
+        fits = [best, *(_fitted(points, min(2 * best.n_components, most), 1 + start) for start in range(finer_fits))]
+        parts = zip(*((fit.weights_ / len(fits), fit.means_, fit.precisions_cholesky_) for fit in fits))
+        weights, means, whiteners = (torch.tensor(np.concatenate(part)) for part in parts)
         return cls(centre, unit, weights.log(), means, whiteners)
 
     def surprise(self, features: Tensor) -> Tensor:
@@ -65,3 +70,8 @@ class Mixture(NamedTuple):
             )
         ]
         return torch.stack(densities).reshape(len(densities), *features.shape[:-1])
+
+
+def _fitted(points: np.ndarray, size: int, seed: int = 0) -> GaussianMixture:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return GaussianMixture(size, reg_covar=1e-3, tol=1e-2, random_state=seed).fit(points)
