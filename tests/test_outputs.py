@@ -36,6 +36,7 @@ FOLDER_OPTIONS = {
 }
 PICTURE_OPTIONS = {
     ("score", "--maps"): ["run", "in", "--out", "scores.csv"],
+    ("restore", "--out"): ["in", "--steps", 1, "--no-second-pass"],
 }
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
 
@@ -125,7 +126,7 @@ def test_a_folder_option_leaves_a_run_and_inputs_alone_and_replaces_its_own_outp
 
 
 @pytest.mark.parametrize(("command", "option"), PICTURE_OPTIONS)
-def test_a_folder_of_pictures_replaces_only_its_own(here, command, option):
+def test_a_folder_of_pictures_replaces_only_its_own(here, command, option, no_figures):
     rest = PICTURE_OPTIONS[command, option]
     for folder in ("out", "out", "in/out", "in/out"):
         assert not (result := call(command, *rest, option, folder)).exit_code, result.output
@@ -139,6 +140,12 @@ def test_a_folder_of_pictures_replaces_only_its_own(here, command, option):
     for folder in ("in", "run", ".", "in/a.png"):
         call(command, *rest, option, folder)
         assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize("name", ["metrics.csv", "data.safetensors"])
+def test_a_users_file_inside_a_run_is_not_overwritten_with_it(here, name):
+    Path("run", name).write_text("mine")
+    assert_refused(contents("run"), "svi", *TINY, "--out", "run", "--overwrite")
 
 
 def test_a_table_that_the_user_has_added_to_is_theirs(here):

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pyro_eavae.atomic import PARTIAL, write_atomically
-from pyro_eavae.data.dataset import SPLITS, Data
+from pyro_eavae.data.dataset import NOISY_PATCHES, SPLITS, Data
 from pyro_eavae.data.ledger import Ledger
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.errors import EavaeError, UsageError
@@ -220,7 +220,9 @@ class RunFolder:
 
 
 def _is_a_runs(file: Path) -> bool:
-    """In a run's folder. Our lock is empty, and `metrics.csv` is a name that users choose too."""
+    """In a run's folder. Our lock is empty, and users too might name a file `metrics` or `data`."""
+    if file.name == KEPT_DATA:
+        return f'"like": "{NOISY_PATCHES}"'.encode() in (file.parent / MANIFEST).read_bytes()
     if file.name == METRICS:
         return start_of(file).startswith(b"step,") and b",val_loss" in start_of(file)
     return file.name != LOCK

@@ -53,7 +53,7 @@ class Run:
 
     def load_data(self, root: str | Path | None = None) -> Data:
         """The run's data, prepared exactly as in training. `root` defaults to `EAVAE_DATA`, then to where it was."""
-        if self.path and (folder := RunFolder(self.path)).has(KEPT_DATA):
+        if self.settings.data.like == NOISY_PATCHES and self.path and (folder := RunFolder(self.path)).has(KEPT_DATA):
             self._data = self._data or folder.read_kept_data(self.preparation, self.settings.data.like)
         elif self._data is None or root is not None:
             if (source := self.settings.data.source) is None:
