@@ -1,4 +1,5 @@
 import numpy as np
+import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
@@ -65,7 +66,7 @@ def test_the_audit_tells_guides_apart(guide):
     vae, data = linear_model()
     shift, factor = GUIDES[guide]
     distort(vae, shift, factor)
-    result = audit_guide(Probe(vae, data), AuditSettings(images=15, draws=250, nuts_images=0))
+    result = audit_guide(Probe(vae, data), AuditSettings(images=15, draws=120, chains=8, nuts_images=0))
     assert set(result["verdict"].values) == {"pass" if guide == "right" else f"z {guide}"}
     assert overall(result) == ("pass" if guide == "right" else "fail")
     kl = 3 * ((factor**2 + shift**2 - 1) / 2 - np.log(factor))
@@ -73,6 +74,45 @@ def test_the_audit_tells_guides_apart(guide):
     assert (result["z_rank_p"] > 0.01) == (guide == "right")
     if guide in ("too narrow", "too wide"):
         assert (result["pareto_k"].mean() > 0.4) == (guide == "too narrow")
+
+
+# The shift of log s, in its sds, and the factor on that sd.
+SCALE_GUIDES = {"too narrow": (0, 0.7), "too wide": (0, 1.35), "biased": (1, 1)}
+
+
+@pytest.mark.parametrize("fault", [None, *SCALE_GUIDES])
+def test_a_wrong_guide_of_the_scale_fails(fault):
+    """With a decoder that draws nothing, the true posterior is the prior."""
+    shift, factor = SCALE_GUIDES.get(fault, (0, 1))
+    vae, data = linear_model("lognormal-normal", scale_prior=dist.LogNormal(0.0, 0.1))
+    vae.decoder.weight.data.mul_(1e-3)
+    vae.encoder.s_head.forward = lambda response, _: (
+        torch.full((len(response), 1), 0.1 * shift),
+        torch.full((len(response), 1), 0.1 * factor),
+    )
+    result = audit_guide(Probe(vae, data), AuditSettings(images=15, draws=120, chains=8, nuts_images=0))
+    assert set(result["verdict"].values[:5]) == {f"s {fault}" if fault else "pass"}
+
+
+def test_refining_mends_a_guide_that_fails_and_nuts_must_agree(monkeypatch):
+    vae, data = linear_model(orthogonal=False)
+    distort(vae, 1, 0.6)
+    settings = AuditSettings(refine=True, images=10, draws=150, chains=8, nuts_images=1)
+    assert overall(audit_guide(Probe(vae, data), settings)) == "pass"
+    monkeypatch.setattr("pyro_eavae.checks.audit.sample_nuts", lambda _, ours, __: {"z": ours["z"] + 1})
+    result = audit_guide(Probe(vae, data), settings)
+    assert overall(result) == "unknown"
+    assert "NUTS disagree" in in_words(result, (1, 1))[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*no closed form", "ignore:.*collapsed")
+def test_a_prior_that_overflows_is_audited_all_the_same(tiny):
+    run = ea.fit(ea.build("gamma-laplace", tiny, scale_prior=dist.InverseGamma(1e-3, 1e-3)), tiny, steps=5)
+    report = ea.audit(run, "out", images=5, draws=4, nuts_images=1)
+    assert report.facts["verdict"] == "unknown"
+    assert "too large for floating point" in report["calibration"].notes[-1]
+    with pytest.raises(ea.EavaeError, match="chains × draws × latents is limited"):
+        ea.audit(ea.fit(ea.build("vae-normal", tiny, latents=60), tiny, steps=1), draws=20_000, chains=64)
 
 
 def test_chains_that_did_not_converge_never_pass():
@@ -92,7 +132,7 @@ def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
     vae, data = linear_model("gamma-normal", orthogonal=False)
     x = data.test[:4] * torch.tensor([0.05, 0.5, 1, 3]).reshape(-1, 1, 1, 1)
     mean, sd, evidence = scale_mixture_truth(vae, x)
-    chains = sample_hmc(Whitened.fitted(Target(vae, x)), chains=32, draws=300)
+    chains = sample_hmc(Whitened.fitted(Target(vae, x)), chains=64, draws=150)
     draws = {site: values.flatten(0, 1) for site, values in chains.latents.items()}
     many = z_and_log_s(draws)
     assert ((many.mean(0) - mean) / sd).abs().max() < 0.1

@@ -1,0 +1,72 @@
+"""Explaining away on a user's images: faint and blank ones, and those with holes."""
+
+import pytest
+import scipy.stats
+import torch
+from helpers import random_data
+
+import pyro_eavae as ea
+from pyro_eavae.training.objective import Objective
+from pyro_eavae.training.planning import make_plan
+
+
+def test_the_scale_follows_fading_and_a_blank_image_gives_the_prior(own_run):
+    x, factors = own_run.load_data().test[:20], torch.tensor([1, 0.3, 0.1, 0.03, 0])
+    found = [own_run.vae.posterior(0.5 + factor * (x - 0.5)) for factor in factors]
+    scales, variances = torch.cat([q.s_mean for q in found[:-1]]), [q.z_std.square().mean() for q in found]
+    assert scipy.stats.spearmanr(scales, factors[:-1].repeat_interleave(20)).statistic > 0.9
+    assert variances == sorted(variances)
+    assert variances[0] < 0.2
+    assert variances[-1] == pytest.approx(1, abs=0.1)
+    assert "blank image away" not in str(ea.analyze(own_run, only="contrast"))
+
+
+def test_a_run_that_does_not_explain_a_blank_image_away_says_so(own_run):
+    data = own_run.load_data()
+    vae = ea.build("lognormal-normal", data, hidden=(8, 8), reads_contrast=False)
+    report = ea.analyze(ea.fit(vae, data, steps=120, fading=0), only="contrast")
+    assert "does not explain a blank image away" in str(report)
+    assert "--fading" in str(report)
+
+
+@pytest.mark.parametrize("model", ["lognormal-normal", "vae-normal"])
+def test_faded_images_teach_the_guide_and_never_the_model(model):
+    data = random_data((1, 8, 8))
+    vae, x, results = ea.build(model, data), data.train[:8], []
+    assert make_plan(vae, data).fading > 0
+    for fading in (0.0, 0.5):
+        torch.manual_seed(0)
+        results.append(Objective(vae, x, fading).traced(x, torch.tensor([1, 1, 1 / 8, 1])))
+    (loss, *plain), (same_loss, *with_faded) = results
+    assert loss == same_loss
+    changed = {name for (name, _), *pair in zip(vae.named_parameters(), plain, with_faded) if not torch.equal(*pair)}
+    assert changed == {name for name, _ in vae.named_parameters() if name.startswith("encoder")}
+
+
+@pytest.mark.filterwarnings("ignore:The paper has no row")
+def test_the_papers_preset_does_none_of_this():
+    data = random_data((1, 8, 8))
+    vae = ea.build("lognormal-normal", data, preset="paper")
+    assert not vae.architecture.reads_contrast
+    assert make_plan(vae, data).fading == 0
+
+
+def test_a_decoder_that_starts_worse_than_nothing_does_not_take_the_scale_to_zero(own_run):
+    data = own_run.load_data()
+    vae = ea.build("lognormal-normal", data, hidden=(16, 32, 32))
+    vae.decoder.layers[-1].bias.data.fill_(0.2)  # the digits lie on black, below the background
+    ea.fit(vae, data, steps=80, rate_schedule="constant", tuned=False)
+    assert vae.posterior(data.test).s_mean.min() > 0.01
+
+
+@pytest.mark.parametrize("fixture", ["own_run", "trained"])
+def test_a_hole_widens_the_posterior_whatever_it_holds(request, fixture):
+    run = request.getfixturevalue(fixture)
+    x = run.load_data().test[:200]
+    x = x[x.std((1, 2, 3)).argsort()[-20:]]
+    seen = torch.ones(x.shape[-2:], dtype=torch.bool)
+    seen[:, : x.shape[-1] // 2] = False
+    holed = run.vae.posterior(x.where(seen, torch.nan), mask=seen)
+    assert (holed.width > run.vae.posterior(x).width).all()
+    assert holed.z_mean.equal(run.vae.posterior(x, mask=seen).z_mean)
+    assert run.vae.posterior(x, mask=torch.tensor(False)).width == pytest.approx(torch.ones(20), abs=0.05)
