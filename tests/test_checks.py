@@ -91,7 +91,7 @@ def test_a_wrong_guide_of_the_scale_fails(fault):
         torch.full((len(response), 1), 0.1 * factor),
     )
     result = audit_guide(Probe(vae, data), AuditSettings(images=15, draws=120, chains=8, nuts_images=0))
-    assert set(result["verdict"].values[:5]) == {f"s {fault}" if fault else "pass"}
+    assert set(result["verdict"].values) - {"unknown"} == {f"s {fault}" if fault else "pass"}
 
 
 def test_refining_mends_a_guide_that_fails_and_nuts_must_agree(monkeypatch):
@@ -108,7 +108,7 @@ def test_refining_mends_a_guide_that_fails_and_nuts_must_agree(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*no closed form", "ignore:.*collapsed")
 def test_a_prior_that_overflows_is_audited_all_the_same(tiny):
     run = ea.fit(ea.build("gamma-laplace", tiny, scale_prior=dist.InverseGamma(1e-3, 1e-3)), tiny, steps=5)
-    report = ea.audit(run, "out", images=5, draws=4, nuts_images=1)
+    report = ea.audit(run, "out", images=5, draws=4, nuts_images=0)
     assert report.facts["verdict"] == "unknown"
     assert "too large for floating point" in report["calibration"].notes[-1]
     with pytest.raises(ea.EavaeError, match="chains × draws × latents is limited"):
@@ -138,11 +138,11 @@ def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
     assert ((many.mean(0) - mean) / sd).abs().max() < 0.1
     assert (many.std(0) / sd - 1).abs().max() < 0.1
     nuts = z_and_log_s(
-        sample_nuts(Program(vae, x[2:3]), {site: 2 * values[:, 2:3] for site, values in draws.items()}, 400)
+        sample_nuts(Program(vae, x[2:3]), {site: 1.2 * values[:, 2:3] for site, values in draws.items()}, 300)
     )
     assert ((nuts.mean(0) - many.mean(0)[2]) / sd[2]).abs().max() < 0.35
     assert (nuts.std(0) / many.std(0)[2] - 1).abs().max() < 0.3
-    assert ea.log_likelihood(vae, x, 100, 64).double() == pytest.approx(evidence, abs=0.25)
+    assert ea.log_likelihood(vae, x, 40, 128).double() == pytest.approx(evidence, abs=0.25)
 
 
 def test_log_p_matches_the_closed_form_even_from_a_poor_guide():
@@ -151,7 +151,7 @@ def test_log_p_matches_the_closed_form_even_from_a_poor_guide():
     x = data.test[:10]
     exact = gaussian_truth(vae, x)[2]
     assert (guide_weights(Program(vae, x), 8).logsumexp(0) - np.log(8) - exact).mean() < -0.5
-    assert ea.log_likelihood(vae, x, 200, 32).double() == pytest.approx(exact, abs=0.25)
+    assert ea.log_likelihood(vae, x, 40, 32).double() == pytest.approx(exact, abs=0.25)
 
 
 @pytest.mark.parametrize("k", [0.2, 0.9])

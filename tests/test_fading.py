@@ -1,5 +1,8 @@
 """Explaining away on a user's images: faint and blank ones, and those with holes."""
 
+import copy
+from dataclasses import replace
+
 import pytest
 import scipy.stats
 import torch
@@ -22,11 +25,11 @@ def test_the_scale_follows_fading_and_a_blank_image_gives_the_prior(own_run):
 
 
 def test_a_run_that_does_not_explain_a_blank_image_away_says_so(own_run):
-    data = own_run.load_data()
-    vae = ea.build("lognormal-normal", data, hidden=(8, 8), reads_contrast=False)
-    report = ea.analyze(ea.fit(vae, data, steps=120, fading=0), only="contrast")
+    run = replace(own_run, vae=copy.deepcopy(own_run.vae))
+    run.vae.encoder.contrast = None  # which leaves the network alone, as sure of a blank image as of any
+    report = ea.analyze(run, only="contrast")
     assert "does not explain a blank image away" in str(report)
-    assert "--fading" in str(report)
+    assert "--refine" in str(report)
 
 
 @pytest.mark.parametrize("model", ["lognormal-normal", "vae-normal"])

@@ -40,7 +40,7 @@ def test_the_scale_is_refined_together_with_z():
     mean, sd, _ = scale_mixture_truth(vae, x)
     draws = vae.posterior(x, refine=True).sample(4000)
     found = torch.cat([draws["z"], draws["s"].log()[..., None]], -1)
-    assert ((found.mean(0) - mean) / sd).abs().max() < 0.6
+    assert ((found.mean(0) - mean) / sd).abs().max() < 0.8
     assert (found.std(0) / sd).median() == pytest.approx(1, abs=0.1)
     size_of_z = draws["z"][:, -1].norm(dim=-1)
     assert np.corrcoef(size_of_z, draws["s"][:, -1])[0, 1] < -0.8

@@ -53,6 +53,12 @@ class Probe:
         return torch.as_tensor(self.vae.pixels.background).cpu().expand_as(self.x[:1]).clone()
 
     @property
+    def blank_variance(self) -> float:
+        """The posterior variance of z on a blank image, as a share of the prior's. Explaining away makes it 1."""
+        shares = self.vae.posterior(self.blank).z_std[0].square() / self.unit_variances
+        return float(shares[self.informative].mean())
+
+    @property
     def filters(self) -> Tensor | None:
         """A linear decoder's columns, (units, pixels)."""
         decoder = self.vae.decoder

@@ -104,7 +104,7 @@ def _train(study: Study, data: Data, folder: Path, preset: str, seed: int, **pla
     runs = {}
     for label, identity in models.items():
         log.info("%s: %s, seed %d.", study.name, label, seed)
-        vae = build(data=data, preset=preset, seed=seed, **identity, **study.options)  # type: ignore[arg-type]
+        vae = build(data=data, preset=preset, seed=seed, reads_contrast=False, **identity, **study.options)  # type: ignore[arg-type]
         runs[label] = fit(vae, data, out=folder / f"{label}-seed{seed}", resume=True, seed=seed, fading=0, **plan)
     return runs
 

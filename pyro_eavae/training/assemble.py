@@ -43,6 +43,7 @@ def build(
     network: str | None = None,
     hidden: tuple[int, ...] | None = None,
     scale_branch: bool | None = None,
+    reads_contrast: bool | None = None,
     sigma: float | None = None,
     learn_sigma: bool | None = None,
     background: float | None = None,
@@ -63,6 +64,7 @@ def build(
     - `encoder`: a name, or a module from images (N, C, H, W) to features (N, F).
     - `model_class`: a subclass of `EAVAE` with its own `model` and `guide`.
 
+    `reads_contrast=False` leaves out the divisive normalisation that a mean-field encoder has for your own images.
     `twin_of` names the EA-VAE whose settings a plain VAE takes. `seed` fixes the first weights.
     """
     scale_name, latent_name = split_name(model)
@@ -86,7 +88,9 @@ def build(
             first_given(latent_prior, recipe.latent_prior, LATENT_PRIORS[latent_name]), "z", learn_prior
         )
     assert latent is not None
-    has_one_scale = scale is not None and (scales or 1) == 1
+    can_read_contrast = encoder_name in ("mean-field", OWN) and scale is not None and (scales or 1) == 1
+    if reads_contrast and not can_read_contrast:
+        raise UsageError("reads_contrast needs a mean-field encoder, and a model with one scale.")
     architecture = Architecture.checked(
         model=f"{scale_name}-{latent_name}",
         preset=preset,
@@ -99,7 +103,7 @@ def build(
         encoder=encoder_name,
         hidden=first_given(hidden, recipe.hidden),
         scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
-        reads_contrast=recipe.fading > 0 and encoder_name in ("mean-field", OWN) and has_one_scale,
+        reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0),
         likelihood=likelihood_name,
         **_noise_settings(likelihood_name, sigma, learn_sigma, recipe),
         background=first_given(background, MID_GREY if data.preparation.kind == "images" else 0.0),

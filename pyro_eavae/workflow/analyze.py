@@ -27,6 +27,11 @@ COLLAPSED = (
     "{label} has collapsed: no unit of z is informative. Try more --steps, a smaller --sigma, or annealing with "
     "--beta-z 0.01:1."
 )
+LEAST_BLANK_VARIANCE = 0.8
+UNEXPLAINED = (
+    "{label} does not explain a blank image away: its posterior variance there is {share:.2g} of the prior's, where 1 "
+    "is right, so it is overconfident about faint images. {advice}"
+)
 
 
 def analyze(
@@ -76,6 +81,8 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
             collapsed.append(label)
             summary.append(COLLAPSED.format(label=label))
             warn(summary[-1])
+        elif (share := probe.blank_variance) < LEAST_BLANK_VARIANCE:
+            summary.append(UNEXPLAINED.format(label=label, share=share, advice=_advice_on_blanks(run)))
         for experiment in experiments:
             if unmet := next((need for need in experiment.needs if not need.is_met(probe)), None):
                 unfit[f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}"].append(label)
@@ -94,6 +101,13 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
     facts = {"experiments": list(sections), "collapsed": collapsed, "runs": settings_of(runs)}
     skipped = [f"{reason}: not {' or '.join(labels)}." for reason, labels in unfit.items()]
     return Report(title, summary, shown, [*skipped, *dict.fromkeys(absent)], facts)
+
+
+def _advice_on_blanks(run: Run) -> str:
+    if not run.vae.scale.count:
+        return "No plain VAE does. Try an EA-VAE, such as lognormal-normal."
+    training = "Try more --steps" if run.settings.plan.fading else "Train a new run with --fading 0.25"
+    return f"{training}, or refine each posterior with encode --refine."
 
 
 def _compare(

@@ -33,6 +33,8 @@ def start_run(out: Path, device: str, *, resume: bool = False, overwrite: bool =
     split_name(model_options["model"])
     workers.by_leader(lambda: check_free(RunFolder(out), resume, overwrite))
     data = load_source(source_for(model_options.get("preset", "quick"), **data_options))
+    if plan.get("fading") == 0:
+        model_options["reads_contrast"] = False
     vae = build(data=data, seed=plan.get("seed", 0), **model_options)
     return fit(vae, data, out=out, device=device, resume=resume, overwrite=overwrite, **plan)
 
@@ -59,7 +61,9 @@ def resume_run(out: Path, device: str, **flags: Any) -> Run:
     plan = dict(saved.plan) | ({"steps": None} if "epochs" in plan else {}) | plan
     vae = recreate(saved)
     if not has_started:
-        vae.pixels.adapt(spread(data.train, SAMPLED_IMAGES))
+        sample = spread(data.train, SAMPLED_IMAGES)
+        vae.pixels.adapt(sample)
+        vae.encoder.adapt(sample)
     return fit(vae, data, out=out, device=device, resume=True, **plan)
 
 
