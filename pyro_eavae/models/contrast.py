@@ -32,7 +32,7 @@ class ContrastReader(nn.Module):
     def adapt(self, images: Tensor, likelihood: Likelihood) -> None:
         self.blank.copy_(torch.as_tensor(likelihood.background).expand(1, *self.blank.shape)[0])
         power = (images - self.blank).square().nan_to_num(0, 0, 0).mean()
-        self.usual_power.copy_(power if power > 0 else 1)
+        self.usual_power.fill_(float(power) or 1.0)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The pattern (N, C, H, W), and the image's power as a share of the usual one, (N, 1)."""
