@@ -89,7 +89,7 @@ def sample(vae: "EAVAE", count: int, noise: bool) -> Tensor:
     blank = next(vae.parameters()).new_zeros(count, *vae.architecture.shape)
     with evaluating(vae), poutine.block():
         pixels = poutine.trace(vae.model).get_trace(blank).nodes["x"]["fn"]
-        return (pixels.sample() if noise else centre_of(pixels)).cpu()
+        return (pixels.sample() if noise else centre_of(pixels)).reshape(blank.shape).cpu()
 
 
 @torch.no_grad()
@@ -146,9 +146,8 @@ def _keeps_our_s_and_z(program: Program) -> bool:
     """Whether a user's guide only adds sites, and draws s and z for these images just as ours would."""
     vae = program.vae
     with seeded(0), poutine.block(), program.memory:
-        options = {} if program.mask is None else {"mask": program.mask}
-        nodes = poutine.trace(vae.guide).get_trace(program.x, **options).nodes
-        if any(name not in nodes for name in ("z", *vae.scale.sites)):
+        nodes = poutine.trace(program.run).get_trace(vae.guide).nodes
+        if {"s", "z"} & nodes.keys() != {"z", *vae.scale.sites} or program.sites["z"].plates:
             return False
         encoding = encoded(vae, program.x, program.mask)
         ours = {"s": encoding.s, "z": encoding.z(nodes["s"]["value"] if vae.scale.count else None)}
@@ -161,7 +160,8 @@ def _keeps_our_s_and_z(program: Program) -> bool:
 
 def _mean_images(program: Program, latents: Draws, from_guide: bool) -> Tensor:
     """The latents that are not given take their medians under the guide, or under the prior."""
-    given = {name: value[None] for name, value in latents.items() if name in program.sites}
+    sites = {name: site for name, site in program.sites.items() if name in latents}
+    given = {name: latents[name].reshape(1, len(program.x), *site.plates, *site.event) for name, site in sites.items()}
 
     def work(each: Pass) -> Draws:
         with Transport(each, {}):

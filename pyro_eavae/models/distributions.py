@@ -9,12 +9,15 @@ import pyro.distributions as dist
 import scipy.special
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Gamma, Independent, Transform
+from torch.distributions import Distribution, Gamma, Independent, Transform, biject_to, constraints
 
 from pyro_eavae.devices import seeded
 
 ATTRIBUTE_OF_ARGUMENT = {"base_distribution": "base_dist"}
 DRAWS_FOR_A_MEDIAN = 101
+
+# torch gives a mixture a support of its own kind, with no map to unconstrained space. Pyro's NUTS needs one, as we do.
+biject_to.register(constraints.MixtureSameFamilyConstraint, lambda support: biject_to(support.base_constraint))
 
 
 def arguments_of(distribution: Distribution) -> dict[str, Any]:

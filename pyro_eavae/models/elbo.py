@@ -1,12 +1,15 @@
 """The terms of `TraceMeanField_ELBO`, kept apart by site. Pyro returns only their total, and waits for the host to."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from pyro import poutine
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence
 
+from pyro_eavae.models.enumerated import enumerated_nodes
 from pyro_eavae.models.program import Draws, Nodes, Pass, Program, weighed
 from pyro_eavae.models.sites import Node, sample_nodes, trace_pair
 
@@ -17,6 +20,12 @@ if TYPE_CHECKING:
 def loss_terms(vae: "EAVAE", *args: Any) -> Draws:
     """One draw of the loss of `model(*args)`, by site: −log p for one that is observed, and the KL for a latent."""
     model, guide = (dict(sample_nodes(trace)) for trace in trace_pair(vae, *args))
+    if any(not node["is_observed"] and name not in guide for name, node in model.items()):
+        nesting = max(len(node["fn"].batch_shape) for node in model.values())
+        guide |= enumerated_nodes(partial(vae.model, *args), guide, nesting, draw=False)
+        values = {name: node["value"] for name, node in guide.items()}
+        replayed = poutine.trace(poutine.condition(vae.model, values)).get_trace(*args)
+        model = {name: node | {"is_observed": model[name]["is_observed"]} for name, node in sample_nodes(replayed)}
     terms: Draws = {}
     for name, node, term in _terms(model, guide):
         terms[name] = terms.get(name, 0) + scale_and_mask(term, node["scale"], node["mask"])
@@ -53,7 +62,7 @@ def _terms(model: Nodes, guide: Nodes) -> list[tuple[str, Node, Tensor]]:
     for name, node in model.items():
         if node["is_observed"]:
             terms.append((name, node, -_log_prob(node)))
-        elif name not in guide:  # drawn from its prior, which costs nothing
+        elif name not in guide:  # a global site that is held
             continue
         elif (kl := closed_form_kl(guide[name]["fn"], node["fn"])) is not None:
             terms.append((name, guide[name], kl))

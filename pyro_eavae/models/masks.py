@@ -2,8 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+import pyro.distributions as dist
 import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
 from torch import Tensor
+from torch.distributions import Distribution, Independent
 
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.distributions import centre_of
@@ -30,8 +34,43 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> Tensor | None:
         raise UsageError(f"A mask of shape {tuple(mask.shape)} does not broadcast to images {tuple(shape)}.") from None
 
 
+@effectful(type="mask")
+def mask_in_force(x: Tensor, mask: Any) -> Any:
+    """The mask that was passed or, in a user's program that did not pass it on, the one that `Unseen` holds."""
+    return mask
+
+
+class Unseen(Messenger):
+    """Applies a mask to a user's program, which need know nothing of masks."""
+
+    def __init__(self, mask: Tensor) -> None:
+        super().__init__()
+        self.mask = mask
+
+    def _pyro_mask(self, message: dict[str, Any]) -> None:
+        x, mask = message["args"]
+        if mask is None and x.shape == self.mask.shape:
+            message["value"] = self.mask
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["name"] == "x":
+            if message["value"].numel() != self.mask.numel():
+                raise UsageError("A mask cannot apply to this model: its site 'x' does not hold the images' pixels.")
+            message["fn"] = only_seen(message["fn"], self.mask.reshape(message["value"].shape))
+
+
+def only_seen(images: Distribution, mask: Tensor) -> Distribution:
+    """The distribution of images, with no density for the pixels that were not seen."""
+    if isinstance(images, Independent):
+        return dist.Independent(only_seen(images.base_dist, mask), images.reinterpreted_batch_ndims)
+    if images.event_shape:
+        raise UsageError(f"A mask cannot apply to this model: its {type(images).__name__} is not of single pixels.")
+    return dist.MaskedDistribution(images, mask)
+
+
 def without_unseen(likelihood: Likelihood, x: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
     """The images with the background in place of what was not seen, since even a masked NaN spoils gradients."""
+    mask = mask_in_force(x, mask)
     masks = [each.to(x.device) for each in (as_mask(mask, x.shape), likelihood.seen(x)) if each is not None]
     if not masks:
         return x, None

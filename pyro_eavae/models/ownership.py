@@ -11,39 +11,44 @@ from collections.abc import Callable
 from typing import Any
 
 import pyro
-import torch
-from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
-from torch.distributions import constraints, transform_to
+
+from pyro_eavae.models.adoption import Adopt, Unsaved, keep_stores_apart
 
 _ABANDONED: list[str] = []
 
 
 class OwnsItsWeights(nn.Module):
-    """In a subclass's `model` and `guide`, `pyro.param` and `pyro.module` add to this module's own weights."""
+    """In a subclass's methods, `pyro.param` and `pyro.module` add to this module's own weights."""
+
+    pieces: tuple[str, ...] = ()  # the methods that `model` and `guide` are made of, and that are also called alone
 
     def __init__(self) -> None:
         super().__init__()
-        self.adopted = nn.ParameterDict()
-        self.adopted_constraints: dict[str, constraints.Constraint] = {}
         self._take_store_name()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in ("model", "guide"):
-            method = getattr(cls, name, None)
-            if method is not None and not hasattr(method, "lends_weights"):
-                setattr(cls, name, _lending_weights(method))
+        (ours,) = (base for base in cls.__mro__ if OwnsItsWeights in base.__bases__)
+        overridden = [name for name in cls.pieces if getattr(cls, name) is not getattr(ours, name)]
+        for name in ("model", "guide", *overridden):
+            if not hasattr(method := getattr(cls, name), "owns_weights"):
+                setattr(cls, name, _owning_weights(method, lends=name not in overridden))
 
     def _take_store_name(self) -> None:
         self.store_name = f"eavae-{uuid.uuid4().hex[:12]}"
         weakref.finalize(self, _ABANDONED.append, self.store_name)
-        store = pyro.get_param_store()
-        while _ABANDONED:  # cleared here, since a finaliser may fire while the store is being read
-            prefix = _ABANDONED.pop()
-            for name in [name for name in store.keys() if name.startswith(prefix)]:  # noqa: SIM118
-                del store[name]
+        abandoned = tuple(_ABANDONED)  # cleared here, since a finaliser may fire while the store is being read
+        del _ABANDONED[: len(abandoned)]
+        _take_back([name for name in list(pyro.get_param_store()) if name.startswith(abandoned)])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            keep_stores_apart(value)
+        if name in vars(self).get("_modules", ()):  # the store would go on lending the part that is replaced
+            _take_back([key for key in list(pyro.get_param_store()) if key.startswith(self.store_name)])
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         for weight in self.parameters():
@@ -58,44 +63,30 @@ class OwnsItsWeights(nn.Module):
 @effectful(type="lend")
 def _lend(module: OwnsItsWeights) -> None:
     """Without this, stock SVI would return a loss and train nothing. A handler that only asks questions skips it."""
-    pyro.module(module.store_name, module)
+    for name, weight in module.named_parameters():
+        if weight.requires_grad:
+            pyro.param(f"{module.store_name}$$${name}", weight)  # as `pyro.module` names it
+            weight.unconstrained = Unsaved(weight)  # type: ignore[attr-defined]
 
 
-def _lending_weights(method: Callable[..., Any]) -> Callable[..., Any]:
+def _take_back(names: list[str]) -> None:
+    """Not by `del`, which fails on a weight that two models have lent."""
+    if names:
+        store = pyro.get_param_store()
+        state: dict[str, dict[str, Tensor]] = store.get_state()  # type: ignore[assignment]
+        for name in names:
+            del state["params"][name], state["constraints"][name]
+        store.clear()
+        store.set_state(state)  # type: ignore[arg-type]
+
+
+def _owning_weights(method: Callable[..., Any], lends: bool) -> Callable[..., Any]:
     @functools.wraps(method)
-    def program(self: OwnsItsWeights, *args: Any, **kwargs: Any) -> Any:
-        _lend(self)
-        with _Adopt(self):
+    def owning(self: OwnsItsWeights, *args: Any, **kwargs: Any) -> Any:
+        if lends:
+            _lend(self)
+        with Adopt(self):
             return method(self, *args, **kwargs)
 
-    program.lends_weights = True  # type: ignore[attr-defined]
-    return program
-
-
-class _Adopt(Messenger):
-    """Answers `pyro.param` from the module, and makes the weight on first use."""
-
-    def __init__(self, module: OwnsItsWeights) -> None:
-        super().__init__()
-        self.module = module
-
-    def _pyro_param(self, message: dict[str, Any]) -> None:
-        name, *rest = message["args"]
-        first = rest[0] if rest else message["kwargs"].get("init_tensor")
-        key = f"param:{name.replace('.', ':')}"
-        if name.startswith(self.module.store_name) or (first is None and key not in self.module.adopted):
-            return
-        if isinstance(first, nn.Parameter):  # from `pyro.module`
-            if not any(first is weight for weight in self.module.parameters()):
-                self.module.adopted[key] = first
-            value: Tensor = first
-        else:
-            if key not in self.module.adopted:
-                self._create(key, first() if callable(first) else first, message["kwargs"].get("constraint"))
-            value = transform_to(self.module.adopted_constraints[key])(self.module.adopted[key])
-        message.update(value=value, done=True, stop=True)
-
-    def _create(self, key: str, first: Tensor, constraint: constraints.Constraint | None) -> None:
-        self.module.adopted_constraints[key] = constraint = constraint or constraints.real
-        with torch.no_grad():
-            self.module.adopted[key] = nn.Parameter(transform_to(constraint).inv(first).clone())
+    owning.owns_weights = True  # type: ignore[attr-defined]
+    return owning

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_eavae.errors import UsageError
+from pyro_eavae.models.adoption import make_self_contained
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.modes import evaluating
 
@@ -47,8 +49,9 @@ def _try(module: Any, example: Tensor, expected: str) -> Any:
     if not isinstance(module, nn.Module):
         raise UsageError(f"{expected}, and be an instance of nn.Module. This is {module!r:.60}.")
     try:
-        with evaluating(module), torch.no_grad():
-            return module.float()(example)  # it was float64 if that was the default when it was made
+        with evaluating(module), torch.no_grad(), poutine.block():
+            make_self_contained(module.float(), example)  # it was float64 if that was the default when it was made
+            return module(example)
     except Exception as error:  # a user's code can fail in any way
         raise UsageError(f"{expected}. For N = {TRIAL_BATCH} it failed: {error}") from error
 

@@ -84,7 +84,7 @@ def make_parts(
         decoder = make_decoder(settings)
     else:
         check_decoder(decoder, settings)
-    _check_that_they_fit(settings, latent_part, decoder)
+    check_that_they_fit(settings, latent_part, decoder)
 
     generative = Generative(scale, latent_part, decoder, answering(likelihood, settings.shape))
     if features is None:
@@ -118,7 +118,7 @@ def can_tilt(encoder: str, latent_prior: Prior) -> bool:
     return encoder in ("conditional", "wiener") and is_laplace
 
 
-def _check_that_they_fit(settings: Architecture, latent_prior: Prior, decoder: nn.Module) -> None:
+def check_that_they_fit(settings: Architecture, latent_prior: Prior, decoder: nn.Module) -> None:
     is_linear = isinstance(decoder, LinearDecoder)
     if settings.encoder == "conditional" and not is_linear:
         raise UsageError("The conditional encoder needs our linear decoder. Use --network dense, or mean-field.")

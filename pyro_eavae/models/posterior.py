@@ -46,8 +46,11 @@ class Posterior:
 
     @classmethod
     def of(cls, z: tuple[Tensor, Tensor], s: tuple[Tensor, Tensor] | None) -> "Posterior":
-        """From each site's mean and sd."""
-        return Posterior(*z, *(s or (z[0].new_ones(len(z[0])), z[0].new_zeros(len(z[0])))))
+        """From each site's mean and sd, whatever dimensions of size 1 a user's plates have left in them."""
+        z_mean, z_std = (moment.flatten(1) for moment in z)
+        if s is None:
+            return Posterior(z_mean, z_std, z_mean.new_ones(len(z_mean)), z_mean.new_zeros(len(z_mean)))
+        return Posterior(z_mean, z_std, *(moment[..., None].flatten(1).squeeze(1) for moment in s))
 
     @classmethod
     def join(cls, parts: Iterable["Posterior"]) -> "Posterior":
@@ -59,13 +62,13 @@ class Posterior:
 
 def closed_form_moments(vae: "EAVAE", encoding: Encoding) -> Posterior:
     """Integrates s out by a fixed quadrature. It applies only to a guide that is q(s | x) q(z | s, x)."""
-    s_guide = vae.s_guide(encoding)
+    s_guide = encoding.s
     if s_guide is None:
-        z_guide = vae.z_guide(encoding, None)
+        z_guide = encoding.z(None)
         return Posterior.of((z_guide.mean, z_guide.stddev), None)
     nodes, weights = _quadrature(s_guide, next(vae.parameters()))
     s_moments = moments_of(s_guide) or mixture_moments(weights, nodes, torch.zeros_like(nodes))
-    z_guide = vae.z_guide(encoding, nodes)
+    z_guide = encoding.z(nodes)
     z_moments = z_guide.mean, z_guide.stddev
     depends_on_s = len(z_guide.batch_shape) > 1
     return Posterior.of(mixture_moments(weights, *z_moments) if depends_on_s else z_moments, s_moments)

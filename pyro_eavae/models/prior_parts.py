@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
 from pyro_eavae.errors import UsageError
+from pyro_eavae.models.adoption import constrained_weights, make_self_contained
 from pyro_eavae.models.distributions import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, tensors_in
 from pyro_eavae.models.prior_facts import prior_centre, prior_variance
 from pyro_eavae.models.priors import PriorSpec
@@ -35,6 +36,10 @@ class Prior(nn.Module):
     def learned(self) -> dict[str, Tensor]:
         """The values that training moves."""
         return {}
+
+    def far_moving_weights(self) -> list[nn.Parameter]:
+        """Those that are a distribution's own parameters, and not a network's. They have further to go in training."""
+        return list(self.parameters())
 
 
 class FixedPrior(Prior):
@@ -105,8 +110,13 @@ class ModulePrior(Prior):
         self.locations, self.log_sds = nn.ParameterList(), nn.ParameterList()
         self.sites: list[dict[str, Any]] = []
         self.guided_elsewhere: set[str] = set()
-        with poutine.block():
-            trace = poutine.util.prune_subsample_sites(poutine.trace(module).get_trace())
+        try:
+            make_self_contained(module)
+            with poutine.block():
+                trace = poutine.util.prune_subsample_sites(poutine.trace(module).get_trace())
+        except Exception as error:  # a user's code can fail in any way
+            expected = "A prior's forward() must take no arguments and return a distribution"
+            raise UsageError(f"{expected}. That of {type(module).__name__} failed: {error}") from error
         for name in trace.stochastic_nodes:
             prior, plates = trace.nodes[name]["fn"], trace.nodes[name]["cond_indep_stack"]
             if not prior.support.is_discrete:
@@ -135,8 +145,11 @@ class ModulePrior(Prior):
                     pyro.sample(site["name"], dist.TransformedDistribution(free, biject_to(site["support"])))
 
     def learned(self) -> dict[str, Tensor]:
-        weights = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
-        return weights | {name: value for name, value in self._medians().items() if name not in self.guided_elsewhere}
+        medians = {name: value for name, value in self._medians().items() if name not in self.guided_elsewhere}
+        return constrained_weights(self.module) | medians
+
+    def far_moving_weights(self) -> list[nn.Parameter]:
+        return [*self.module.parameters(recurse=False), *self.locations, *self.log_sds]
 
     def _medians(self) -> dict[str, Tensor]:
         return {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}

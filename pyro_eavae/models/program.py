@@ -4,8 +4,10 @@ Outside this file a site's values are (draws, N, ...), or (draws, ...) if it is 
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import pyro
@@ -19,6 +21,8 @@ from torch import Tensor
 from pyro_eavae.chunks import chunk_size
 from pyro_eavae.devices import seeded
 from pyro_eavae.models.encoders import Encoding
+from pyro_eavae.models.enumerated import enumerated_nodes
+from pyro_eavae.models.masks import Unseen, without_unseen
 from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.sites import Node, Site, read_sites, sample_nodes
 
@@ -76,9 +80,23 @@ class Program:
             parts = [work(Pass(self, slice(start, min(start + size, count)))) for start in range(0, count, size)]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
+    def run(self, function: Callable[..., Any]) -> None:
+        """Call `model` or `guide` on the images. A user's is given the mask if it can take one, and masked anyway."""
+        if self.mask is None:
+            function(self.x)
+        elif not self.vae.overrides("model", "guide"):
+            function(self.x, mask=self.mask)
+        else:
+            arguments = inspect.signature(function).parameters.values()
+            takes_mask = any(each.name == "mask" or each.kind is each.VAR_KEYWORD for each in arguments)
+            with Unseen(self.mask):
+                function(self.x, **({"mask": self.mask} if takes_mask else {}))
+
     def _take(self, x: Tensor, mask: Tensor | None) -> None:
         self.x = x.to(next(self.vae.parameters()))
         self.mask = None if mask is None else mask.to(self.x.device)
+        if mask is not None and self.vae.overrides("model", "guide"):
+            self.x = without_unseen(self.vae.pixels, self.x, self.mask)[0]
         self.memory = _Memory(self.x)
 
     @torch.no_grad()
@@ -112,7 +130,12 @@ class Pass:
         self.program, self.rows, self.count = program, rows, rows.stop - rows.start
 
     def guide(self, handler: Messenger | None = None) -> Nodes:
-        return self._trace(self.program.vae.guide, handler)
+        """With the sites that it leaves to enumeration: drawn or, if a handler sets the others, at their modes."""
+        program, nodes = self.program, self._trace(self.program.vae.guide, handler)
+        if all(site.in_guide for site in program.latents.values()):
+            return nodes
+        model = partial(self._run, program.vae.model)
+        return nodes | enumerated_nodes(model, nodes, program.nesting + program.broadcasts, draw=handler is None)
 
     def model(self, handler: Messenger | None = None) -> Nodes:
         return self._trace(self.program.vae.model, handler)
@@ -166,11 +189,13 @@ class Pass:
         return (self.count, *[1] * (self.program.nesting - len(batch))) if self.program.broadcasts else ()
 
     def _trace(self, function: Callable[..., Any], handler: Messenger | None) -> Nodes:
-        program = self.program
-        options = {} if program.mask is None else {"mask": program.mask}
-        with poutine.trace() as tracer, handler or nullcontext(), _Give(program.held), program.memory, self._draws():
-            function(program.x, **options)
+        with poutine.trace() as tracer, handler or nullcontext():
+            self._run(function)
         return dict(sample_nodes(tracer.trace))
+
+    def _run(self, function: Callable[..., Any]) -> None:
+        with _Give(self.program.held), self.program.memory, self._draws():
+            self.program.run(function)
 
     @contextmanager
     def _draws(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """What must be known about a `model` and `guide` before they are trained."""
 
+import math
 import random
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import pyro
@@ -17,8 +19,11 @@ from pyro_eavae.models.elbo import closed_form_kl
 from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.prior_parts import ModulePrior
 from pyro_eavae.models.program import Nodes
-from pyro_eavae.models.sites import read_sites, sample_nodes, trace_pair
+from pyro_eavae.models.sites import Site, read_sites, sample_nodes, trace_pair
 from pyro_eavae.models.vae import EAVAE
+
+Result = TypeVar("Result")
+BETAS = (1.0, 1.0)  # as training passes them, after the images
 
 
 def complete(vae: EAVAE, x: Tensor) -> None:
@@ -27,7 +32,7 @@ def complete(vae: EAVAE, x: Tensor) -> None:
     for prior in modules:
         prior.guided_elsewhere = {site["name"] for site in prior.sites}
     with evaluating(vae), seeded(0), torch.no_grad():
-        guided = set(_explained(lambda: trace_pair(vae, x))[1].nodes)
+        guided = set(explained(lambda: trace_pair(vae, x, *BETAS))[1].nodes)
     for prior in modules:
         prior.guided_elsewhere &= guided
 
@@ -35,7 +40,7 @@ def complete(vae: EAVAE, x: Tensor) -> None:
 def check_program(vae: EAVAE, x: Tensor, enumerates: bool = True) -> None:
     """Pyro's own checks of shapes and supports, and that every latent has a guide and every weight an owner."""
     with evaluating(vae), seeded(0), pyro.validation_enabled(True), warnings.catch_warnings(action="ignore"):
-        traces = _explained(lambda: get_importance_trace("flat", float("inf"), vae.model, vae.guide, (x,), {}))
+        traces = explained(lambda: get_importance_trace("flat", float("inf"), vae.model, vae.guide, (x,), {}))
     model, guide = (dict(sample_nodes(trace)) for trace in traces)
     for name, node in model.items():
         if not (node["is_observed"] or name in guide or (enumerates and node["infer"].get("enumerate"))):
@@ -49,6 +54,7 @@ def check_program(vae: EAVAE, x: Tensor, enumerates: bool = True) -> None:
     sites = read_sites(vae, x)
     if missing := [name for name in ("z", "x") if name not in sites or not sites[name].is_local]:
         raise UsageError(f"The model needs the site {missing[0]!r}, inside a plate of the batch's size.")
+    _check_sizes(vae, sites)
     owned = set(map(id, vae.parameters()))
     used = [node for trace in traces for _, node in sample_nodes(trace)]
     for weight in _weights_behind([node["unscaled_log_prob"] for node in used]):
@@ -57,6 +63,20 @@ def check_program(vae: EAVAE, x: Tensor, enumerates: bool = True) -> None:
                 f"The program uses a weight of shape {tuple(weight.shape)} that the model does not own, so it would be "
                 "neither trained nor saved. Make it, or its module, an attribute of the model or of one of its parts."
             )
+
+
+def _check_sizes(vae: EAVAE, sites: dict[str, Site]) -> None:
+    settings = vae.architecture
+    sizes = {name: math.prod((*site.plates, *site.event)) for name, site in sites.items()}
+    if sizes["z"] != settings.units:
+        raise UsageError(
+            f"The site 'z' must have {settings.units} numbers for each image, and it has {sizes['z']}. "
+            f"Pass latents={sizes['z'] + settings.scale_count}, or use self.architecture.units."
+        )
+    if sizes["x"] != math.prod(settings.shape):
+        raise UsageError(f"The site 'x' must hold images {settings.shape}, and it has {sizes['x']} numbers for each.")
+    if "s" in sites and not sites["s"].is_local:
+        raise UsageError("The site 's' is each image's scale. Sample it inside a plate of the batch's size.")
 
 
 def sampled_kl_sites(vae: EAVAE, x: Tensor) -> list[str]:
@@ -110,14 +130,18 @@ def guide_only_weights(vae: EAVAE, x: Tensor) -> list[Tensor]:
 
 
 def keeps_state_in_python(vae: EAVAE, x: Tensor) -> bool:
-    """Whether running the program draws from Python's or NumPy's generator, or changes a plain attribute."""
-    before = _python_state(vae)
+    """Whether running the program draws from Python's or NumPy's generator, or changes a plain attribute.
+
+    Assigning a new tensor to a buffer counts as such a change. Updating it in place does not.
+    """
+    held = list(vae.buffers())  # so that a new buffer cannot take an old one's id
+    before = _python_state(vae), list(map(id, held))
     with seeded(0), torch.no_grad(), pyro.validation_enabled(False):
         buffers = {name: buffer.clone() for name, buffer in vae.named_buffers()}
         trace_pair(vae, x)
         for name, buffer in vae.named_buffers():
-            buffer.copy_(buffers[name])
-    return _python_state(vae) != before
+            buffer.copy_(buffers.get(name, buffer))
+    return (_python_state(vae), list(map(id, vae.buffers()))) != before
 
 
 def _python_state(vae: EAVAE) -> list[Any]:
@@ -155,10 +179,11 @@ def _weights_behind(results: list[Tensor]) -> list[Tensor]:
     return weights
 
 
-def _explained(run: Any) -> Any:
+def explained(run: Callable[[], Result], subject: str = "The model and guide") -> Result:
     try:
         return run()
     except EavaeError:
         raise
-    except (ValueError, RuntimeError, TypeError, AssertionError) as error:
-        raise UsageError(f"The model and guide failed on a batch of the training images: {error}") from error
+    except Exception as error:  # a user's code can fail in any way
+        advice = " They take the arguments (self, x, *args, **kwargs)." if "positional argument" in str(error) else ""
+        raise UsageError(f"{subject} failed on a batch of the training images: {error}.{advice}") from error

@@ -29,6 +29,7 @@ class Site(NamedTuple):
     is_observed: bool
     is_discrete: bool
     in_model: bool
+    in_guide: bool
     free_event: tuple[int, ...]  # the event's shape without its constraint: a simplex has one number fewer
 
     @property
@@ -58,7 +59,7 @@ def trace_pair(vae: "EAVAE", *args: Any, **kwargs: Any) -> tuple[poutine.Trace, 
 
 
 def read_sites(vae: "EAVAE", example: Tensor) -> dict[str, Site]:
-    if vae.overrides("model", "guide", "x_given"):
+    if vae.overrides("model", "guide", *vae.pieces) or any(prior.spec.own for prior in vae.priors.values()):
         return _read(vae, example)
     if vae not in _OF_OUR_PROGRAMS:
         _OF_OUR_PROGRAMS[vae] = _read(vae, example)
@@ -78,8 +79,9 @@ def _read(vae: "EAVAE", example: Tensor) -> dict[str, Site]:
 
 def _nodes(vae: "EAVAE", x: Tensor) -> dict[str, Node]:
     model, guide = trace_pair(vae, x)
-    nodes = {name: node | {"in_model": False} for name, node in sample_nodes(guide)}
-    return nodes | {name: node | {"in_model": True} for name, node in sample_nodes(model)}
+    of_model, of_guide = dict(sample_nodes(model)), dict(sample_nodes(guide))
+    nodes = of_guide | of_model
+    return {name: node | {"in_model": name in of_model, "in_guide": name in of_guide} for name, node in nodes.items()}
 
 
 def _outer_size(node: Node) -> int | None:
@@ -92,4 +94,13 @@ def _site(node: Node, is_local: bool) -> Site:
     image_axis = len(batch) + node["cond_indep_stack"][0].dim if is_local else None
     has_no_free_form = node["is_observed"] or support.is_discrete
     free_event = event if has_no_free_form else tuple(biject_to(support).inverse_shape(event))
-    return Site(batch, event, image_axis, node["is_observed"], support.is_discrete, node["in_model"], free_event)
+    return Site(
+        batch,
+        event,
+        image_axis,
+        node["is_observed"],
+        support.is_discrete,
+        node["in_model"],
+        node["in_guide"],
+        free_event,
+    )

@@ -17,10 +17,11 @@ from pyro_eavae.models import answers
 from pyro_eavae.models.architecture import Architecture
 from pyro_eavae.models.encoders import Encoding
 from pyro_eavae.models.likelihoods import Likelihood
-from pyro_eavae.models.masks import fill_holes, without_unseen
+from pyro_eavae.models.masks import fill_holes, only_seen, without_unseen
 from pyro_eavae.models.own_parts import outlines, own_parts
 from pyro_eavae.models.ownership import OwnsItsWeights
-from pyro_eavae.models.parts import Parts, answering, make_parts
+from pyro_eavae.models.part_checks import check_decoder
+from pyro_eavae.models.parts import Parts, answering, check_that_they_fit, make_parts
 from pyro_eavae.models.posterior import Posterior, closed_form_moments
 from pyro_eavae.models.prior_facts import over
 from pyro_eavae.models.prior_parts import Prior, PriorLike, as_part
@@ -37,6 +38,8 @@ class EAVAE(OwnsItsWeights):
 
     A subclass may write its own `model` and `guide`, with the arguments `(self, x, *args, **kwargs)`.
     """
+
+    pieces = ("z_prior", "x_given", "s_guide", "z_guide", "encode")
 
     def __init__(
         self,
@@ -68,9 +71,7 @@ class EAVAE(OwnsItsWeights):
             with poutine.scale(scale=beta_z):
                 z = pyro.sample("z", z_prior)
             images = self.x_given(z, s)
-            if mask is not None:
-                images = dist.MaskedDistribution(images.base_dist, mask).to_event(3)  # type: ignore[attr-defined]
-            pyro.sample("x", images, obs=x)
+            pyro.sample("x", images if mask is None else only_seen(images, mask), obs=x)
 
     def guide(self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Tensor | None = None) -> None:
         """q(s | x) q(z | s, x)."""
@@ -135,7 +136,7 @@ class EAVAE(OwnsItsWeights):
 
     @property
     def scale_prior(self) -> Distribution | None:
-        """The prior of one scale, with its parameters as they now are."""
+        """The prior of one scale, with its parameters as they now are. A hierarchical one samples its own sites."""
         return self.scale.prior() if self.scale.prior else None
 
     @property
@@ -179,7 +180,11 @@ class EAVAE(OwnsItsWeights):
         return [float(weight.detach().cpu().double().numpy().sum()) for weight in weights]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning a prior replaces its part."""
+        """Assigning a prior replaces its part. The encoder goes on reading the decoder that the model has."""
+        if name == "decoder" and "decoder" in self._modules:
+            check_decoder(value, self.architecture)
+            check_that_they_fit(self.architecture, self.latent, value)
+            self.encoder.generative = self.encoder.generative._replace(decoder=value)
         if name == "scale_prior":
             self.scale.prior = as_part(value).to(self.device)
         elif name == "latent_prior":

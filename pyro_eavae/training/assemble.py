@@ -1,5 +1,6 @@
 """`build`: a name, a recipe and the user's choices, made into a model."""
 
+import inspect
 import math
 from typing import Any, Literal
 
@@ -149,6 +150,10 @@ def _check_call(model: str, twin_of: str | None, seed: int, model_class: Any, as
         raise UsageError(f"seed: it must be from 0 to 2³² − 1 (got {seed}).")
     if not (isinstance(model_class, type) and issubclass(model_class, EAVAE)):
         raise UsageError(f"model_class must be a subclass of EAVAE, and this is {model_class!r:.60}.")
+    try:
+        inspect.signature(model_class).bind("architecture", "scale_prior", "latent_prior", "parts")
+    except TypeError:
+        raise UsageError(f"{model_class.__name__}.__init__ must take *args, and pass them on to EAVAE's.") from None
 
 
 def _prior_part(prior: PriorLike | None, site: str, learn_prior: str | None) -> Prior | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ def train(
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
             with seeded(plan.seed, steps[0], workers.rank()):
                 train_loss = _train_round(step, images, rows, plan, steps, bar)
-            metrics = workers.by_leader(partial(_validate, vae, data.val, plan))
+            metrics = workers.by_leader(partial(_validate, vae, data.val, plan, loss))
             if not math.isfinite(train_loss + metrics["val_loss"]):
                 restore(vae, state.best)
                 raise _diverged(vae, data.val, plan, steps)
@@ -101,7 +102,7 @@ def train(
             bar.set_postfix(
                 {name: f"{metrics[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")}, refresh=False
             )
-            if callback and workers.by_leader(partial(callback, dict(metrics))):
+            if callback and workers.by_leader(partial(_asks_to_stop, callback, metrics)):
                 break
     restore(vae, state.best)
     vae.is_trained = True
@@ -128,6 +129,12 @@ def _train_round(step: Step, images: Images, rows: Iterator[Tensor], plan: Plan,
     return float(total) / len(steps)
 
 
+def _asks_to_stop(callback: Callback, metrics: Metrics) -> bool:
+    """Only True does. A callback such as `lambda row: file.write(...)` returns a number without meaning anything."""
+    answer = callback(dict(metrics))
+    return isinstance(answer, bool | np.bool_ | torch.BoolTensor) and bool(answer)
+
+
 def _is_done(plan: Plan, state: Checkpoint) -> bool:
     """The steps are spent, or patience is. Checks taken while a β was still moving do not count against it."""
     if not state.history or plan.patience is None:
@@ -137,10 +144,17 @@ def _is_done(plan: Plan, state: Checkpoint) -> bool:
     return state.step >= plan.steps or sum(settled) >= plan.patience
 
 
-def _validate(vae: EAVAE, images: Images, plan: Plan) -> Metrics:
+def _validate(vae: EAVAE, images: Images, plan: Plan, loss: ELBO | None = None) -> Metrics:
     """The loss at the final βs, and its terms without them: that of all observed sites, and each latent's KL."""
-    terms = _mean_terms(vae, images, plan, (1.0, 1.0))
-    weighted = terms if plan.final_betas == (1, 1) else _mean_terms(vae, images, plan, plan.final_betas)
+
+    def terms_at(betas: tuple[float, float]) -> Metrics:
+        return _mean_over(vae, images, plan, lambda x: loss_terms(vae, x, *betas))
+
+    weighted = terms = terms_at((1.0, 1.0))
+    if loss is not None:
+        weighted = _mean_over(vae, images, plan, lambda x: {"": loss.loss(vae.model, vae.guide, x, *plan.final_betas)})
+    elif plan.final_betas != (1, 1):
+        weighted = terms_at(plan.final_betas)
     sites = read_sites(vae, images[:1].to(vae.device))
     reconstruction = sum(term for name, term in terms.items() if sites[name].is_observed)
     kls = {f"kl_{name}": term for name, term in terms.items() if not sites[name].is_observed}
@@ -148,13 +162,13 @@ def _validate(vae: EAVAE, images: Images, plan: Plan) -> Metrics:
 
 
 @torch.no_grad()
-def _mean_terms(vae: EAVAE, images: Images, plan: Plan, betas: tuple[float, float]) -> Metrics:
+def _mean_over(vae: EAVAE, images: Images, plan: Plan, terms_of: Callable[[Tensor], dict[str, Any]]) -> Metrics:
     """Per image, and always with the same noise, so that checks compare."""
     rows, totals = spread_rows(len(images), plan.check_images), Counter[str]()
     with evaluating(vae), seeded(0):
         for batch in batches(rows):
-            terms = loss_terms(vae, images[batch].to(vae.device), *betas)
-            totals.update({name: float(term.sum()) for name, term in terms.items()})
+            terms = terms_of(images[batch].to(vae.device))
+            totals.update({name: float(torch.as_tensor(term).sum()) for name, term in terms.items()})
     return {name: total / len(rows) for name, total in totals.items()}
 
 

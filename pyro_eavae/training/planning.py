@@ -3,16 +3,20 @@
 import math
 from typing import Any
 
-from pyro.infer import ELBO, Trace_ELBO
+import torch
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceTMC_ELBO
 from torch import Tensor
 
 from pyro_eavae.data.dataset import SPLITS, Data
 from pyro_eavae.data.images import spread_batches
+from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.models.decoders import LinearDecoder
+from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.prior_facts import tail_power
 from pyro_eavae.models.program_checks import (
     check_program,
+    explained,
     global_sites_counted_per_batch,
     sites_that_ignore_beta,
     why_not_mean_field,
@@ -38,6 +42,7 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
         if not 1 <= choices.get(name, 1) <= 10**6:
             raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {choices[name]}).")
     is_linear = isinstance(vae.decoder, LinearDecoder)
+    starts_at_random = not settings.own_decoder and all(weight.requires_grad for weight in vae.decoder.parameters())
     if choices.get("warm_start") and not is_linear:
         raise UsageError("The warm start needs our linear decoder. Use --network dense.")
     request = Request(settings.preset, settings.model, settings.twin_of, settings.network, settings.encoder)
@@ -57,7 +62,7 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
         "beta_z": recipe.beta_z,
         "beta_s": recipe.beta_s,
         "fading": recipe.fading,
-        "warm_start": recipe.warm_start and is_linear,
+        "warm_start": recipe.warm_start and is_linear and starts_at_random,
         "patience": recipe.patience,
         "check_every": steps_per_epoch if recipe.checks_each_epoch else _steps_between_checks(steps),
         "check_images": len(data.val) if recipe.checks_each_epoch else None,
@@ -85,9 +90,13 @@ def choose_loss(vae: EAVAE, x: Tensor, plan: Plan, loss: ELBO | None) -> ELBO | 
     """The user's ELBO, or None for `TraceMeanField_ELBO`. It says where a user's program will not train as it reads."""
     if not (loss is None or isinstance(loss, ELBO)):
         raise UsageError(f"loss must be an instance of a Pyro ELBO, such as Trace_ELBO(). This is {loss!r:.60}.")
+    if vae.has_own_code:
+        check_program(vae, x, enumerates=isinstance(loss, TraceEnum_ELBO | TraceTMC_ELBO))
+    if loss is not None:
+        with evaluating(vae), seeded(0), torch.no_grad():
+            explained(lambda: loss.loss(vae.model, vae.guide, x, *plan.final_betas), type(loss).__name__)
     if not vae.has_own_code:
         return loss
-    check_program(vae, x, enumerates=loss is not None)
     betas = dict(zip(("z", "s"), plan.final_betas))
     for site in sites_that_ignore_beta(vae, x):
         if betas[site] != 1:

@@ -1,11 +1,13 @@
 """One step of stochastic variational inference, with one fused Adam."""
 
+from contextlib import nullcontext
+
 import torch
 from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_eavae.devices import has_bf16
-from pyro_eavae.models.prior_parts import LearnedPrior
+from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.training import workers
 from pyro_eavae.training.objective import Objective
@@ -48,7 +50,9 @@ class Step:
 
     def loss_and_gradients(self, x: Tensor, factors: Tensor) -> list[Tensor]:
         if len(x):
-            results = list((self.tuned or self.objective.stock)(x, factors))
+            # An epoch can end on one image, which has no batch statistics.
+            with evaluating(self.vae) if len(x) == 1 and self.vae.has_own_code else nullcontext():
+                results = list((self.tuned or self.objective.stock)(x, factors))
         else:
             results = [torch.zeros_like(like) for like in (factors[0], *self.weights.values())]
         workers.add_up(results)
@@ -72,8 +76,7 @@ class Step:
             self.optimiser.state[self.weights[name]][kind] = moment.to(self.vae.device, copy=True)
 
     def _groups(self, plan: Plan) -> list[dict]:
-        learned = [prior for prior in self.vae.priors.values() if isinstance(prior, LearnedPrior)]
-        of_priors = {weight for prior in learned for weight in prior.parameters()}
+        of_priors = {weight for prior in self.vae.priors.values() for weight in prior.far_moving_weights()}
         weights = self.weights.values()
         return [
             {

@@ -6,12 +6,14 @@ it can be compiled, or captured as a CUDA graph, and never waits for the host.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import warn
@@ -55,13 +57,24 @@ class TunedGradients:
         """Compare the recording with stock Pyro on a batch that it was not made from, at today's weights."""
         if self.is_trusted or self.recorded is None or len(x) != self.batch_size:
             return
-        results = []
-        for gradients in (self.recorded, self.objective.stock):
-            with self._rehearsing():
-                results.append(gradients(x, x.new_tensor(TRIAL_FACTORS)))
-        slack = 1e-2 * TOLERANCE * torch.stack([part.norm() for part in results[1][1:]]).norm()
-        if any((ours - stock).norm() > TOLERANCE * stock.norm() + slack for ours, stock in zip(*results)):
+        try:
+            ours, stock = (self._trial(gradients, x) for gradients in (self.recorded, self.objective.stock))
+        except (RuntimeError, IndexError):
+            self._give_up("its recording failed on another batch")
+            return
+        slack = 1e-2 * TOLERANCE * torch.stack([part.norm() for part in stock[1:]]).norm()
+        if any((found - right).norm() > TOLERANCE * right.norm() + slack for found, right in zip(ours, stock)):
             self._give_up("its recording and stock Pyro disagree")
+
+    def _trial(self, gradients: Gradients, x: Tensor) -> list[Tensor]:
+        """The loss and the gradients, and then how the step changed each buffer."""
+        before = [buffer.float().clone() for buffer in self.vae.buffers()]
+        with self._rehearsing():
+            results = gradients(x, x.new_tensor(TRIAL_FACTORS))
+            return [
+                *results,
+                *((buffer.float() - old).nan_to_num(0) for buffer, old in zip(self.vae.buffers(), before)),
+            ]
 
     def _record(self, x: Tensor, factors: Tensor, compiled: bool) -> None:
         if not self.is_trusted and keeps_state_in_python(self.vae, x):
@@ -69,9 +82,11 @@ class TunedGradients:
         weights = self.objective.weights
         try:
             # The weights are named as inputs so that the recording reads their current values.
-            graph = make_fx(lambda _, x, factors: self.eager(x, factors))(weights, x, factors)
+            graph = make_fx(lambda _, x, factors: self._watched(x, factors))(weights, x, factors)
         except (RuntimeError, TypeError):
-            return self._give_up("it branches on its data")
+            return self._give_up("it branches on its data, or takes numbers out of torch")
+        if any(map(_has_a_shape_from_data, graph.graph.nodes)):
+            return self._give_up("the shapes of its tensors depend on its data")
         graph.graph.eliminate_dead_code()
         graph.recompile()
         values = [weight.detach() for weight in weights]
@@ -94,6 +109,10 @@ class TunedGradients:
                 warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
         return None
 
+    def _watched(self, x: Tensor, factors: Tensor) -> Sequence[Tensor]:
+        with nullcontext() if self.is_trusted else _NoExports():
+            return self.eager(x, factors)
+
     def _give_up(self, reason: str) -> None:
         self.recorded, self.replay = None, self.objective.stock
         warn(f"The model's step cannot be recorded: {reason}. Training takes stock Pyro's path, which is slower.")
@@ -108,3 +127,19 @@ class TunedGradients:
         finally:
             for buffer, before in buffers:
                 buffer.copy_(before)
+
+
+class _NoExports(TorchFunctionMode):
+    """A recording would keep whatever NumPy or Python made of one batch, as a constant."""
+
+    def __torch_function__(self, function: Callable, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            raise RuntimeError(f"{function.__name__} cannot be recorded")
+        return function(*args, **kwargs or {})
+
+
+def _has_a_shape_from_data(operation: torch.fx.Node) -> bool:
+    """As `x[x > 0]` and `unique` have. A recording would keep the shapes of one batch."""
+    if operation.target is torch.ops.aten.index.Tensor:
+        return any(each is not None and each.meta["val"].dtype == torch.bool for each in operation.args[1])  # type: ignore[union-attr]
+    return torch.Tag.dynamic_output_shape in getattr(operation.target, "tags", ())
