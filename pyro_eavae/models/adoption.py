@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
 ADOPTED = "param:"  # starts the name of a weight that `pyro.param` made
+LENT = "eavae-"  # starts the name under which a model lends a weight to the store
 PYRO_SUFFIX = "_unconstrained"
 
 
@@ -27,25 +28,21 @@ class Adopt(Messenger):
     def _pyro_param(self, message: dict[str, Any]) -> None:
         name, *rest = message["args"]
         first = rest[0] if rest else message["kwargs"].get("init_tensor")
-        key, store = ADOPTED + name.replace(".", ":"), pyro.get_param_store()
-        adopted = dict(self.module.named_parameters(recurse=False))
-        if isinstance(first, nn.Parameter):  # from `pyro.module`, or a model that lends its weights
-            if not self._owns(first):
+        key, adopted = ADOPTED + name.replace(".", ":"), dict(self.module.named_parameters(recurse=False))
+        if message["fn"] != pyro.get_param_store().get_param:  # a PyroModule, which reads its own weight
+            message["stop"] = True
+            return
+        if name.startswith(LENT) or (first is None and key not in adopted):
+            return
+        if isinstance(first, nn.Parameter):  # from `pyro.module`
+            if not any(first is weight for weight in self.module.parameters()):
                 self.module.register_parameter(key, first)
-            elif name.startswith(getattr(self.module, "store_name", key)):
-                return
             weight, value = first, first
-        elif first is None and (key not in adopted or (name in store and self._owns(store[name].unconstrained()))):
-            return  # a PyroModule reads its own weight, or the user reads the store
         else:
             weight = adopted[key] if key in adopted else self._create(key, first, message["kwargs"].get("constraint"))
             value = transform_to(self.module.param_constraints[key])(weight)  # type: ignore[index]
-        if value is not weight or not hasattr(value, "unconstrained"):
-            value.unconstrained = Unsaved(weight)  # type: ignore[attr-defined]
+        value.unconstrained = Unsaved(weight)  # type: ignore[attr-defined]
         message.update(value=value, done=True, stop=True)
-
-    def _owns(self, tensor: Tensor) -> bool:
-        return any(tensor is weight for weight in self.module.parameters())
 
     @torch.no_grad()
     def _create(self, key: str, first: Any, constraint: constraints.Constraint | None) -> nn.Parameter:
@@ -66,10 +63,9 @@ class Unsaved(weakref.ref):
 def make_self_contained(part: nn.Module, *example: Tensor) -> None:
     """If a call of this part reaches a weight through Pyro's store, the part keeps that weight from now on."""
     keep_stores_apart(part)
-    with pyro.get_param_store().scope(), poutine.block(), torch.enable_grad():
-        nodes = poutine.trace(part, param_only=True).get_trace(*example).nodes.values()
-        used = {id(node["value"].unconstrained()) for node in nodes if node["type"] == "param"}
-    if used - set(map(id, part.parameters())):
+    with pyro.get_param_store().scope() as stored, poutine.block():
+        part(*example)
+    if set(stored["params"].values()) - set(part.parameters()):
         part.register_forward_pre_hook(_start_adopting)
         part.register_forward_hook(_stop_adopting, always_call=True)
 
@@ -93,22 +89,24 @@ def keep_stores_apart(part: nn.Module) -> None:
     """A `PyroModule` takes any weight that the store has under its name, and so would share another model's."""
     for module in part.modules():
         if isinstance(module, PyroModule):
-            module._pyro_context.__class__ = _WithEmptyStore
+            module._pyro_context.__class__ = _WithLocalWeights
 
 
-class _WithEmptyStore(_Context):
-    """What a `PyroModule` enters for the length of a call."""
+class _WithLocalWeights(_Context):
+    """What a `PyroModule` enters for the length of a call. Pyro's setting, left on for good, breaks `SVI.step`."""
+
+    param_state = {"params": {}, "constraints": {}}
 
     def __enter__(self) -> None:
-        if not self.active:
-            self.scope = pyro.get_param_store().scope()
-            self.scope.__enter__()
         super().__enter__()
+        if self.active == 1:
+            self.setting = pyro.settings.get("module_local_params")
+            pyro.settings.set(module_local_params=True)
 
     def __exit__(self, *failure: Any) -> None:
+        if self.active == 1:
+            pyro.settings.set(module_local_params=self.setting)
         super().__exit__(*failure)
-        if not self.active:
-            vars(self).pop("scope").__exit__(None, None, None)
 
 
 def _start_adopting(part: nn.Module, _inputs: Any) -> None:

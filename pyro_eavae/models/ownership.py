@@ -14,7 +14,7 @@ import pyro
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
-from pyro_eavae.models.adoption import Adopt, Unsaved, keep_stores_apart
+from pyro_eavae.models.adoption import LENT, Adopt, Unsaved, keep_stores_apart
 
 _ABANDONED: list[str] = []
 
@@ -37,7 +37,7 @@ class OwnsItsWeights(nn.Module):
                 setattr(cls, name, _owning_weights(method, lends=name not in overridden))
 
     def _take_store_name(self) -> None:
-        self.store_name = f"eavae-{uuid.uuid4().hex[:12]}"
+        self.store_name = LENT + uuid.uuid4().hex[:12]
         weakref.finalize(self, _ABANDONED.append, self.store_name)
         abandoned = tuple(_ABANDONED)  # cleared here, since a finaliser may fire while the store is being read
         del _ABANDONED[: len(abandoned)]

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 POINT_SD = 0.1
 
 
+class CannotApply(UsageError):
+    """The model has no density that gradients can follow."""
+
+
 class Target:
     """Noise is (draws, N, size), and densities are (draws, N). Global sites are held at their guides' medians.
 
@@ -27,7 +31,7 @@ class Target:
         self.program = with_globals_held(Program(vae, x, mask))
         self.sites = self.program.latents
         if discrete := [name for name, site in self.sites.items() if site.is_discrete]:
-            raise UsageError(f"{purpose} follows gradients, so it cannot apply to the discrete site {discrete[0]!r}.")
+            raise CannotApply(f"{purpose} follows gradients, so it cannot apply to the discrete site {discrete[0]!r}.")
         self.size = noise_size(self.sites)
 
     def on(self, x: Tensor, mask: Tensor | None = None) -> Self:

@@ -20,13 +20,13 @@ from tqdm.auto import tqdm
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.images import Images, batches, spread_rows
 from pyro_eavae.devices import seeded
-from pyro_eavae.errors import EavaeError
+from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.models.elbo import loss_terms
 from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.priors import is_named
 from pyro_eavae.models.sites import read_sites
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.models.weights import restore, snapshot
+from pyro_eavae.models.weights import AnotherModel, restore, snapshot
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import Step
@@ -73,7 +73,10 @@ def train(
     callback: Callback | None = None,
 ) -> Checkpoint:
     """Train on from `state`, and leave the model with its best validation weights, in evaluation mode."""
-    restore(vae, state.weights)
+    try:
+        restore(vae, state.weights)
+    except AnotherModel as error:
+        raise UsageError(f"The run was started in another model: {error}.") from None
     vae.train()
     images = _resident(data.train, vae.device)
     step = Step(vae, plan, images[workers.shard(torch.arange(plan.batch_size))].to(vae.device), loss)

@@ -21,6 +21,7 @@ from pyro_eavae.checks.statistics import OwnStatistics, by_name
 from pyro_eavae.data.images import spread
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import UsageError
+from pyro_eavae.models.target import CannotApply
 from pyro_eavae.report.page import Report, check_report_folder, file_name
 from pyro_eavae.report.ppc import League, ppc_report
 from pyro_eavae.runs.comparison import are_comparable
@@ -60,7 +61,7 @@ def ppc(
     check_report_folder(out, files.values())
     keep_freed_memory()
     checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
-    estimates, empties = {}, {}
+    estimates, empties, unranked = {}, {}, []
     for label, run in subjects.items():
         log.info("%s: predictive checks and log p(x).", label)
         vae, x = run.vae, _test_images(run, settings)
@@ -70,12 +71,17 @@ def ppc(
                 result = predictive_check(vae, x, settings.replicates, name == "posterior", own)
             result = with_advice(result, vae, name == "posterior", empties[label])
             results[label] = result.assign(noise_level=labelled(vae.noise_level, "noise level σ"))
-        estimates[label] = evidence(vae, x, settings.temperatures or TEMPERATURES, seed=settings.seed)
+        try:
+            estimates[label] = evidence(vae, x, settings.temperatures or TEMPERATURES, seed=settings.seed)
+        except CannotApply as reason:
+            unranked.append(f"{label} is not ranked: {reason}")
         if out is not None:
             few = spread(x, max(1, min(MOST_SAVED_IMAGES, PIXELS_SAVED // x[0].numel())))
             save_netcdf(to_arviz(vae, few, SAVED_DRAWS, settings.seed), Path(out, files[label]))
-    leagues = [_ranked(rivals, estimates, empties) for rivals in _comparable_sets(variants)]
+    estimated = [variant for variant in variants if variant.runs.keys() <= estimates.keys()]
+    leagues = [_ranked(rivals, estimates, empties) for rivals in _comparable_sets(estimated)]
     report = ppc_report(subjects, checks, leagues, settings.model_dump())
+    report.summary += unranked
     if out is not None:
         report.save(out)
     return report
