@@ -17,15 +17,15 @@ PLANES = ((0, 1), (0, 2), (1, 2))
 
 def latent_maps(probe: Probe) -> xr.Dataset:
     """Contrast of decoded images on the three central planes. Coordinates are in prior sds; s goes by quantile."""
-    vae, scale_prior = probe.vae, probe.vae.scale.prior
+    vae, scale = probe.vae, probe.vae.scale
     axis = torch.linspace(-REACH, REACH, SIDE)
 
     def contrast_at(points: Tensor) -> Tensor:
         z = points[..., : vae.architecture.units] * probe.prior_sd
-        if scale_prior is None:
+        if not scale.prior:
             return contrast(vae.decode(z))
         levels = torch.special.ndtr(points[..., 2])
-        s = torch.tensor(prior_quantiles(scale_prior.typical(), levels.flatten().tolist())).reshape(levels.shape)
+        s = torch.tensor(prior_quantiles(scale.prior.typical(), levels.flatten().tolist())).reshape(levels.shape)
         return contrast(vae.decode(z, s))
 
     planes = torch.zeros(len(PLANES), SIDE, SIDE, 3)
@@ -33,13 +33,13 @@ def latent_maps(probe: Probe) -> xr.Dataset:
         plane[..., across], plane[..., up] = axis, axis[:, None]
     maps = contrast_at(planes)
     variation = maps.std((1, 2)) / maps.mean((1, 2))
-    names = ["z1", "z2", "z3" if scale_prior is None else "s"]
+    names = [*(f"z{number}" for number in range(1, vae.architecture.units + 1)), *scale.sites]
     result = xr.Dataset(
         {
             "maps": labelled(maps, "decoded contrast", "plane", "up", "across"),
             "variation": labelled(variation, "sd / mean of contrast", "plane"),
             "evenest": labelled(
-                variation.min() if scale_prior is None else variation[0],
+                variation[0] if scale.count else variation.min(),
                 "sd / mean of contrast at fixed s (plain VAE: on its evenest plane)",
             ),
         },
@@ -49,7 +49,7 @@ def latent_maps(probe: Probe) -> xr.Dataset:
             "across": labelled(axis, "first latent (prior sds)", "across"),
         },
     )
-    if scale_prior is not None:
+    if scale.count:
         return result
     latitude, longitude = torch.linspace(-math.pi / 2, math.pi / 2, SIDE), torch.linspace(-math.pi, math.pi, 2 * SIDE)
     ring, height = latitude.cos()[:, None], latitude.sin()[:, None].expand(-1, 2 * SIDE)

@@ -63,7 +63,8 @@ def refined_posterior(vae: "EAVAE", x: Any, mask: Any = None) -> RefinedPosterio
 def decode(vae: "EAVAE", z: Tensor, s: Tensor | None) -> Tensor:
     """Any further latents of a user's model take their priors' medians."""
     shape, device = vae.architecture.shape, z.device
-    z, s = z.to(vae.device, torch.float32), None if s is None else s.to(vae.device, torch.float32)
+    weight = next(vae.parameters())
+    z, s = z.to(weight), None if s is None else s.to(weight)
     if not vae.overrides("model"):
         with evaluating(vae):
             return centre_of(vae.x_given(z, s)).to(device)

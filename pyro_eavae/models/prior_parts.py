@@ -111,7 +111,7 @@ class ModulePrior(Prior):
         self.sites: list[dict[str, Any]] = []
         self.guided_elsewhere: set[str] = set()
         try:
-            make_self_contained(module)
+            make_self_contained(module.float())
             with poutine.block():
                 trace = poutine.util.prune_subsample_sites(poutine.trace(module).get_trace())
         except Exception as error:  # a user's code can fail in any way

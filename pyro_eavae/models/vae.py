@@ -62,7 +62,7 @@ class EAVAE(OwnsItsWeights):
 
     def model(self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Tensor | None = None) -> None:
         """p(s) p(z) p(x | s, z). Pixels where `mask` is False are left out."""
-        x, mask = without_unseen(self.pixels, x.to(self.device), mask)
+        x, mask = without_unseen(self.pixels, x.to(next(self.parameters())), mask)
         with self.once_per_data_set(x):
             s_prior, z_prior = self.scale.distribution(), self.z_prior()
         with pyro.plate("images", len(x)):

@@ -28,12 +28,16 @@ def snapshot(vae: EAVAE, witnessed: bool = False) -> Draws:
     return weights | _witness(vae) if witnessed else weights
 
 
+def without_witness(saved: Draws) -> Draws:
+    return {name: value for name, value in saved.items() if not name.startswith(WITNESS)}
+
+
 def restore(vae: EAVAE, saved: Draws) -> None:
     """If the weights or their witness do not fit, the model is left as it was."""
     before = snapshot(vae)
     try:
         try:
-            vae.load_state_dict({name: value for name, value in saved.items() if not name.startswith(WITNESS)})
+            vae.load_state_dict(without_witness(saved))
         except RuntimeError as error:
             raise AnotherModel(f"its weights do not fit ({' '.join(str(error).split()[5:]):.200})") from None
         _check_witness(vae, _entries(saved, ""))

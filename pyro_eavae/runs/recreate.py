@@ -29,14 +29,18 @@ def recreate(manifest: Manifest, scale_prior: PriorLike | None = None, latent_pr
         return EAVAE(architecture, scale, latent)
 
 
-def check_same_model(manifest: Manifest, vae: EAVAE) -> None:
+def check_same_model(manifest: Manifest, vae: EAVAE, has_witness: bool) -> None:
     """Refuse a model that the settings alone show to be another. The witness among the weights checks its code."""
     if manifest.format_version == 1:
         take_first_release_guide(vae, manifest.architecture)
     saved, passed = dict(manifest.architecture), dict(vae.architecture)
     if others := [f"{key} is {saved[key]}, not {passed[key]}" for key in saved if saved[key] != passed[key]]:
         raise UsageError(f"The run was trained in another model: its {'; its '.join(others[:3])}.")
-    if manifest.format_version > 1 and (differing := own_parts(vae).keys() ^ manifest.own_parts.keys()):
+    parts = own_parts(vae)
+    differing = parts.keys() ^ manifest.own_parts.keys()
+    if not has_witness:  # the classes' names are all there is to go by
+        differing |= {part for part, _ in parts.items() ^ manifest.own_parts.items()}
+    if manifest.format_version > 1 and differing:
         part = min(differing)
         was = f"your own class, {manifest.own_parts[part]}" if part in manifest.own_parts else "a built-in one"
         raise UsageError(f"The run was trained in another model: its {part} was {was}.")

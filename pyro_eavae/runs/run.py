@@ -18,7 +18,7 @@ from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.models.weights import AnotherModel, restore
+from pyro_eavae.models.weights import AnotherModel, restore, without_witness
 from pyro_eavae.outputs import CHECKPOINT, DETECTOR, KEPT_DATA, WEIGHTS
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import Manifest
@@ -137,7 +137,7 @@ def load(
     else:
         raise EavaeError(f"{path} stopped before its first checkpoint. Go on with `svi --resume --out {path}`.")
     if into is not None:
-        check_same_model(manifest, into)
+        check_same_model(manifest, into, has_witness=len(without_witness(weights)) < len(weights))
     vae = recreate(manifest, scale_prior, latent_prior) if into is None else into
     vae.to(pick_device(device))
     try:

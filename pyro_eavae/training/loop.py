@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -26,7 +26,7 @@ from pyro_eavae.models.modes import evaluating
 from pyro_eavae.models.priors import is_named
 from pyro_eavae.models.sites import read_sites
 from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.models.weights import AnotherModel, restore, snapshot
+from pyro_eavae.models.weights import AnotherModel, restore, snapshot, without_witness
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import Step
@@ -92,7 +92,7 @@ def train(
                 train_loss = _train_round(step, images, rows, plan, steps, bar)
             metrics = workers.by_leader(partial(_validate, vae, data.val, plan, loss))
             if not math.isfinite(train_loss + metrics["val_loss"]):
-                restore(vae, state.best)
+                restore(vae, without_witness(state.best))
                 raise _diverged(vae, data.val, plan, steps)
             seconds = time.perf_counter() - started + (state.history[-1]["seconds"] if state.history else 0)
             beta_z, beta_s = plan.betas(steps[-1])
@@ -107,10 +107,10 @@ def train(
             )
             if callback and workers.by_leader(partial(_asks_to_stop, callback, metrics)):
                 break
-    restore(vae, state.best)
+    restore(vae, without_witness(state.best))  # a callback may have changed a setting of the user's code since
     vae.is_trained = True
     vae.eval()
-    return state
+    return replace(state, best=snapshot(vae, witnessed=vae.has_own_code))
 
 
 def _train_round(step: Step, images: Images, rows: Iterator[Tensor], plan: Plan, steps: range, bar: tqdm) -> float:
@@ -176,17 +176,20 @@ def _mean_over(vae: EAVAE, images: Images, plan: Plan, terms_of: Callable[[Tenso
 
 
 def _diverged(vae: EAVAE, images: Images, plan: Plan, steps: range) -> EavaeError:
-    """The model has its last good weights. If a latent's KL is already vast with those, its prior is to blame."""
+    """The model has its last good weights. A user's prior whose KL is already vast with those is to blame."""
     metrics = _validate(vae, images, plan)
     kls = {name.removeprefix("kl_"): abs(value) for name, value in metrics.items() if name.startswith("kl_")}
-    vast = [site for site, kl in kls.items() if not kl < VAST_KL * vae.architecture.latents]
+    swapped = {site: prior.spec for site, prior in vae.priors.items() if not is_named(prior.spec)}
+    vast = [site for site in swapped if not kls[site] < VAST_KL * vae.architecture.latents]
+    advice = "Start again with a lower --learning-rate, or a larger --sigma."
     if vast:
-        advice = f"The KL of {vast[0]} was {kls[vast[0]]:.3g} before that: its prior is too extreme for its guide."
-        advice += " Start again with a prior whose mass lies nearer to 1."
-    else:
-        advice = "Start again with a lower --learning-rate, or a larger --sigma."
-        if swapped := [str(prior.spec) for prior in vae.priors.values() if not is_named(prior.spec)]:
-            advice = f"The prior {swapped[0]} may be too extreme: try --clip-norm 100, or a milder one. {advice}"
+        advice = f"The KL of {vast[0]} was {kls[vast[0]]:.3g} before that: its prior, {swapped[vast[0]]}, is too "
+        advice += "extreme for its guide. Start again with a prior whose mass lies nearer to 1."
+    elif swapped:
+        listed = " or ".join(map(str, swapped.values()))
+        advice = f"The prior {listed} may be too extreme: try --clip-norm 100, or a milder one. {advice}"
+    elif not math.isfinite(metrics["val_loss"]):
+        advice = "It was not finite before any step either. Scale the images to about 1, and check any code of yours."
     return EavaeError(
         f"The loss stopped being finite between steps {steps[0]} and {steps[-1]}. The checkpoint of step "
         f"{steps[0] - 1} is kept. {advice}"

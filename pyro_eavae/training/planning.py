@@ -1,5 +1,6 @@
 """A recipe and the user's choices, made into a plan; and what is checked before it is carried out."""
 
+import copy
 import math
 from typing import Any
 
@@ -90,6 +91,7 @@ def choose_loss(vae: EAVAE, x: Tensor, plan: Plan, loss: ELBO | None) -> ELBO | 
     """The user's ELBO, or None for `TraceMeanField_ELBO`. It says where a user's program will not train as it reads."""
     if not (loss is None or isinstance(loss, ELBO)):
         raise UsageError(f"loss must be an instance of a Pyro ELBO, such as Trace_ELBO(). This is {loss!r:.60}.")
+    loss = _without_jit(loss)
     if vae.has_own_code:
         check_program(vae, x, enumerates=isinstance(loss, TraceEnum_ELBO | TraceTMC_ELBO))
     if loss is not None:
@@ -113,6 +115,15 @@ def choose_loss(vae: EAVAE, x: Tensor, plan: Plan, loss: ELBO | None) -> ELBO | 
         )
         return Trace_ELBO()
     return loss
+
+
+def _without_jit(loss: ELBO | None) -> ELBO | None:
+    """A `Jit` ELBO keeps the first call's batch size and mode for good. The class that it speeds up does not."""
+    if loss is None or not (type(loss).__name__.startswith("Jit") and type(loss).__module__.startswith("pyro.")):
+        return loss
+    plain = copy.copy(loss)
+    plain.__class__ = type(loss).__bases__[0]
+    return plain
 
 
 def _steps_between_checks(steps: Any) -> int:
