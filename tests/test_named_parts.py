@@ -103,7 +103,7 @@ def test_several_learned_scales_go_through_every_command(cli):
 @pytest.mark.filterwarnings("ignore:.*has collapsed")
 def test_going_on_keeps_the_weights_the_whitening_and_the_final_betas(cli):
     cli("svi", "--model", "gamma-laplace", *PATCHES, "--beta-z", "0.5:2", "--out", "first")
-    np.save("new.npy", np.random.default_rng(0).integers(0, 255, (20, 20, 20), "u1"))
+    np.save("new.npy", np.random.default_rng(0).integers(0, 255, (6, 50, 50), "u1"))
     new = ["--data", "new.npy", "--patch-count", 300, "--steps", 2, "--no-tuned", "--learning-rate", 1e-9]
     cli("svi", "--init", "first", *new, "--out", "second")
     first, second = ea.load("first"), ea.load("second")

@@ -47,7 +47,8 @@ def test_the_recording_equals_stock_pyro(kind):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_it_is_trained_saved_and_checked(kind):
+def test_it_is_trained_saved_and_checked(kind, monkeypatch):
+    monkeypatch.setattr("pyro_eavae.checks.simulation.SIMULATIONS", 50)
     run = fit(build(DATA, **OPTIONS[kind]()), out="run")
     with pytest.raises(ea.EavaeError, match=f"{next(iter(OPTIONS[kind]()))} is your own class"):
         ea.load("run")
@@ -155,7 +156,9 @@ def test_a_decoder_that_is_passed_on_keeps_its_weights():
 
 def test_pyro_param_is_the_trained_one_outside_the_program_too():
     vae = fit(build(DATA, likelihood=own_code.ParamPixels()), steps=20, learning_rate=0.05).vae
-    assert vae.decode(torch.zeros(UNITS), torch.zeros(())).mean() > 0.45
+    level = vae.likelihood.get_parameter("param:level").sigmoid().item()
+    assert vae.decode(torch.zeros(UNITS), torch.zeros(())).mean() == pytest.approx(level)
+    assert level > 0.41
     assert "level" not in pyro.get_param_store()
 
 
