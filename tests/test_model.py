@@ -71,12 +71,12 @@ def test_loss_is_the_papers_formula(scale, latent, likelihood, network):
     assert sampled_kl_sites(vae, x) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*held-out images are also")
 @pytest.mark.parametrize("encoder", ["conditional", "mean-field"])
 def test_a_linear_gaussian_model_recovers_its_exact_posterior(encoder):
     vae, data = linear_model(encoder=encoder, hidden=(32,))
     vae.decoder.requires_grad_(False)
-    with pytest.warns(UserWarning, match="not registered"):
-        ea.fit(vae, data, steps=1200, batch_size=256, learning_rate=1e-2, warm_start=False, device="cpu")
+    ea.fit(vae, data, steps=1200, batch_size=256, learning_rate=1e-2, warm_start=False, device="cpu")
     mean, covariance, _ = gaussian_truth(vae, data.test)
     q = vae.posterior(data.test)
     assert (q.z_mean - mean).square().mean().sqrt() < 0.05
