@@ -19,7 +19,7 @@ from pyro_eavae.restoration.tiles import in_tiles
 
 # The later passes take their pilot for the truth, so their own variance is too small. These two were chosen so that
 # nine clean pixels in ten lay in the 90% interval, on the embedded photographs.
-MODELS_SHARE, WIDENING = 0.06, 1.8
+MODELS_SHARE, WIDENING = 0.1, 1.6
 BEYOND_PATCHES = 4  # the depth in a hole from which patches see little
 NEAR_SATURATION = 0.3  # sds
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from pyro_eavae.chunks import chunk_size
 from pyro_eavae.restoration.patches import spaced, taper
 
-NOISY_SHARE = 0.35  # of the picture that is searched: the pilot alone has lost the faintest detail
+NOISY_SHARE = 0.5  # of the picture that is searched: the pilot alone has lost the faintest detail
 SEARCHED_PLANES = 3
 SEARCHED_TOGETHER = 4  # patches along each side of a square that shares one search window
 ROUNDING_GUARD = 1e-6  # keeps C + I invertible in float32 where the contrast is thousands of times the noise
@@ -33,8 +33,9 @@ class Grouping(NamedTuple):
 
 
 PASSES = (
-    Grouping(side=8, members=32, stride=5, reach=12, boost=1.0),
-    Grouping(side=6, members=48, stride=5, reach=16, boost=1.4),
+    Grouping(side=8, members=24, stride=6, reach=12, boost=1.2),
+    Grouping(side=8, members=64, stride=7, reach=24, boost=1.3),
+    Grouping(side=6, members=48, stride=5, reach=16, boost=1.3),
 )
 
 
