@@ -98,6 +98,13 @@ def test_units_do_not_matter(first, again, gain, offset):
     assert error(result.std / gain, first.std) < 0.1
 
 
+@any_doubts
+def test_a_wild_value_spoils_only_its_own_place(first, again):
+    noisy = NOISY.copy()
+    noisy[:3, :3] = -2e6
+    assert error(again(noisy).mean[30:], CLEAN[30:]) == pytest.approx(error(first.mean[30:], CLEAN[30:]), rel=0.03)
+
+
 def test_photon_noise(again, rng):
     clean = CLEAN / 10
     result = again(rng.poisson(clean).astype("u2"))
@@ -180,6 +187,7 @@ def test_any_shape(again, shape):
         (lambda rng: CLEAN + 3 * SIGMA * gaussian_filter(rng.standard_normal(CLEAN.shape), 0.7), {}, "correlated"),
         (lambda rng: NOISY + rng.normal(0, 10, (len(CLEAN), 1)), {}, "stripes"),
         (lambda rng: gaussian_filter(NOISY, 1), {}, "earlier cleaning"),
+        (lambda rng: np.pad(np.ones((30, 30)), 25), {}, "constant almost everywhere"),
         (lambda rng: NOISY, {"sigma": SIGMA / 255}, "stated sigma"),
         (lambda rng: np.where(rng.random(CLEAN.shape) < 0.01, np.nan, CLEAN), {}, "fills holes badly"),
     ],
@@ -196,6 +204,7 @@ def test_it_warns(again, rng, spoil, options, words):
         ([NOISY[:9]], {}, "too small"),
         ([NOISY[:40, :40]], {}, "too few to learn from"),
         ([NOISY[:12, :12]], {}, "Give --sigma"),
+        ([np.where(CLEAN < 20, -3e38, NOISY)], {}, "stands for missing data"),
         ([NOISY * np.nan], {}, "Every pixel is missing"),
         ([NOISY], {"masks": [np.ones((5, 5), bool)]}, "that of its mask"),
         ([NOISY], {"masks": [CLEAN]}, "only two values"),

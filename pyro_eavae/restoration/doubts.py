@@ -8,15 +8,17 @@ from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.pictures import Picture
 
 WRONG_SIGMA = 1.3  # the factor between a stated sd and the measured one
-NOTABLE_SHARE, MOSTLY_MISSING = 0.005, 0.6
+NOTABLE_SHARE, MOSTLY_MISSING, MOSTLY_CONSTANT = 0.005, 0.6, 0.9
 UNFAMILIAR_CONTRAST = 10
 SAMPLED_ROWS = 64
 
 Noises = list[list[Noise]]
 
 
-def doubts_about(picture: Picture, noises: Noises, mean: np.ndarray, vae: EAVAE) -> list[str]:
+def doubts_about(picture: Picture, noises: Noises, mean: np.ndarray, vae: EAVAE, is_checked: bool) -> list[str]:
     doubts = [_wrong_sigma(noises), _saturation(picture, noises, mean), *_missing(picture)]
+    if not is_checked and np.mean(picture.pixels[..., 1:] == picture.pixels[..., :-1]) > MOSTLY_CONSTANT:
+        doubts.append("it is constant almost everywhere, so its edges may have been taken for noise")
     if not picture.seen.all() and _contrast(mean, noises) > UNFAMILIAR_CONTRAST * _usual_contrast(vae):
         doubts.append("the model learned from far noisier pictures, so it fills holes badly (restore this one alone)")
     return [doubt for doubt in doubts if doubt]

@@ -16,8 +16,9 @@ FEWEST_CLIPPED, LEAST_CLIPPED_SHARE = 4, 1e-4
 # A bin's relative error: what no number of blocks removes, one block's share, and what texture adds.
 BIN_ERROR, BLOCK_ERROR, TEXTURE_ERROR = 0.03, 0.5, 0.5
 REWEIGHTINGS = 8
+SAMPLED_VALUES = 100_003
 COST_OF_A_SLOPE = 6.0  # how much better a line must fit than a constant, in units of `Line.misfit`
-LEAST_SD_SHARE = 1e-4  # of the picture's range, for floats without any noise
+LEAST_SD_SHARE = 1e-4  # of the picture's usual range, for floats without any noise
 COST_OF_A_LOST_BIN = 1.0  # a little more than a bin that fits adds to it
 ROUNDING_VARIANCE = 1 / 12
 FAINTEST_BIN = 0.1  # of the floor
@@ -42,7 +43,7 @@ class Line(NamedTuple):
 def estimate_noise(values: np.ndarray, blocks: Blocks) -> Noise:
     """From a channel's seen `values` and its blocks: a variance that is constant, or a line in the brightness."""
     least, most = float(values.min()), float(values.max())
-    floor = ROUNDING_VARIANCE if values.dtype.kind in "biu" else (LEAST_SD_SHARE * (most - least)) ** 2
+    floor = ROUNDING_VARIANCE if values.dtype.kind in "biu" else (LEAST_SD_SHARE * _usual_range(values)) ** 2
     level = float(values.mean(dtype=np.float64))
     noise = Noise(floor, 0.0, level, least, most, _piles_up(values, least), _piles_up(values, most))
     if not len(blocks.mean):
@@ -57,6 +58,14 @@ def estimate_noise(values: np.ndarray, blocks: Blocks) -> Noise:
     if line.intercept + max(line.slope * (end - level) for end in (least, most)) < floor:
         return noise
     return replace(noise, variance=line.intercept, slope=line.slope)
+
+
+def _usual_range(values: np.ndarray) -> float:
+    """Without hot pixels, or an extreme value that stands for missing data."""
+    least, most = float(values.min()), float(values.max())
+    sample = values[:: max(1, values.size // SAMPLED_VALUES)].astype(np.float64)
+    between = sample[(sample > least) & (sample < most)]
+    return (float(np.ptp(np.quantile(between, [0.001, 0.999]))) if between.size else 0.0) or most - least
 
 
 def _piles_up(values: np.ndarray, end: float) -> bool:

@@ -24,6 +24,7 @@ from pyro_eavae.training.assemble import build
 
 SIDE, SCALES = 10, 8
 PATCHES, FEWEST_PATCHES, HELD_OUT = 50_000, 256, 1000
+LARGEST_CONTRAST = 1e4  # in sds of the noise: a patch with a wilder value would derail the training
 CANDIDATES_PER_PATCH, FEWEST_PER_FRAME = 3, 400
 CUE_OF_NOISE, CUE_VARIANCE_OF_NOISE = 0.53, 0.3  # the mean and variance of log(1 + ε²)
 LEAST_EXCESS = 0.04  # over either
@@ -54,10 +55,11 @@ def _random_patches(planes: Planes, count: float) -> Tensor:
 
 def as_data(patches: Tensor) -> Data:
     """The splits overlap in the pictures. They serve to watch the fit, and are no test of it on other pictures."""
+    patches = patches[patches.flatten(1).abs().amax(1) <= LARGEST_CONTRAST]
     fingerprints = (patches.flatten(1).double() * torch.randn(SIDE**2, dtype=torch.float64)).sum(1)
     distinct = torch.from_numpy(np.unique(fingerprints, return_index=True)[1])
     if len(distinct) < FEWEST_PATCHES:
-        raise EavaeError("The pictures are nearly blank, so there is nothing to learn from.")
+        raise EavaeError("The pictures are nearly blank, or have next to no noise, so there is nothing to learn from.")
     patches = patches[distinct[torch.randperm(len(distinct))]]
     held_out = min(HELD_OUT, len(patches) // 8)
     val, test, train = patches.split([held_out, held_out, len(patches) - 2 * held_out])

@@ -14,6 +14,7 @@ from pyro_eavae.restoration.learning import SIDE
 from pyro_eavae.restoration.noise import Noise
 
 FEWEST_FOR_NOISE = 24**2  # pixels
+WIDEST_RANGE = 1e6  # in sds of the noise, which float32 must still resolve
 ENOUGH_FOR_NOISE = 128**2  # smaller frames of a stack share one estimate
 
 
@@ -85,13 +86,18 @@ def _noise(pixels: np.ndarray, seen: np.ndarray, sigma: float | None) -> Noise:
     if not values.size or values.min() == values.max():
         return Noise.blank(float(values[0]) if values.size else 0.0)
     blocks = cut_blocks(pixels, seen)
-    measured = estimate_noise(values, blocks)
+    noise = estimate_noise(values, blocks)
     can_be_measured = values.size >= FEWEST_FOR_NOISE and len(blocks.mean) > 0
-    if sigma is not None:
-        return replace(measured, variance=sigma**2, slope=0.0, measured_sd=measured.sd if can_be_measured else None)
-    if not can_be_measured:
+    if sigma is None and not can_be_measured:
         raise EavaeError("It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma.")
-    return measured
+    if sigma is not None:
+        noise = replace(noise, variance=sigma**2, slope=0.0, measured_sd=noise.sd if can_be_measured else None)
+    if noise.most - noise.least > WIDEST_RANGE * noise.sd:
+        raise EavaeError(
+            f"Its values run from {noise.least:g} to {noise.most:g}, over a million times its noise of {noise.sd:.3g}. "
+            "If one of them stands for missing data, make it NaN, or give a mask."
+        )
+    return noise
 
 
 def _layout(stored: Layout, shape: tuple[int, ...]) -> Layout:

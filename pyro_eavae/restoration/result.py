@@ -83,5 +83,5 @@ def restore_picture(
         if frame.padding is not None:  # outside the scanned field there is nothing to guess
             np.copyto(its_mean, frame.pixels, where=frame.padding)
             np.copyto(its_std, 0, where=frame.padding)
-    doubts = [*doubts_from(checks), *doubts_about(picture, noises, mean, run.vae)]
+    doubts = [*doubts_from(checks), *doubts_about(picture, noises, mean, run.vae, not np.isnan(checks["size"]))]
     return Restoration(picture.name, run, noises, checks, doubts, None, Restored(picture, mean, std, restorer))
