@@ -68,10 +68,16 @@ def _differences(run: Run, namesakes: Sequence[Run]) -> list[str]:
     words = [
         _in_words(key, value)
         for key, value in _settings(run).items()
-        if key not in UNNAMED and value is not None and value is not False
-        if any(other.get(key) != value for other in others)
+        if key not in UNNAMED and _is_worth_naming(value, [other.get(key) for other in others])
     ]
     return words if len(words) <= MOST_NAMED else [*words[:MOST_NAMED], "…"]
+
+
+def _is_worth_naming(value: Any, values: Sequence[Any]) -> bool:
+    """A setting goes unnamed where it is off or, if it is never off, where it has the value that most runs have."""
+    if any(each is None or each is False for each in values):
+        return value is not None and value is not False
+    return values.count(value) <= len(values) / 2
 
 
 def _in_words(key: str, value: Any) -> str:
