@@ -4,19 +4,30 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 import torch
 
-from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.errors import EavaeError, UsageError, warn
+
+
+class NoKernels(EavaeError):
+    """The card is older or newer than any that this build of torch was compiled for."""
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Under torchrun, each process takes its own GPU."""
-    name = str(name)
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name) != "auto":
+        return _named_device(str(name))
+    try:
+        return _named_device("cuda" if torch.cuda.is_available() else "cpu")
+    except NoKernels as reason:
+        warn(f"{reason} The CPU is used instead.")
+        return torch.device("cpu")
+
+
+def _named_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device(name)
     kind, _, number = name.partition(":")
@@ -25,8 +36,16 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise EavaeError(f"Device {name!r} is not available: torch sees {count} CUDA devices. Use --device cpu.")
+    device = torch.device("cuda", index)
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        card = torch.cuda.get_device_name(index)
+        raise NoKernels(f"torch {torch.__version__} has no kernels for the {card}; install a build that has.") from None
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return device
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -34,6 +53,11 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
+
+
+def new_tensors_beside(tensor: torch.Tensor) -> AbstractContextManager:
+    """Inside, a user's `dist.Gamma(4.0, 4.0)` or `torch.zeros(3)` is made on the GPU that the model is on."""
+    return nullcontext() if tensor.is_cpu else tensor.device
 
 
 @contextmanager

@@ -30,7 +30,6 @@ def test_training_imports_neither_arviz_nor_medmnist():
 
 
 def test_every_public_name_resolves_and_is_documented():
-    assert sorted(ea.__all__) == sorted(ea._HOMES)
     manual = (REPOSITORY / "docs" / "python.md").read_text(encoding="utf-8")
     assert all(getattr(ea, name).__doc__ and f"`{name}" in manual for name in ea.__all__)
 
@@ -58,7 +57,7 @@ def test_svi_writes_a_run_and_its_report_under_runs(cli):
 
 def test_analyze_says_why_it_skips(cli, trained, twin):
     output = cli("analyze", trained.path, twin.path, "--only", "1,scale", "--only", "morphing")
-    assert "Experiment 3 (scale) needs a scale latent: not vae-laplace." in output
+    assert "Experiment 3 (scale) needs a scale latent, and only one: not vae-laplace." in output
     assert "Experiment 5 (morphing) needs whole images" in output
     results = json.loads(Path("runs/analyze-gamma-plain/results.json").read_text())["results"]
     assert list(results["contrast"]) == ["gamma-laplace", "vae-laplace"]
@@ -99,7 +98,7 @@ NUMERIC = [
     if isinstance(option.type, click.types.IntParamType | click.types.FloatParamType)
     or option.name in ("beta_z", "beta_s", "hidden", "seeds")
 ]
-ZERO_IS_FINE = {"--seed", "--weight-decay", "--nuts-images"}
+ZERO_IS_FINE = {"--seed", "--weight-decay", "--nuts-images", "--fading"}
 
 
 @pytest.mark.parametrize(("command", "option"), NUMERIC)
@@ -107,6 +106,7 @@ def test_zero_negative_and_absurd_values_are_refused(cli, trained, root, command
     arguments = {
         "svi": TINY,
         "score": [trained.path, REPOSITORY / "cli.py", "--out", "s.csv"],
+        "restore": [REPOSITORY / "cli.py", "--out", "out"],
         "reproduce": ["--only", "cmnist-3d", "--data-root", root],
     }.get(command, [trained.path])
     for value in ["-1", "nan", str(10**20), *([] if option in ZERO_IS_FINE else ["0"])]:

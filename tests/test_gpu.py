@@ -1,48 +1,143 @@
+"""These need a CUDA device. test_devices.py also runs them on a pretend one."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import own_code
+import pyro.distributions as dist
 import pytest
+import skimage.data
 import torch
-from helpers import TINY
 
 import pyro_eavae as ea
+from pyro_eavae.devices import seeded
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.tuned import TunedGradients
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pretend = sys.modules.get("pretend_device")
+DEVICE = "pretend" if pretend else "cuda"
+ON_DEVICE = ("--device", DEVICE)
+pytestmark = [
+    pytest.mark.skipif(not (pretend or torch.cuda.is_available()), reason="needs a CUDA device"),
+    pytest.mark.usefixtures("no_figures"),
+]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("network", ["dense", "conv"])
-def test_the_cuda_graph_follows_its_inputs_and_never_waits(tiny, network, compiled):
-    vae, x = ea.build("gamma-laplace", tiny, network=network).cuda(), tiny.train[:512].cuda()
-    tuned = TunedGradients(Objective(vae, x[:256]), x[:256], bf16=False, compiled=compiled)
-    weights = torch.tensor([0.3, 5, 1 / 256, 1], device="cuda")
+@contextmanager
+def never_waiting():
+    if pretend:
+        pretend.waits.clear()
+        yield
+        if pretend.waits:
+            raise RuntimeError(f"called a synchronizing operation: {pretend.waits}")
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
-        replayed = torch.stack([tuned(x[256:], weights)[0].clone() for _ in range(200)])
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    eager = torch.stack([tuned.eager(x[256:], weights)[0] for _ in range(200)])
-    assert replayed.std() > 0
-    assert (replayed.mean() - eager.mean()).abs() < 0.5 * eager.std()
 
 
-@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+@pytest.mark.parametrize("compiled", [False] if pretend else [False, True])
+@pytest.mark.parametrize(("network", "fading"), [("dense", 0), ("conv", 0.25)])
+def test_a_replayed_step_follows_its_inputs_and_weights_and_never_waits(tiny, network, fading, compiled):
+    vae, batches = ea.build("gamma-laplace", tiny, network=network).to(DEVICE), tiny.train[:128].to(DEVICE).split(32)
+    tuned = TunedGradients(Objective(vae, batches[0], fading), batches[0], bf16=False, compiled=compiled)
+    optimiser = torch.optim.Adam(tuned.objective.weights, 1e-2)
+    for number, x in enumerate(batches):
+        factors = x.new_tensor([0.3 + number, 5, 1 / len(x), 1])
+        with seeded(number), never_waiting():
+            replayed = [each.clone() for each in tuned(x, factors)]
+        with seeded(number):
+            stock = tuned.objective.stock(x, factors)
+        for found, right in zip(replayed, stock, strict=True):
+            assert (found - right).norm() <= 1e-2 * right.norm() + 1e-5  # convolutions may train in TF32
+        for weight, gradient in zip(tuned.objective.weights, replayed[1:]):
+            weight.grad = gradient
+        optimiser.step()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda x: x + torch.ones(x.shape), "same device"),
+        (lambda x: x.numpy(), "numpy"),
+        (lambda x: x * x.sum().item(), "synchronizing"),
+        (lambda x: x[x > 0], "synchronizing"),
+        (lambda x: x + x.new_tensor([1.0, 2.0]), "synchronizing"),
+    ],
+)
+def test_a_planted_fault_is_caught(fault, words):
+    x = torch.ones(2, device=DEVICE)
+    with pytest.raises((RuntimeError, TypeError), match=words), never_waiting():
+        fault(x)
+
+
+@pytest.mark.parametrize(("first", "second"), [(DEVICE, "cpu"), ("cpu", DEVICE)])
 def test_a_run_moves_between_devices(tiny, first, second):
-    run = ea.fit(ea.build("softlaplace-laplace", tiny), tiny, steps=100, out="run", device=first)
+    run = ea.fit(ea.build("softlaplace-laplace", tiny), tiny, steps=5, out="run", device=first)
     x = tiny.test[:64]
     torch.testing.assert_close(
         ea.load("run", second).vae.posterior(x).width, run.vae.posterior(x).width, rtol=1e-3, atol=1e-4
     )
 
 
-def test_every_command_runs_on_cuda(cli, folder, root, tmp_path):
-    on_gpu = ("--device", "cuda")
-    cli("svi", *TINY, "--steps", 100, "--out", "patches", *on_gpu)
-    cli("svi", "--model", "lognormal-normal", "--data", folder, "--steps", 100, "--out", "own", *on_gpu)
-    for run in ("patches", "own"):
-        cli("analyze", run, *on_gpu)
-        cli("sample", run, *on_gpu)
-        cli("ppc", run, "--images", 8, "--replicates", 8, *on_gpu)
-        cli("audit", run, "--images", 5, "--draws", 20, *on_gpu)
-        assert "Scored" in cli("score", run, folder, "--out", "scores.csv", "--page", "page.html", *on_gpu)
-        cli("encode", run, folder, "--out", "codes.npz", *on_gpu)
-    cli("reproduce", "--only", "cmnist-3d", "--steps", 20, "--data-root", root, *on_gpu)
+def test_inputs_may_be_on_the_device(tiny):
+    x, labels = tiny.train[:64].to(DEVICE), (torch.arange(64) % 2).to(DEVICE)
+    data = ea.Data(x, x, x, labels=dict.fromkeys(("train", "val", "test"), labels))
+    first = ea.build("gamma-laplace", data, network="dense").to(DEVICE)
+    fixed = dist.Laplace(torch.zeros((), device=DEVICE), torch.ones((), device=DEVICE))
+    second = ea.build("gamma-laplace", data, latents=5, scale_prior=first.scale_prior, latent_prior=fixed)
+    run = ea.fit(second, data, steps=3, device=DEVICE)
+    assert data.labels["test"].device.type == "cpu"
+    seen = x[:2] > 0
+    for q in (run.vae.posterior(x[:2], mask=seen), run.vae.posterior(x[:2], mask=seen, refine=True)):
+        assert q.z_mean.device == x.device
+    assert run.vae.reconstruct(x).device == run.vae.decode(q.z_mean, q.s_mean).device == x.device
+    assert ea.log_likelihood(run.vae, x[:2], temperatures=2).isfinite().all()
+    assert ea.score(run, x).equals(ea.score(run, x.cpu()))
+    assert ea.outlier_metrics(labels[::2], labels[1::2])["auroc"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+@pytest.mark.parametrize("name", own_code.OPTIONS)
+def test_own_parts_follow_their_model(name):
+    data = own_code.images()
+    ea.fit(own_code.build(data, **own_code.OPTIONS[name]()), data, steps=3, out="run", device=DEVICE)
+    run = ea.load("run", DEVICE, into=own_code.build(data, **own_code.OPTIONS[name]()))
+    assert run.vae.posterior(data.test[:2], refine=True).width.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--model", "gamma-laplace", "--size", 5, "--patches", "--patch-count", 500),
+        ("--model", "lognormal-normal", "--size", 16, "--hidden", "4,4", "--latents", 3),
+    ],
+    ids=["patches", "images"],
+)
+def test_every_command_runs(cli, folder, options):
+    cli("svi", *options, "--data", folder, "--steps", 3, "--out", "run", *ON_DEVICE)
+    cli("svi", "--init", "run", "--steps", 3, "--out", "more", *ON_DEVICE)
+    cli("analyze", "run", "--only", "1,2,3,4,5,6,7,8,10,12", *ON_DEVICE)
+    cli("sample", "run", *ON_DEVICE)
+    cli("ppc", "run", "--images", 4, "--replicates", 4, "--temperatures", 2, *ON_DEVICE)
+    cli("audit", "run", "--images", 5, "--draws", 4, "--chains", 2, "--nuts-images", 0, *ON_DEVICE)
+    few = sorted(Path(folder, "class 0").iterdir())[:3]
+    assert "Scored 3" in cli("score", "run", *few, "--out", "a.csv", "--page", "a.html", "--maps", "maps", *ON_DEVICE)
+    assert "Encoded 1" in cli("encode", "run", few[0], "--out", "codes.npz", "--refine", *ON_DEVICE)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
+def test_a_run_on_the_device_restores():
+    noisy = np.random.default_rng(0).normal(skimage.data.camera()[::6, ::6], 20)
+    (first,) = ea.restore([noisy], steps=3, out="out")
+    (again,) = ea.restore([noisy], run=ea.load("out/run", DEVICE))
+    assert again.mean == pytest.approx(first.mean, abs=0.5)
+
+
+def test_the_reproduction_runs(cli, root):
+    cli("reproduce", "--only", "cmnist-3d", "--steps", 2, "--data-root", root, *ON_DEVICE)

@@ -38,7 +38,7 @@ with workers.joined(torch.device("cpu")):
     rows = workers.shard(torch.arange(7))
     assert len(rows) in (3, 4)
     with NoiseByImage(rows):
-        step = Step(vae, make_plan(vae, data, tuned=False), x[rows])
+        step = Step(vae, make_plan(vae, data, tuned=False, fading=0), x[rows])
         found = step.loss_and_gradients(x[rows], torch.tensor([0.5, 2.0, 1 / 7, 1]))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     print("gradients match")

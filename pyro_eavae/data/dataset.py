@@ -91,6 +91,8 @@ class Data:
             shape = tuple(images.shape)
             if len(shape) != 4 or not all(shape) or shape[1:] != self.shape:
                 raise UsageError(f"Each split needs images (N, C, H, W) of one shape, and {split} is {shape}.")
+        labels = {split: each.cpu() if isinstance(each, Tensor) else each for split, each in self.labels.items()}
+        object.__setattr__(self, "labels", labels)
         if self.like not in LIKES:
             raise UsageError(f"like names a data set: one of {', '.join(LIKES)}. This is {self.like!r}.")
         is_of_patches = self.like == "own" and self.preparation.kind == "patches"

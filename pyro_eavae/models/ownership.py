@@ -14,6 +14,7 @@ import pyro
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
+from pyro_eavae.devices import new_tensors_beside
 from pyro_eavae.models.adoption import LENT, Adopt, Unsaved, keep_stores_apart
 
 _ABANDONED: list[str] = []
@@ -85,7 +86,7 @@ def _owning_weights(method: Callable[..., Any], lends: bool) -> Callable[..., An
     def owning(self: OwnsItsWeights, *args: Any, **kwargs: Any) -> Any:
         if lends:
             _lend(self)
-        with Adopt(self):
+        with Adopt(self), new_tensors_beside(next(self.parameters())):
             return method(self, *args, **kwargs)
 
     owning.owns_weights = True  # type: ignore[attr-defined]

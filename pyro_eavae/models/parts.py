@@ -121,7 +121,7 @@ def can_tilt(encoder: str, latent_prior: Prior) -> bool:
 def check_that_they_fit(settings: Architecture, latent_prior: Prior, decoder: nn.Module) -> None:
     is_linear = isinstance(decoder, LinearDecoder)
     if settings.encoder == "conditional" and not is_linear:
-        raise UsageError("The conditional encoder needs our linear decoder. Use --network dense, or mean-field.")
+        raise UsageError("The conditional encoder needs a linear decoder of ours. Use --network dense, or mean-field.")
     if settings.scales > 1 and not is_linear:
         raise UsageError("Several scales need our linear decoder. Use --network dense.")
     if settings.scale_count:

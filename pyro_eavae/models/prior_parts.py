@@ -11,6 +11,7 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
+from pyro_eavae.devices import new_tensors_beside
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.adoption import constrained_weights, make_self_contained
 from pyro_eavae.models.distributions import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, tensors_in
@@ -108,6 +109,7 @@ class ModulePrior(Prior):
         super().__init__()
         self.module = module
         self.locations, self.log_sds = nn.ParameterList(), nn.ParameterList()
+        self.anchor = nn.Buffer(torch.empty(0), persistent=False)  # its device is known even without any weight
         self.sites: list[dict[str, Any]] = []
         self.guided_elsewhere: set[str] = set()
         try:
@@ -126,11 +128,12 @@ class ModulePrior(Prior):
                 self.sites.append({"name": name, "support": prior.support, "event": prior.event_dim, "plates": plates})
 
     def forward(self) -> Distribution:
-        return self.module()
+        with new_tensors_beside(self.anchor):
+            return self.module()
 
     def typical(self) -> Distribution:
         with poutine.block():
-            return poutine.condition(self.module, self._medians())()
+            return poutine.condition(self.forward, self._medians())()
 
     def guide(self) -> None:
         guided = [site["name"] not in self.guided_elsewhere for site in self.sites]
@@ -147,6 +150,14 @@ class ModulePrior(Prior):
     def learned(self) -> dict[str, Tensor]:
         medians = {name: value for name, value in self._medians().items() if name not in self.guided_elsewhere}
         return constrained_weights(self.module) | medians
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to`, also with the distributions that are given as `PyroSample(...)`."""
+        for module in self.module.modules():
+            for name, prior in vars(module).get("_pyro_samples", {}).items():
+                if isinstance(prior, Distribution):
+                    module._pyro_samples[name] = map_tensors(prior, fn)  # type: ignore[operator]
+        return super()._apply(fn, recurse)
 
     def far_moving_weights(self) -> list[nn.Parameter]:
         return [*self.module.parameters(recurse=False), *self.locations, *self.log_sds]

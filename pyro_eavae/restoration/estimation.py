@@ -43,7 +43,7 @@ class Line(NamedTuple):
 def estimate_noise(values: np.ndarray, blocks: Blocks) -> Noise:
     """From a channel's seen `values` and its blocks: a variance that is constant, or a line in the brightness."""
     least, most = float(values.min()), float(values.max())
-    floor = ROUNDING_VARIANCE if values.dtype.kind in "biu" else (LEAST_SD_SHARE * _usual_range(values)) ** 2
+    floor = ROUNDING_VARIANCE if values.dtype.kind in "biu" else (LEAST_SD_SHARE * usual_range(values)) ** 2
     level = float(values.mean(dtype=np.float64))
     noise = Noise(floor, 0.0, level, least, most, _piles_up(values, least), _piles_up(values, most))
     if not len(blocks.mean):
@@ -60,7 +60,7 @@ def estimate_noise(values: np.ndarray, blocks: Blocks) -> Noise:
     return replace(noise, variance=line.intercept, slope=line.slope)
 
 
-def _usual_range(values: np.ndarray) -> float:
+def usual_range(values: np.ndarray) -> float:
     """Without hot pixels, or an extreme value that stands for missing data."""
     least, most = float(values.min()), float(values.max())
     sample = values[:: max(1, values.size // SAMPLED_VALUES)].astype(np.float64)

@@ -8,7 +8,7 @@ import numpy as np
 from pyro_eavae.data.frames import VALUE_LIMIT, Frame, Layout, Stack
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.restoration.blocks import cut_blocks
-from pyro_eavae.restoration.estimation import estimate_noise
+from pyro_eavae.restoration.estimation import estimate_noise, usual_range
 from pyro_eavae.restoration.frames import NoisyFrame
 from pyro_eavae.restoration.learning import SIDE
 from pyro_eavae.restoration.noise import Noise
@@ -92,9 +92,9 @@ def _noise(pixels: np.ndarray, seen: np.ndarray, sigma: float | None) -> Noise:
         raise EavaeError("It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma.")
     if sigma is not None:
         noise = replace(noise, variance=sigma**2, slope=0.0, measured_sd=noise.sd if can_be_measured else None)
-    if noise.most - noise.least > WIDEST_RANGE * noise.sd:
+    if noise.most - noise.least > WIDEST_RANGE * min(noise.sd, usual_range(values)):
         raise EavaeError(
-            f"Its values run from {noise.least:g} to {noise.most:g}, over a million times its noise of {noise.sd:.3g}. "
+            f"Its values run from {noise.least:g} to {noise.most:g}, over a million times its noise. "
             "If one of them stands for missing data, make it NaN, or give a mask."
         )
     return noise

@@ -105,7 +105,8 @@ class Detector:
 
 def fit_detector(vae: EAVAE, data: Data) -> Detector:
     """Fit on training and validation images, and calibrate on test images, which nothing else has seen."""
-    seen = measure(vae, _seen_images(data, min(FIT_IMAGES, MOST_MEANS // vae.architecture.latents)))
+    count = min(FIT_IMAGES, MOST_MEANS // vae.architecture.latents)
+    seen = measure(vae, _seen_images(data, count))
     if not (seen.statistics.isfinite().all() and seen.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
     directions = _leading_directions(seen.z_mean)
@@ -117,7 +118,7 @@ def fit_detector(vae: EAVAE, data: Data) -> Detector:
         whole_pictures = {"calibration": crops.calibration[-1].clone(), "on_pictures": torch.tensor(True)}
         return Detector(**vars(detector), **whole_pictures, **flattened(crops, "crops."))
     if not is_of_patches and len(seen.statistics) >= FEWEST_FOR_FINE_STRUCTURE:
-        detector = Detector(**vars(detector), **flattened(_fit_fine(data, detector.surprise(seen)), "fine."))
+        detector = Detector(**vars(detector), **flattened(_fit_fine(data, count, detector.surprise(seen)), "fine."))
     return Detector(**vars(detector), calibration=_held_out_scores(detector, vae, data))
 
 
@@ -136,7 +137,7 @@ def features_of(measured: Measured, directions: Tensor) -> Tensor:
     return torch.cat([log_statistics(measured), measured.z_mean @ directions], 1)
 
 
-def _seen_images(data: Data, count: int = FIT_IMAGES) -> Iterator[Tensor]:
+def _seen_images(data: Data, count: int) -> Iterator[Tensor]:
     return (x for part in (data.val, data.train) for x in spread_batches(part, count // 2))
 
 
@@ -157,10 +158,10 @@ def _leading_directions(z_mean: Tensor) -> Tensor:
     return torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -LATENT_DIRECTIONS:]
 
 
-def _fit_fine(data: Data, whole: Tensor) -> Fine:
+def _fit_fine(data: Data, count: int, whole: Tensor) -> Fine:
     """Every third image is kept back to say how rare a surprise is: a mixture flatters those it was fitted to."""
     grain = grain_of(spread(data.train, GRAIN_IMAGES))
-    found = describe(_seen_images(data), grain)
+    found = describe(_seen_images(data, count), grain)
     kept_back = torch.arange(len(whole)) % 3 == 0
     model = FineModel.fit(FineStructure(*(part[~kept_back] for part in found)), grain)
     texture, windows = model.compare(FineStructure(*(part[kept_back] for part in found)))
