@@ -47,13 +47,20 @@ class TiltedLaplace(dist.TorchDistribution):
         return above.log_area - below.log_area
 
     @cached_property
+    def lesser_odds(self) -> Tensor:
+        """Of the less likely side. Unlike `abs`, this has a gradient where the sides are even."""
+        return self.log_odds.where(self.log_odds < 0, -self.log_odds).exp()
+
+    @cached_property
     def shares(self) -> tuple[Tensor, Tensor]:
-        return torch.sigmoid(-self.log_odds), torch.sigmoid(self.log_odds)
+        greater = 1 / (1 + self.lesser_odds)
+        lesser, is_mostly_below = self.lesser_odds * greater, self.log_odds < 0
+        return greater.where(is_mostly_below, lesser), lesser.where(is_mostly_below, greater)
 
     @cached_property
     def log_area(self) -> Tensor:
         below, above = self.sides
-        return torch.logaddexp(below.log_area, above.log_area)
+        return below.log_area.where(self.log_odds < 0, above.log_area) + (1 + self.lesser_odds).log()
 
     @property
     def mean(self) -> Tensor:

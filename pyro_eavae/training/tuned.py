@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 
 TRIAL_FACTORS = (0.7, 1.3, 0.1, 0.9)
 TOLERANCE = 1e-3
+COMPILER_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # torch's generator is faster than the compiler's on a CPU, and draws what Pyro would
+    "cpp.enable_floating_point_contract_flag": "fast",  # a product and a sum in one instruction
+}
 
 
 class TunedGradients:
@@ -82,7 +86,7 @@ class TunedGradients:
         weights = self.objective.weights
         try:
             # The weights are named as inputs so that the recording reads their current values.
-            graph = make_fx(lambda _, x, factors: self._watched(x, factors))(weights, x, factors)
+            graph = make_fx(lambda x, factors, *_: self._watched(x, factors))(x, factors, *weights)
         except (RuntimeError, TypeError):
             return self._give_up("it branches on its data, or takes numbers out of torch")
         if any(map(_has_a_shape_from_data, graph.graph.nodes)):
@@ -90,15 +94,13 @@ class TunedGradients:
         graph.graph.eliminate_dead_code()
         graph.recompile()
         values = [weight.detach() for weight in weights]
-        self.recorded = self.replay = lambda x, factors: graph(values, x, factors)
+        self.recorded = self.replay = lambda x, factors: graph(x, factors, *values)
         self.verify(x.roll(1, 0).flip(-1))
         if self.recorded is not None and compiled:
             log.info("Compiling the training step.")
             try:
-                # torch's own generator is faster than the compiler's on a CPU, and draws what stock Pyro would.
-                fast = torch.compile(graph, fullgraph=True, dynamic=False, options={"fallback_random": True})
-                fast(values, x, factors)
-                self.replay = lambda x, factors: fast(values, x.contiguous(), factors)
+                fast = self._compiled(graph, [x.contiguous(), factors, *values])
+                self.replay = lambda x, factors: fast(x.contiguous(), factors, *values)
             except Exception as error:  # the compiler's failures share no class
                 reason = str(error).strip().splitlines()[0]
                 warn(f"The step could not be compiled ({reason}). Training works, but is slower.")
@@ -108,6 +110,18 @@ class TunedGradients:
             except RuntimeError as error:
                 warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
         return None
+
+    def _compiled(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
+        """`torch.compile` checks on each call that nothing has changed, which only a user's code needs."""
+        if self.is_trusted:
+            from torch._inductor import standalone_compile  # slow to import
+
+            options = {"config_patches": COMPILER_OPTIONS}
+            fast = standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
+        else:
+            fast = torch.compile(graph, fullgraph=True, dynamic=False, options=COMPILER_OPTIONS)
+        fast(*inputs)
+        return fast
 
     def _watched(self, x: Tensor, factors: Tensor) -> Sequence[Tensor]:
         with nullcontext() if self.is_trusted else _NoExports():
