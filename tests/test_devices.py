@@ -4,10 +4,11 @@ import sys
 
 import pytest
 import torch
-from helpers import REPOSITORY
+from helpers import REPOSITORY, TINY
 
 import pyro_eavae as ea
 from pyro_eavae.devices import pick_device, seeded
+from pyro_eavae.workflow import fitting
 
 
 @pytest.mark.slow
@@ -41,3 +42,30 @@ def test_seeding_leaves_the_seed_that_waits_for_a_gpu():
     with seeded(1):
         assert torch.cuda._lazy_seed_tracker.get_calls() == waiting
     assert any(waiting)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_only_a_command_chooses_its_threads_and_only_for_small_work(cli, tiny, monkeypatch):
+    def threads_in(call):
+        with pytest.raises(LookupError) as stopped:
+            call()
+        assert torch.get_num_threads() == 2
+        return stopped.value.args[0]
+
+    def stop(*_):
+        raise LookupError(torch.get_num_threads())
+
+    def svi(*options):
+        return lambda: cli("svi", *TINY, "--no-warm-start", *options)
+
+    monkeypatch.setattr(fitting, "train", stop)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(2)
+    try:
+        assert threads_in(svi()) == 1
+        assert threads_in(svi("--hidden", "2000,2000", "--batch-size", 256)) == 2
+        assert threads_in(lambda: ea.fit(ea.build("gamma-laplace", tiny), tiny, warm_start=False)) == 2
+        monkeypatch.setenv("OMP_NUM_THREADS", "2")
+        assert threads_in(svi()) == 2
+    finally:
+        torch.set_num_threads(1)

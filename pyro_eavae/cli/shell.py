@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from pyro_eavae.errors import EavaeError, EavaeWarning, UsageError
+from pyro_eavae.threads import choosing_threads
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -52,7 +53,8 @@ class Program(click.Group):
             with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
                 warnings.filterwarnings("ignore", module=r"(pydicom|PIL|tifffile)\b")  # about files that they can read
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
-                return super().invoke(context)
+                with choosing_threads():
+                    return super().invoke(context)
         except UsageError as error:
             raise WrongCall(str(error)) from None
         except BrokenPipeError:

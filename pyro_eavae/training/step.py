@@ -18,6 +18,14 @@ from pyro_eavae.training.tuned import TunedGradients
 STEPS_TO_COMPILE, STEPS_TO_COMPILE_IF_LARGE, LARGE_WORK = 5000, 1000, 1e12
 # Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
 PRIOR_PACE = 10
+PIXELS_PER_USE = 64  # of a typical weight in our convolutional networks
+
+
+def work_of_a_step(vae: EAVAE, plan: Plan) -> int:
+    """Roughly, the multiply-adds of a batch's forward pass. A convolution uses each weight in many places."""
+    _, height, width = vae.architecture.shape
+    uses = max(1, height * width // PIXELS_PER_USE) if vae.architecture.network == "conv" else 1
+    return plan.batch_size * uses * sum(weight.numel() for weight in vae.parameters())
 
 
 class Step:

@@ -28,11 +28,13 @@ from pyro_eavae.runs.recreate import take_first_release_guide
 from pyro_eavae.runs.run import Run, load
 from pyro_eavae.scoring.detector import fit_detector
 from pyro_eavae.settings import explaining_unknown_options
+from pyro_eavae.threads import threads_for
 from pyro_eavae.training import workers
 from pyro_eavae.training.assemble import TRIAL_IMAGES
 from pyro_eavae.training.loop import Callback, Checkpoint, first_checkpoint, train
 from pyro_eavae.training.plan import Anneal
 from pyro_eavae.training.planning import check_data, choose_loss, make_plan
+from pyro_eavae.training.step import work_of_a_step
 from pyro_eavae.workflow.continuing import as_before, as_recorded, recorded_past, warn_of_leaks
 
 log = logging.getLogger(__name__)
@@ -123,7 +125,7 @@ def fit(
         loss=describe_loss(loss),
     )
     loss = choose_loss(vae, data.train[:TRIAL_IMAGES].to(vae.device), plan, loss)
-    with ONE_PROGRAM_AT_A_TIME, workers.joined(vae.device), ExitStack() as lock:
+    with ONE_PROGRAM_AT_A_TIME, threads_for(work_of_a_step(vae, plan)), workers.joined(vae.device), ExitStack() as lock:
 
         def begin() -> Checkpoint | None:
             if folder is None:
