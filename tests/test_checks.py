@@ -188,6 +188,7 @@ def test_the_true_model_passes_its_checks_and_a_wrong_one_does_not():
     assert predictive_check(vae, 2 * data.test[:200], 200, False)["tail"].sel(statistic="mean contrast") == 0
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigma(trained, twin, tmp_path):
     report = ea.ppc([trained, twin], "out", images=100, replicates=30, temperatures=5)
     scaled, plain = report["prior"].results.values()

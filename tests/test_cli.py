@@ -55,6 +55,7 @@ def test_svi_writes_a_run_and_its_report_under_runs(cli):
     assert "gamma-laplace-photos-2" in cli("svi", *TINY, "--epochs", 1)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_analyze_says_why_it_skips(cli, trained, twin):
     output = cli("analyze", trained.path, twin.path, "--only", "1,scale", "--only", "morphing")
     assert "Experiment 3 (scale) needs a scale latent, and only one: not vae-laplace." in output

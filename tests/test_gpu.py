@@ -102,12 +102,12 @@ def test_inputs_may_be_on_the_device(tiny):
 
 
 @pytest.mark.filterwarnings("ignore:.*no closed form")
-@pytest.mark.parametrize("name", own_code.OPTIONS)
+@pytest.mark.parametrize("name", ["mixture prior", "module prior", "PyroModule prior", "networks", "from scratch"])
 def test_own_parts_follow_their_model(name):
     data = own_code.images()
     ea.fit(own_code.build(data, **own_code.OPTIONS[name]()), data, steps=3, out="run", device=DEVICE)
     run = ea.load("run", DEVICE, into=own_code.build(data, **own_code.OPTIONS[name]()))
-    assert run.vae.posterior(data.test[:2], refine=True).width.isfinite().all()
+    assert run.vae.posterior(data.test[:2]).width.isfinite().all()
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")

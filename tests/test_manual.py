@@ -37,6 +37,7 @@ def test_notebook(path):
 
 @pytest.mark.filterwarnings("ignore:.*no closed form")
 @pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets])
+@pytest.mark.usefixtures("no_figures")
 def test_snippets(page, own_run, folder, monkeypatch):
     small = {
         "load_data": {"size": 5, "patch_count": 500},

@@ -52,6 +52,7 @@ def test_a_released_run_folder_opens_whole(name):
         torch.testing.assert_close(run.load_data().test[:4], expected["x"], rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_moved_folder_is_found_under_the_data_root(cli, folder):
     shutil.copytree(folder / "class 0", "old/scans")
     cli("svi", "--model", "vae-normal", "--data", "old/scans", "--steps", 2, "--hidden", 4, "--out", "run")
@@ -61,6 +62,7 @@ def test_a_moved_folder_is_found_under_the_data_root(cli, folder):
     cli("svi", "--resume", "--out", "run", "--data", "new/scans")
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_released_checkpoint_resumes(cli):
     shutil.copytree(RELEASED / "v1-unfinished", "run")
     cli("svi", "--resume", "--out", "run")
@@ -103,6 +105,7 @@ def test_an_altered_manifest_is_explained(trained, change, words):
         ea.load("run")
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_run_is_never_overwritten_unasked(cli, tiny):
     ea.fit(ea.build("gamma-laplace", tiny), tiny, steps=2, batch_size=32, out="run")
     Path("run/notes.txt").write_text("mine")
@@ -147,6 +150,7 @@ def test_a_full_disk_at_any_write_loses_nothing(tiny, monkeypatch, failing_write
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_training_survives_kills_and_ctrl_c(cli):
     arguments = ["svi", *TINY, "--steps", "1200", "--check-every", "25"]
     cli(*arguments, "--out", "unbroken")

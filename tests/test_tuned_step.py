@@ -59,8 +59,11 @@ def test_the_recording_equals_stock_pyro(tiny, name, options):
 
 @pytest.mark.slow
 def test_the_compiled_recording_equals_stock_pyro(tiny):
-    vae, x = ea.build("gamma-laplace", tiny, encoder="mean-field"), tiny.train[:16]
-    assert_equals_stock(vae, TunedGradients(Objective(vae, x), x, bf16=False, compiled=True), x)
+    vae, x = ea.build("gamma-laplace", tiny), tiny.train[:16]
+    tuned = TunedGradients(Objective(vae, x), x, bf16=False, compiled=True)
+    for weight in vae.parameters():  # the compiler must not have taken them for constants
+        weight.data += 0.05 * torch.randn_like(weight)
+    assert_equals_stock(vae, tuned, x.flip(0))
 
 
 @pytest.mark.parametrize("network", ["dense", "conv"])
@@ -97,7 +100,8 @@ def test_a_prior_that_branches_on_its_data_still_trains_correctly(tiny):
 @pytest.mark.slow
 def test_without_a_compiler_training_works_and_says_so(tmp_path):
     environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    result = run_command("svi", *TINY, "--steps", 5000, "--batch-size", 2, "--encoder", "mean-field", env=environment)
+    options = ("--steps", 5000, "--check-every", 5, "--patience", 1, "--beta-s", 1, "--encoder", "mean-field")
+    result = run_command("svi", *TINY, *options, env=environment)
     assert result.returncode == 0, result.stderr
     assert "could not be compiled" in result.stderr
     assert "slower" in result.stderr

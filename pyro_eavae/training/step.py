@@ -14,6 +14,7 @@ from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.tuned import TunedGradients
 
+STEPS_TO_RECORD = 250  # recording takes as long as it saves in this many
 # Compiling takes about half a minute. It is decided from the plan, never from a clock, so a resumed run decides alike.
 STEPS_TO_COMPILE, STEPS_TO_COMPILE_IF_LARGE, LARGE_WORK = 5000, 1000, 1e12
 # Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
@@ -41,7 +42,8 @@ class Step:
         self.tuned = None
         if plan.tuned and loss is None and len(example):
             compiled = self._is_worth_compiling(plan) if compiled is None else compiled
-            self.tuned = TunedGradients(self.objective, example, has_bf16(vae.device), compiled)
+            is_brief = plan.steps < STEPS_TO_RECORD and not compiled
+            self.tuned = TunedGradients(self.objective, example, has_bf16(vae.device), compiled, is_brief)
 
     def __call__(self, x: Tensor, factors: Tensor, rate: float) -> Tensor:
         """Train on this process's share of a batch. The `factors` are as for `Gradients`, for the whole batch."""

@@ -35,16 +35,21 @@ class TunedGradients:
     """The loss and gradients of `TraceMeanField_ELBO`. A recording fixes the batch size, so only that size replays.
 
     A user's code may do what a recording misses. So its recording is compared with stock Pyro, which takes over if
-    the two ever differ.
+    the two ever differ. Our own models are not recorded for a run that `is_brief`.
     """
 
-    def __init__(self, objective: Objective, example: Tensor, bf16: bool, compiled: bool) -> None:
+    def __init__(
+        self, objective: Objective, example: Tensor, bf16: bool, compiled: bool, is_brief: bool = False
+    ) -> None:
         self.objective, self.vae, self.batch_size = objective, objective.vae, len(example)
         self.is_trusted = not self.vae.has_own_code
         self.bf16 = bf16 and self.is_trusted  # a user's heads would hand bf16 to distributions
         self.recorded: Gradients | None = None
         self.replay: Gradients = objective.stock
         keep_freed_memory()
+        if is_brief and self.is_trusted:
+            self.replay = self.eager
+            return
         with self._rehearsing():
             self._record(example, example.new_ones(len(TRIAL_FACTORS)), compiled)
 
