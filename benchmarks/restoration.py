@@ -166,6 +166,8 @@ def main(folder: str, real: tuple[str, str] | None, only: Sequence[str]) -> None
     clean, chosen = read(folder), only or STUDIES
     print(hardware(torch.device("cpu")))
     warnings.showwarning = lambda message, *_: print(f"  Warning: {message}")
+    if "growth" in chosen:  # first, since a child's peak memory is never below its parent's
+        growth_study(clean)
     if "noise" in chosen:
         noise_study(clean)
     if "real" in chosen and real:
@@ -175,8 +177,6 @@ def main(folder: str, real: tuple[str, str] | None, only: Sequence[str]) -> None
         hole_study(clean, square_holes)
     if "twins" in chosen:
         twin_study(clean)
-    if "growth" in chosen:
-        growth_study(clean)
 
 
 if __name__ == "__main__":

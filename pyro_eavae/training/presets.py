@@ -96,11 +96,14 @@ CORRECTION_WIDTH = READER_WIDTH = 64
 def _patches(request: Request, data: Data) -> Recipe:
     pixels, side = math.prod(data.shape), data.shape[1]
     is_small = pixels <= LARGEST_SMALL_PATCH**2
+    # The conditional encoder starts nearly right, and gains nothing from more.
+    is_conditional = request.network != "conv" and request.encoder in (None, "conditional")
+    steps_if_small = 5000 if is_conditional else 8000
     recipe = Recipe(
         latents=round(pixels * LATENTS_PER_PIXEL),
         sigma=PATCH_SIGMA,
         network="dense",
-        steps=6000 if request.preset == "full" else 8000 if is_small else 2000,
+        steps=6000 if request.preset == "full" else steps_if_small if is_small else 2000,
         batch_size=256,
         learning_rate=RATE * min(1, USUAL_PATCH_SIDE / side) ** 1.5,  # Adam's noise in a filter grows with its pixels
         beta_s=Anneal(start=2, end=1, hold=0.05, ramp=0.1),
