@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: run test lint benchmark gpu
 
 run: $(VENV)/.has-base
-	$(BIN)/python cli.py svi --model gamma-laplace
+	$(BIN)/python cli.py svi --model gamma-laplace --twin
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
@@ -18,12 +18,13 @@ lint: $(VENV)/.has-lint
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python benchmarks/step.py
 
-# The GPU tests, the benchmark, and the full-size model. The last needs van Hateren scenes in the data root.
+# The GPU tests, the benchmark, and the full-size model: of van Hateren scenes if the data root has them.
+SCENES = $(if $(wildcard $(or $(EAVAE_DATA),data)/vanhateren/*.im[lc]),vanhateren,photos)
 gpu: $(VENV)/.has-test $(VENV)/.has-benchmark
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device.')"
 	$(BIN)/python -m pytest tests/test_gpu.py
 	$(BIN)/python benchmarks/step.py --device cuda
-	$(BIN)/python cli.py svi --model gamma-laplace --data vanhateren --preset full --device cuda
+	$(BIN)/python cli.py svi --model gamma-laplace --data $(SCENES) --preset full --device cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

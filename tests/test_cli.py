@@ -49,10 +49,26 @@ def test_svi_writes_a_run_and_its_report_under_runs(cli):
     assert "on a blank image" in output
     assert output.strip().endswith(str(folder / "report.html"))
     results = json.loads((folder / "results.json").read_text())["results"]
-    assert list(results) == ["contrast", "filters", "scale", "training"]
+    assert list(results) == ["first-look", "contrast", "filters", "scale", "training"]
     assert 0 < results["contrast"]["gamma-laplace"]["top_tenth"] < results["contrast"]["gamma-laplace"]["blank"]
     assert len(list(folder.glob("figures/*.svg"))) == (folder / "report.html").read_text(encoding="utf-8").count("<img")
     assert "gamma-laplace-photos-2" in cli("svi", *TINY, "--epochs", 1)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_svi_sets_the_twin_beside_the_run(cli):
+    arguments = ("svi", *TINY, "--steps", 100, "--twin", "--learn-prior", "s", "--latents", 33, "--out", "run")
+    assert "Twin: run-twin" in cli(*arguments)
+    scaled, plain = json.loads(Path("run/results.json").read_text())["results"]["first-look"].values()
+    assert scaled["blank"] > 2 * plain["blank"] and scaled["blank"] > scaled["faint"] > scaled["clear"]
+    assert ea.load("run-twin").vae.architecture.units == 33
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert page.count("<section") == page.count("?</strong>") and "whitened patches" in page
+    cli(*arguments, "--resume")
+    Path("run").rename("elsewhere")
+    assert "run-twin already holds a run" in cli(*arguments, status=1)
+    assert not Path("run").exists()
+    assert "needs an EA-VAE" in cli("svi", "--model", "vae-normal", "--twin", status=2)
 
 
 @pytest.mark.usefixtures("no_figures")

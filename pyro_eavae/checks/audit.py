@@ -6,7 +6,6 @@ import torch
 import xarray as xr
 from pydantic import Field
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_eavae.analysis.arrays import equal_groups, group_means, labelled
 from pyro_eavae.analysis.inference_data import convergence
@@ -27,6 +26,7 @@ from pyro_eavae.models.draws import guide_draws
 from pyro_eavae.models.program import Draws
 from pyro_eavae.models.refine import fit_gaussian
 from pyro_eavae.models.target import Target
+from pyro_eavae.progress import progress_bar
 from pyro_eavae.settings import Settings
 
 GROUPS, GUIDE_DRAWS, WATCHED_PER_SITE = 5, 1000, 11
@@ -68,7 +68,7 @@ def audit_guide(probe: Probe, settings: AuditSettings) -> xr.Dataset:
     for_nuts = torch.isin(torch.arange(len(x)), spread_rows(count, settings.nuts_images + 2)[1:-1])
     with seeded(settings.seed), torch.no_grad():
         chunks = torch.arange(len(x)).tensor_split(-(-len(x) // size))
-        progress = tqdm(chunks, "sampling", unit=" batches", delay=2, leave=False, disable=None)
+        progress = progress_bar(chunks, "sampling", unit=" batches", delay=2, leave=False, disable=None)
         found = _join([_examine(target.on(x[rows]), units, for_nuts[rows], settings) for rows in progress])
         nuts = _against_nuts(target.on(x[for_nuts]), found.kept, units, settings) if for_nuts.any() else {}
         simulated = simulation_based_calibration(target, units, settings.refine)

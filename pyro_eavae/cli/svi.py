@@ -21,6 +21,7 @@ from pyro_eavae.errors import UsageError
 @click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out, once the new one is finished.")
 @click.option("--init", type=Path, metavar="RUN", help="Go on from a finished run, on its data or on --data.")
+@click.option("--twin", is_flag=True, help="Also train the plain VAE of the same settings, and report on both.")
 @device_option
 @seed_option
 @root_option
@@ -59,7 +60,9 @@ from pyro_eavae.errors import UsageError
 @click.option("--patience", type=int, help="Stop after this many checks without a better result.")
 @click.option("--warm-start/--no-warm-start", default=None, help="Start a linear decoder from ICA.")
 @click.option("--tuned/--no-tuned", default=None, help="--no-tuned steps with stock Pyro, in fp32.")
-def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrite: bool, **flags: Any) -> None:
+def svi(
+    out: Path | None, init: Path | None, device: str, resume: bool, overwrite: bool, twin: bool, **flags: Any
+) -> None:
     """Train a model, and write its run folder and report."""
     if not (flags["model"] or init or (resume and out)):
         raise UsageError("Give --model, such as --model gamma-laplace.")
@@ -67,13 +70,15 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
         raise UsageError("Give --resume or --overwrite, not both.")
     if init and (resume or overwrite) and not out:
         raise UsageError("With --init, give the folder to resume or overwrite as --out.")
+    if twin and (init or not flags["model"] or flags["model"].startswith("vae")):
+        raise UsageError("--twin needs an EA-VAE as --model, and cannot go with --init.")
 
     from pyro_eavae.devices import pick_device
     from pyro_eavae.models.priors import parse_prior
     from pyro_eavae.report.page import check_report_folder
     from pyro_eavae.training import workers
     from pyro_eavae.workflow import launch
-    from pyro_eavae.workflow.analyze import analyze
+    from pyro_eavae.workflow.run_report import run_report
 
     flags |= {name: parse_prior(flags[name]) for name in ("scale_prior", "latent_prior") if flags[name] is not None}
     flags["hidden"] = None if flags["hidden"] is None else flags["hidden"].split(",")
@@ -82,6 +87,8 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
         folder = out or workers.by_leader(lambda: launch.default_folder(flags["model"], flags["data"], init, reuse))
         if folder.exists():
             check_report_folder(folder, is_run_report=True)
+        if twin:
+            launch.check_twin_folder(folder, resume, overwrite)
         try:
             if init and not (resume and launch.has_weights(folder)):
                 run = launch.continue_run(init, folder, device, resume=resume, overwrite=overwrite, **flags)
@@ -89,16 +96,19 @@ def svi(out: Path | None, init: Path | None, device: str, resume: bool, overwrit
                 run = launch.resume_run(folder, device, **flags)
             else:
                 run = launch.start_run(folder, device, overwrite=overwrite, **flags)
+            twins = [launch.train_twin(folder, device, resume=resume, overwrite=overwrite, **flags)] if twin else []
         except KeyboardInterrupt:
             raise click.ClickException(
                 f"Interrupted. To go on, repeat the command with --resume --out {folder}"
             ) from None
         if workers.rank():
             return
-    report = analyze(run, only=[1, 2, 3])
+    report = run_report([run, *twins])
     report.save_with_run(folder)
     click.echo(report)
     for section in report.sections:
         for reading in section.readings():
             click.echo(reading)
+    for each in twins:
+        click.echo(f"Twin: {each.path}")
     click.echo(f"Report: {folder / 'report.html'}")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_eavae.data import first_format
 from pyro_eavae.data.contents import Part, training_parts
@@ -36,6 +35,7 @@ from pyro_eavae.data.ledger import (
 from pyro_eavae.data.patches import patch_data, patch_size
 from pyro_eavae.data.preparation import Preparation, conform, for_channels
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +157,7 @@ def _survey(parts: list[Part], source: Source) -> tuple[int, float]:
 
 def _pictures(parts: list[Part], source: Source, channels: int, smallest: int) -> Iterator[tuple[Entry, Tensor]]:
     skipped, count = [], 0
-    for part in tqdm(parts, "reading", unit=" files", delay=2, leave=False):
+    for part in progress_bar(parts, "reading", unit=" files", delay=2, leave=False):
         for number, picture in enumerate(_read(part, source)):
             try:
                 pixels = _usable(picture, channels, smallest)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError
@@ -17,6 +16,7 @@ from pyro_eavae.models.posterior import Posterior, even_levels
 from pyro_eavae.models.program import Draws
 from pyro_eavae.models.target import Target
 from pyro_eavae.models.transport import standard_log_density
+from pyro_eavae.progress import progress_bar
 
 if TYPE_CHECKING:
     from pyro_eavae.models.vae import EAVAE
@@ -88,7 +88,7 @@ def refine(vae: "EAVAE", x: Tensor, mask: Tensor | None = None) -> RefinedPoster
     if not len(x):
         raise UsageError("There are no images to refine.")
     first = Target(vae, x[:1], None if mask is None else mask[:1], "Refinement")
-    rows = tqdm(range(len(x)), "refining", unit=" images", delay=5, leave=False, disable=None)
+    rows = progress_bar(range(len(x)), "refining", unit=" images", delay=5, leave=False, disable=None)
     targets = (first.on(x[row : row + 1], None if mask is None else mask[row : row + 1]) for row in rows)
     fits = [(target, fit_gaussian(target)) for target in targets]
     q = RefinedPosterior(**vars(Posterior.join(_moments(*fit).to(x.device) for fit in fits)))

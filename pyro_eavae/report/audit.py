@@ -48,7 +48,7 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             "Simulation-based calibration",
             part("ranks", "simulations", *(f"{site}_rank_p" for site in sites)),
             [Curve("ranks", levels={"right": 1})],
-            "on images drawn from the model itself, uniform ranks have p = {z_rank_p} for z; p = {s_rank_p} for s.",
+            "on the model's own images, the p-value of uniform ranks is {z_rank_p} for z; it is {s_rank_p} for s.",
             [
                 "Flat is right. A cup means a guide that is too narrow, a hump too wide, and a slope biased.",
                 *(overflow if result["simulations"] < FEWEST_USABLE else []),

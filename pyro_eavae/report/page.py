@@ -20,8 +20,10 @@ from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.outputs import check_output, write_output
 from pyro_eavae.report import kinds
 from pyro_eavae.report.panels import STYLE, Panel, label_of
+from pyro_eavae.report.questions import QUESTIONS
 
 LARGEST_JSON_ARRAY = 500
+LEAST_P_VALUE = 1e-15
 
 
 class Table(NamedTuple):
@@ -55,6 +57,12 @@ class Section:
     notes: Sequence[str] = ()
     tabled: Sequence[str] = ()
     comparison: xr.Dataset | None = None
+    question: str = ""
+    terms: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.question:
+            self.question, self.terms = QUESTIONS.get(self.name, ("", ""))
 
     def readings(self) -> list[str]:
         """One sentence per run. A clause is left out if the run lacks one of its numbers."""
@@ -197,7 +205,13 @@ def show(value: Any) -> str:
 
 
 def _numbers(result: xr.Dataset) -> dict[str, Any]:
-    return {str(name): values.item() for name, values in result.data_vars.items() if values.ndim == 0}
+    return {str(name): _number(values) for name, values in result.data_vars.items() if values.ndim == 0}
+
+
+def _number(value: xr.DataArray) -> Any:
+    """A p-value is never 0, though it may be too small for floating point."""
+    is_vanishing = "p-value" in label_of(value) and value.item() < LEAST_P_VALUE
+    return f"below {LEAST_P_VALUE:g}" if is_vanishing else value.item()
 
 
 def _plain(array: xr.Variable) -> Any:

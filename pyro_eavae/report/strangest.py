@@ -32,7 +32,9 @@ def strangest_page(run: Run, tally: Tally, rate: float, summary: list[str]) -> R
         measured = measure(run.vae, [item.x])
         strangest = int(detector.surprise(measured).argmax())
         x, why = item.x[strangest][None], reason(detector, measured, item.x)
-        if is_of_patches:
+        if p_value > rate:
+            why = "nothing beyond the usual"
+        elif is_of_patches:
             why = "at row {}, column {}: {}".format(*patch_corners(item)[strangest].tolist(), why)
         mean = run.vae.reconstruct(x)
         pictures = [_picture("image", x), _picture("reconstruction", mean), _picture("residual", x - mean, each=True)]

@@ -31,11 +31,15 @@ def data_name(run: Run) -> str:
 def describe(label: str, run: Run) -> str:
     settings, plan = run.settings.architecture, run.settings.plan
     scales = f" of which {settings.scales} are scales" if settings.scales > 1 else ""
+    is_whitened = run.preparation.whitening is not None
+    kind = "whitened patches" if is_whitened else "images"
     sentences = [
-        f"{label}: {settings.shape[2]}×{settings.shape[1]} images from {data_name(run)}, {settings.latents} latents"
+        f"{label}: {settings.shape[2]}×{settings.shape[1]} {kind} from {data_name(run)}, {settings.latents} latents"
         f"{scales}, {run.vae.pixels.describe()}, {settings.encoder} encoder, {settings.preset} preset, "
         f"{int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
     ]
+    if is_whitened:
+        sentences.append("Whitening makes fine and coarse detail equally strong, so the patches look like edges.")
     if plan.fading:
         sentences.append("Its encoder was also trained on faded images.")
     if parts := run.settings.own_code():

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,6 +26,7 @@ from pyro_eavae.models.priors import is_named
 from pyro_eavae.models.sites import read_sites
 from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.models.weights import AnotherModel, restore, snapshot, without_witness
+from pyro_eavae.progress import progress_bar
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import Step
@@ -83,8 +83,7 @@ def train(
     step.restore(state.optimiser)
     rows = _batch_rows(len(images), plan, state.step, images.device)
     shown = log.isEnabledFor(logging.INFO) and workers.rank() == 0
-    pause = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every update
-    with tqdm(desc="training", total=plan.steps, initial=state.step, mininterval=pause, disable=not shown) as bar:
+    with progress_bar(desc="training", total=plan.steps, initial=state.step, disable=not shown) as bar:
         while not _is_done(plan, state):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)

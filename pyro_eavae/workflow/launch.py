@@ -23,6 +23,7 @@ from pyro_eavae.workflow.continuing import past_of, recorded_past
 from pyro_eavae.workflow.fitting import check_free, fit
 
 RUNS = Path("runs")
+OF_THE_SCALE = ("scale_prior", "scale_guide", "scales", "beta_s")
 
 
 def start_run(out: Path, device: str, *, resume: bool = False, overwrite: bool = False, **flags: Any) -> Run:
@@ -87,6 +88,24 @@ def continue_run(init: Path, out: Path, device: str, *, resume: bool, overwrite:
     beta_z, beta_s = saved.plan.final_betas
     plan = {"beta_z": beta_z, "beta_s": beta_s, "warm_start": False} | plan
     return fit(first.vae, data, out=out, device=device, resume=resume, overwrite=overwrite, **plan)
+
+
+def train_twin(out: Path, device: str, *, resume: bool, overwrite: bool, **flags: Any) -> Run:
+    """Beside the run in `out`: the plain VAE of the same flags, but for those about the scale."""
+    model = flags["model"]
+    flags = {name: value for name, value in flags.items() if name not in OF_THE_SCALE}
+    flags |= {"model": f"vae-{split_name(model)[1]}", "twin_of": model}
+    flags["learn_prior"] = "z" if flags.get("learn_prior") in ("z", "both") else None
+    return start_run(_twin_folder(out), device, resume=resume, overwrite=overwrite, **flags)
+
+
+def check_twin_folder(out: Path, resume: bool, overwrite: bool) -> None:
+    workers.by_leader(lambda: check_free(RunFolder(_twin_folder(out)), resume, overwrite))
+
+
+def _twin_folder(out: Path) -> Path:
+    named = out if out.name not in ("", "..") else out.resolve()
+    return named.with_name(f"{named.name}-twin")
 
 
 def has_weights(out: Path) -> bool:

@@ -1,7 +1,6 @@
 """`restore`: measure the noise, fit a model to the noisy pictures, restore them, and write the results."""
 
 import logging
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.architecture import MOST_SCALES
 from pyro_eavae.models.priors import split_name
+from pyro_eavae.progress import progress_bar
 from pyro_eavae.restoration import learning
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.result import Restoration, restore_picture
@@ -107,11 +107,9 @@ class Job:
             surveys = [self._survey(source) for source in self.sources]
         _refuse_if_none(surveys)
         run = self.run = self.run or self._train(surveys)
-        total, pause = sum(survey.pixels for survey in surveys), 0.2 if sys.stderr.isatty() else 10
+        total = sum(survey.pixels for survey in surveys)
         is_quiet = not log.isEnabledFor(logging.INFO)
-        with tqdm(
-            desc="restoring", total=total, unit="px", unit_scale=True, mininterval=pause, disable=is_quiet
-        ) as bar:
+        with progress_bar(desc="restoring", total=total, unit="px", unit_scale=True, disable=is_quiet) as bar:
             for survey in surveys:
                 for result in self._restore(survey, run, bar):
                     if result.error or result.doubts:
