@@ -126,6 +126,7 @@ def test_zero_negative_and_absurd_values_are_refused(cli, trained, root, command
         "restore": [REPOSITORY / "cli.py", "--out", "out"],
         "reproduce": ["--only", "cmnist-3d", "--data-root", root],
     }.get(command, [trained.path])
-    for value in ["-1", "nan", str(10**20), *([] if option in ZERO_IS_FINE else ["0"])]:
+    absurd = 10**40 if command == "restore" else 10**20  # a picture may be in any units
+    for value in ["-1", "nan", str(absurd), *([] if option in ZERO_IS_FINE else ["0"])]:
         output = cli(command, *arguments, option, value, status=2)
         assert option.removeprefix("--").split("-")[0] in output.split("Error:")[1], value

@@ -34,7 +34,7 @@ class Mine(dist.Weibull):
 )
 def test_any_prior_trains_saves_and_loads(tiny, argument, prior):
     vae = ea.build("gamma-laplace", tiny, **{argument: prior})
-    run = ea.fit(vae, tiny, steps=30, batch_size=64, warm_start=False, out="run", device="cpu")
+    run = ea.fit(vae, tiny, steps=30, check_every=5, batch_size=64, warm_start=False, out="run", device="cpu")
     assert run.metrics["val_loss"].iloc[-1] < run.metrics["val_loss"].iloc[0]
     loaded, value = ea.load("run"), torch.tensor([0.3, 2.0])
     assert type(getattr(loaded.vae, argument)) is type(prior)
