@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint benchmark gpu
+.PHONY: run test lint notebooks benchmark gpu
 
 run: $(VENV)/.has-base
 	$(BIN)/python cli.py svi --model gamma-laplace --twin
@@ -14,6 +14,11 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Run them all again, and save their outputs.
+notebooks: $(VENV)/.has-test
+	PATH="$(abspath $(BIN)):$$PATH" PYTHONWARNINGS="ignore:IProgress,ignore::FutureWarning" \
+		jupyter execute --inplace notebooks/*.ipynb
 
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python benchmarks/step.py

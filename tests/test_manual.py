@@ -14,14 +14,20 @@ PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), REPOSI
 SNIPPETS = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES[:-1]
 }
+LARGEST_NOTEBOOK = 2**20  # bytes: code hosts give up on much more
 SMALL = """
 from functools import partial
 import torch, pyro_eavae as ea
 torch.set_num_threads(1)
-STEPS, IMAGES, DRAWS = 20, 5, 8
-ea.load_data = partial(ea.load_data, size=5, patch_count=500)
+SIZE, STEPS, SEEDS, IMAGES, DRAWS, FILES = 5, 20, 2, 5, 8, 120
+ea.load_data = partial(ea.load_data, patch_count=500)
 ea.ppc = partial(ea.ppc, temperatures=2)
 """
+
+
+def shows_a_figure(notebook):
+    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    return any("image/png" in output or "<img" in output.get("text/html", "") for output in outputs)
 
 
 @pytest.mark.slow
@@ -29,10 +35,11 @@ ea.ppc = partial(ea.ppc, temperatures=2)
 def test_notebook(path):
     notebook = nbformat.read(path, as_version=4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    assert shows_a_figure(notebook), "save it with its outputs: make notebooks"
+    assert path.stat().st_size < LARGEST_NOTEBOOK
     parameters.source = SMALL
     nbclient.execute(notebook, timeout=300)
-    outputs = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("<img" in output.get("text/html", "") for output in outputs)
+    assert shows_a_figure(notebook)
 
 
 @pytest.mark.filterwarnings("ignore:.*no closed form")
@@ -43,6 +50,7 @@ def test_snippets(page, own_run, folder, monkeypatch):
         "load_data": {"size": 5, "patch_count": 500},
         "fit": {"steps": 20},
         "audit": {"images": 5, "draws": 8, "nuts_images": 0},
+        "restore": {"steps": 20},
         "ppc": {"images": 4, "temperatures": 2},
     }
     for name, options in small.items():

@@ -84,7 +84,7 @@ class Adviser(NamedTuple):
             return Advice(cause, "a likelihood with less noise")
         if not self.vae.architecture.learn_sigma:
             return Advice(cause, "--learn-sigma")
-        if self.vae.architecture.sigma > floor and floor / 2 > LEAST_SIGMA:
+        if min(self.vae.architecture.sigma, self.vae.noise_level) > floor and floor / 2 > LEAST_SIGMA:
             return Advice(f"{cause} A learned σ comes down slowly, so start it lower.", f"--sigma {floor / 2:.2g}")
         return Advice(f"{cause} One σ serves all images.", "a likelihood whose noise grows with the signal")
 
