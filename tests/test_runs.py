@@ -38,7 +38,7 @@ def test_a_run_loads_elsewhere_as_it_was(trained):
 
 
 @pytest.mark.filterwarnings("ignore:This run was calibrated")
-@pytest.mark.parametrize("name", ["v1-patches", "v1-images"])
+@pytest.mark.parametrize("name", ["v1-patches", "v1-images", "v2-patches", "v2-images"])
 def test_a_released_run_folder_opens_whole(name):
     """These folders and their expected outputs never change."""
     run, expected = ea.load(RELEASED / name), safetensors.torch.load_file(RELEASED / f"{name}-expected.safetensors")
@@ -48,7 +48,7 @@ def test_a_released_run_folder_opens_whole(name):
     for key, values in found.items():
         torch.testing.assert_close(values, expected[key], rtol=2e-3, atol=2e-3)
     assert len(run.metrics) == run.settings.checks
-    if name == "v1-patches":
+    if name.endswith("patches"):
         torch.testing.assert_close(run.load_data().test[:4], expected["x"], rtol=1e-3, atol=1e-3)
 
 
@@ -63,10 +63,21 @@ def test_a_moved_folder_is_found_under_the_data_root(cli, folder):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_a_released_checkpoint_resumes(cli):
-    shutil.copytree(RELEASED / "v1-unfinished", "run")
+@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished"])
+def test_a_released_checkpoint_resumes(cli, name):
+    shutil.copytree(RELEASED / name, "run")
     cli("svi", "--resume", "--out", "run")
     assert ea.load("run").metrics["step"].tolist() == [20, 40]
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
+def test_a_released_run_of_restore_opens_whole():
+    run = ea.load(RELEASED / "v2-restore")
+    expected = safetensors.torch.load_file(RELEASED / "v2-restore-expected.safetensors")
+    (result,) = ea.restore([expected["noisy"].numpy()], run=run, sigma=20)
+    for name in ("mean", "std"):  # in grey levels: rounding may change which patches are alike
+        assert (expected[name] - torch.tensor(getattr(result, name))).abs().mean() < 0.05
+    assert run.load_data().shape == (1, 10, 10)
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99, None])

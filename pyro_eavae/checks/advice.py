@@ -85,7 +85,8 @@ class Adviser(NamedTuple):
         if not self.vae.architecture.learn_sigma:
             return Advice(cause, "--learn-sigma")
         if min(self.vae.architecture.sigma, self.vae.noise_level) > floor and floor / 2 > LEAST_SIGMA:
-            return Advice(f"{cause} A learned σ comes down slowly, so start it lower.", f"--sigma {floor / 2:.2g}")
+            option = f"--sigma {floor / 2:.2g}, with a fifth of the --learning-rate"  # a small σ makes steep gradients
+            return Advice(f"{cause} A learned σ comes down slowly, so start it lower.", option)
         return Advice(f"{cause} One σ serves all images.", "a likelihood whose noise grows with the signal")
 
     def _on_residual(self, is_high: bool) -> Advice:
