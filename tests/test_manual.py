@@ -1,12 +1,14 @@
 """The notebooks and the manual's Python run as written, at a small size."""
 
 import re
+import runpy
 import shutil
 
 import nbclient
 import nbformat
+import pyro
 import pytest
-from helpers import REPOSITORY
+from helpers import REPOSITORY, same_weights
 
 import pyro_eavae as ea
 
@@ -61,6 +63,21 @@ def test_snippets(page, own_run, folder, monkeypatch):
     names = {}
     exec("\n".join(SNIPPETS[page]), names)
     assert any(isinstance(value, ea.Run) for value in names.values())
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    script = runpy.run_path(str(REPOSITORY / "docs" / "make_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "run docs/make_reference.py"
+
+
+def test_the_autoguide_recipe_trains_no_weight_of_the_model(own_run):
+    (recipe,) = (snippet for snippet in SNIPPETS["python.md"] if "AutoNormal" in snippet)
+    vae = ea.load(own_run.path).vae
+    names = {"vae": vae, "x": own_run.load_data().test, "pyro": pyro, "SVI": pyro.infer.SVI}
+    with pyro.get_param_store().scope():
+        exec(recipe.replace("200", "5"), names)
+    assert same_weights(vae, own_run.vae)
+    assert not names["auto"].median()["z"].equal(names["start"].z_mean)
 
 
 def anchors(page):
