@@ -10,6 +10,7 @@ from pyro_eavae.checks.evidence import annealed_weights
 from pyro_eavae.checks.whitened import Whitened
 from pyro_eavae.models.draws import replicate
 from pyro_eavae.models.program import Program
+from pyro_eavae.models.straightened import Bends
 from pyro_eavae.models.target import Target
 
 
@@ -44,6 +45,40 @@ def test_the_scale_is_refined_together_with_z():
     assert (found.std(0) / sd).median() == pytest.approx(1, abs=0.1)
     size_of_z = draws["z"][:, -1].norm(dim=-1)
     assert np.corrcoef(size_of_z, draws["s"][:, -1])[0, 1] < -0.8
+
+
+def sure_of_itself(vae):
+    """As a trained mean-field guide is on a clear image."""
+    encode = vae.encoder.forward
+
+    def narrowed(x, mask=None):
+        encoding = encode(x, mask)
+        z = encoding.z(None).base_dist
+        return encoding._replace(z=lambda _: type(z)(z.loc, 0.1 * z.scale).to_event(1))
+
+    vae.encoder.forward = narrowed
+    return vae
+
+
+def test_refining_follows_the_curved_ridge_of_a_clear_image(monkeypatch):
+    vae = sure_of_itself(wide_linear_model("lognormal-normal", 40))
+    x = vae.decode(torch.randn(2, 40), torch.tensor([8.0, 12])) + 0.3 * torch.randn(2, 1, 12, 12)
+    true_sd = scale_mixture_truth(vae, x)[1][:, -1]
+
+    def share_of_the_true_sd():
+        return vae.posterior(x, refine=True).sample(4000)["s"].log().std(0) / true_sd
+
+    assert share_of_the_true_sd() == pytest.approx([1, 1], abs=0.15)
+    monkeypatch.setattr(Bends, "of", lambda _: None)
+    assert share_of_the_true_sd().max() < 0.7
+
+
+def test_a_straightened_laplace_guide_leaves_log_p_as_it_is():
+    vae, data = linear_model("gamma-laplace", encoder="mean-field")
+    x, count = data.test[:3], 400_000
+    s, z = vae.scale_prior.sample((count, 1)), vae.latent_prior.sample((count, 1, 3))
+    by_brute_force = vae.x_given(z, s).log_prob(x).detach().logsumexp(0) - np.log(count)
+    assert ea.log_likelihood(sure_of_itself(vae), x, 30, 64) == pytest.approx(by_brute_force, abs=0.15)
 
 
 def test_refining_depends_on_neither_chance_nor_the_batch(own_run):

@@ -1,6 +1,6 @@
 """Refinement: for each image, the best full-covariance Normal over the guide's noise.
 
-The guide itself is the standard Normal there, so refinement starts from it, keeps its shape, and cannot do worse.
+The guide is the standard Normal there, or nearly so once straightened, and refinement starts from it.
 Each round reads the posterior's slope and curvature from gradients at fixed points, and takes a Newton step.
 """
 

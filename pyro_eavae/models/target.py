@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.program import Draws, Pass, Program
+from pyro_eavae.models.straightened import Bends, Straightened
 from pyro_eavae.models.transport import Transport, noise_size, split_noise, standard_log_density
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Target:
         self.sites = self.program.latents
         if discrete := [name for name, site in self.sites.items() if site.is_discrete]:
             raise CannotApply(f"{purpose} follows gradients, so it cannot apply to the discrete site {discrete[0]!r}.")
-        self.size = noise_size(self.sites)
+        self.size, self.bends = noise_size(self.sites), Bends.of(vae)
 
     def on(self, x: Tensor, mask: Tensor | None = None) -> Self:
         other = copy.copy(self)
@@ -52,7 +53,7 @@ class Target:
     @torch.no_grad()
     def latents(self, noise: Tensor) -> Draws:
         def work(each: Pass) -> Draws:
-            values = each.values(each.guide(Transport(each, split_noise(noise, self.sites), POINT_SD)))
+            values = each.values(each.guide(self._transport(each, noise)))
             return {name: values[name] for name in self.sites}
 
         return self.program.collect(len(noise), work)
@@ -73,8 +74,12 @@ class Target:
         found = self.program.collect(len(noise), work)
         return found["value"], found["gradient"]
 
+    def _transport(self, each: Pass, noise: Tensor) -> Transport:
+        by_site = split_noise(noise, self.sites)
+        return Straightened(each, by_site, POINT_SD, self.bends) if self.bends else Transport(each, by_site, POINT_SD)
+
     def _log_joint(self, each: Pass, noise: Tensor) -> Tensor:
-        transport = Transport(each, split_noise(noise, self.sites), POINT_SD)
+        transport = self._transport(each, noise)
         guide = each.guide(transport)
         model = each.model(each.replaying(guide))
         total = each.log_density(model) + standard_log_density(noise[each.rows]).sum(-1)

@@ -47,8 +47,18 @@ class Transport(Messenger):
             message["value"] = _pick(guide, noise)
             self.log_densities[name] = guide.log_prob(message["value"])
         else:
-            message["value"], log_density = _carry(guide, noise, self.point_sd)
+            message["value"], log_density = self.carry(name, guide, noise)
             self.log_densities[name] = sum_rightmost(log_density, log_density.dim() - len(guide.batch_shape))
+
+    def carry(self, name: str, guide: Distribution, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A continuous site's value, and its log density by element or by event."""
+        single = elementwise(guide)
+        if isinstance(single, Normal):
+            return single.loc + single.scale * noise, standard_log_density(noise) - single.scale.log()
+        try:
+            return _by_quantile(single, noise)
+        except NotImplementedError:
+            return _by_moments(guide, noise, self.point_sd)
 
 
 def noise_size(sites: Mapping[str, Site]) -> int:
@@ -72,17 +82,6 @@ def noise_at(levels: np.ndarray, images: Tensor) -> Tensor:
 
 def standard_log_density(noise: Tensor) -> Tensor:
     return -(noise.square() + math.log(2 * math.pi)) / 2
-
-
-def _carry(guide: Distribution, noise: Tensor, point_sd: float) -> tuple[Tensor, Tensor]:
-    """A continuous value, and its log density by element or by event."""
-    single = elementwise(guide)
-    if isinstance(single, Normal):
-        return single.loc + single.scale * noise, standard_log_density(noise) - single.scale.log()
-    try:
-        return _by_quantile(single, noise)
-    except NotImplementedError:
-        return _by_moments(guide, noise, point_sd)
 
 
 def _by_quantile(single: Distribution, noise: Tensor) -> tuple[Tensor, Tensor]:
