@@ -114,7 +114,7 @@ def test_own_parts_follow_their_model(name):
 @pytest.mark.parametrize(
     "options",
     [
-        ("--model", "gamma-laplace", "--size", 5, "--patches", "--patch-count", 500),
+        ("--model", "gamma-normal", "--size", 5, "--patches", "--patch-count", 500),
         ("--model", "lognormal-normal", "--size", 16, "--hidden", "4,4", "--latents", 3),
     ],
     ids=["patches", "images"],
