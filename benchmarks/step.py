@@ -45,13 +45,8 @@ def milliseconds(steps: Steps, device: torch.device) -> float:
     return 1000 * (time.perf_counter() - started) / STEPS
 
 
-def peak_megabytes(steps: Steps, device: torch.device) -> float:
-    """The most that tensors take during the steps, beyond the weights and the optimiser's state."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        steps()
-        return (torch.cuda.max_memory_allocated() - held) / 1e6
+def peak_megabytes(steps: Steps) -> float:
+    """The most that tensors take on a CPU during the steps, beyond the weights and the optimiser's state."""
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         steps()
     assert profile.kineto_results
@@ -59,6 +54,11 @@ def peak_megabytes(steps: Steps, device: torch.device) -> float:
         (event.start_ns(), event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]"
     )
     return max(accumulate(change for _, change in changes)) / 1e6
+
+
+def reserved_bytes(device: torch.device) -> int:
+    """A CUDA graph replays inside memory that it has reserved, so the figures for allocated memory miss it."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
 @click.command(help=__doc__)
@@ -72,18 +72,22 @@ def main(cases: tuple[str, ...], device_name: str, rounds: int) -> None:
         model, preset, like, side = CASES[case]
         images = torch.rand(4096, 1, side, side) if like == "mnist" else torch.randn(4096, 1, side, side)
         data = ea.Data(images, images, images, like=like, source=Source(name=like))
-        contenders = {}
+        contenders, reserved = {}, {}
         for make in [ours, stock_pyro, plain_torch, *([pythae] if like == "mnist" else []), floor]:
             likelihood = OwnPixels() if case == "own-likelihood" else None
             vae = ea.build(model, data, preset=preset, likelihood=likelihood).to(device)
             plan = make_plan(vae, data)
+            torch.cuda.empty_cache()
+            before = reserved_bytes(device)
             contenders[make.__name__] = make(vae, plan, images[: plan.batch_size].to(device))
             contenders[make.__name__]()
+            reserved[make.__name__] = (reserved_bytes(device) - before) / 1e6  # with the optimiser's state
         times = [{name: milliseconds(steps, device) for name, steps in contenders.items()} for _ in range(rounds)]
         for name, steps in contenders.items():
             median = statistics.median(turn[name] for turn in times)
             ratio = statistics.median(turn[name] / turn["ours"] for turn in times)
-            print(f"| {case} | {name} | {median:.1f} | {ratio:.2f} | {peak_megabytes(steps, device):.0f} |", flush=True)
+            megabytes = reserved[name] if device.type == "cuda" else peak_megabytes(steps)
+            print(f"| {case} | {name} | {median:.1f} | {ratio:.2f} | {megabytes:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.models.draws import guide_draws
 from pyro_eavae.models.program import Program
 
-FADINGS = {"blank": 0.0, "faint": 0.2, "clear": 1.0}
+FADINGS = {"blank": 0.0, "faint": 0.35, "clear": 1.0}
 CLEAR_QUANTILE = 0.9
 DRAWS = 6
 
