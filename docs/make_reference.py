@@ -13,7 +13,8 @@ OPENING = "# Reference\n\nEvery public name, from its docstring. [The Python int
 
 
 def reference() -> str:
-    entries = (entry for name in sorted(ea.__all__, key=str.lower) for entry in _entries(name, getattr(ea, name)))
+    names = sorted(ea.__all__, key=str.lower)  # type: ignore[attr-defined]
+    entries = (entry for name in names for entry in _entries(name, getattr(ea, name)))
     return "\n\n".join([OPENING, *entries]) + "\n"
 
 

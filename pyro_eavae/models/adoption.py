@@ -95,7 +95,7 @@ def keep_stores_apart(part: nn.Module) -> None:
 class _WithLocalWeights(_Context):
     """What a `PyroModule` enters for the length of a call. Pyro's setting, left on for good, breaks `SVI.step`."""
 
-    param_state = {"params": {}, "constraints": {}}
+    param_state: dict[str, Any] = {"params": {}, "constraints": {}}
 
     def __enter__(self) -> None:
         super().__enter__()

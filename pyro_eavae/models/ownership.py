@@ -74,11 +74,11 @@ def _take_back(names: list[str]) -> None:
     """Not by `del`, which fails on a weight that two models have lent."""
     if names:
         store = pyro.get_param_store()
-        state: dict[str, dict[str, Tensor]] = store.get_state()  # type: ignore[assignment]
+        state: dict[str, dict[str, Tensor]] = store.get_state()
         for name in names:
             del state["params"][name], state["constraints"][name]
         store.clear()
-        store.set_state(state)  # type: ignore[arg-type]
+        store.set_state(state)
 
 
 def _owning_weights(method: Callable[..., Any], lends: bool) -> Callable[..., Any]:

@@ -118,6 +118,7 @@ class TunedGradients:
 
     def _compiled(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
         """`torch.compile` checks on each call that nothing has changed, which only a user's code needs."""
+        fast: Callable[..., Sequence[Tensor]]
         if self.is_trusted:
             from torch._inductor import standalone_compile  # slow to import
 
