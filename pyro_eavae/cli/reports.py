@@ -73,7 +73,7 @@ def audit(folder: Path, out: Path | None, root: str | None, device: str, **optio
 
 @click.command()
 @click.option("--out", type=FOLDER, default="runs/reproduction", show_default=True)
-@click.option("--preset", type=click.Choice(["quick", "paper"]), default="quick", show_default=True)
+@click.option("--preset", type=click.Choice(["quick", "long", "paper"]), default="quick", show_default=True)
 @click.option("--only", multiple=True, help="Studies such as mnist, and experiments by name or number.")
 @click.option("--seeds", default="1", show_default=True, help="How many, or a list such as 0,1,2.")
 @click.option("--steps", type=int, help="Cut every run to this many steps, for a dry run.")

@@ -17,7 +17,7 @@ from pyro_eavae.errors import UsageError
     "--data", metavar="NAME|PATH", help="A data name, a folder of images, or an array file. [default: photos]"
 )
 @click.option("--out", type=FOLDER, help="The run folder. [default: a new one under runs/]")
-@click.option("--preset", type=click.Choice(["quick", "paper", "full"]), help="[default: quick]")
+@click.option("--preset", type=click.Choice(["quick", "long", "paper", "full"]), help="[default: quick]")
 @click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out, once the new one is finished.")
 @click.option("--init", type=Path, metavar="RUN", help="Go on from a finished run, on its data or on --data.")

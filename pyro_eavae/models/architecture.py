@@ -19,7 +19,7 @@ class Architecture(Settings):
     """
 
     model: str
-    preset: Literal["quick", "paper", "full"] = "quick"
+    preset: Literal["quick", "long", "paper", "full"] = "quick"
     twin_of: str | None = None
     shape: tuple[Width, Width, Width]
     latents: Width

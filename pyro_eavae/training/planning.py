@@ -55,6 +55,7 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
     steps = choices.pop("steps", recipe.steps if epochs is None else epochs * steps_per_epoch)
     # Under such a prior the gradient grows faster than z does, so that one rare unit would derail Adam.
     has_steep_tail = tail_power(vae.latent.typical()) > LIGHTER_THAN_A_NORMAL
+    between_checks = recipe.check_every or _steps_between_checks(steps)
     usual = {
         "learning_rate": recipe.learning_rate,
         "rate_schedule": recipe.rate_schedule,
@@ -65,8 +66,8 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
         "fading": recipe.fading,
         "warm_start": recipe.warm_start and is_linear and starts_at_random,
         "patience": recipe.patience,
-        "check_every": steps_per_epoch if recipe.checks_each_epoch else _steps_between_checks(steps),
-        "check_images": len(data.val) if recipe.checks_each_epoch else None,
+        "check_every": steps_per_epoch if recipe.checks_each_epoch else between_checks,
+        "check_images": len(data.val) if recipe.checks_each_epoch else recipe.check_images,
     }
     return Plan.checked(steps=steps, batch_size=batch_size, **usual | choices)
 

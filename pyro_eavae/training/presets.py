@@ -15,7 +15,7 @@ from pyro_eavae.errors import UsageError
 from pyro_eavae.models.priors import split_name
 from pyro_eavae.training.plan import Anneal
 
-PRESETS = ("quick", "paper", "full")
+PRESETS = ("quick", "long", "paper", "full")
 PATCH_OPTIONS = {
     "quick": {},
     "paper": {"size": 40, "patch_count": 640_000},
@@ -49,6 +49,8 @@ class Recipe:
     patience: int | None = 10
     fading: float = 0.0
     checks_each_epoch: bool = False
+    check_every: int | None = None
+    check_images: int | None = None
     caveat: str | None = None
 
 
@@ -67,6 +69,8 @@ def choose_recipe(request: Request, data: Data) -> Recipe:
         raise UsageError(f"Unknown preset {request.preset!r}. Choose from {', '.join(PRESETS)}.")
     if request.preset == "paper":
         return _from_the_paper(request, data)
+    if request.preset == "long":
+        return _long(request, data)
     recipe = RECIPES[data.like](request, data)
     if request.preset == "full" and (data.like, recipe.network) != ("patches", "dense"):
         raise UsageError("The full preset is the full-size dense model of patches. Use it with --data vanhateren.")
@@ -186,6 +190,42 @@ def _steps_for_own_images(data: Data) -> int:
 def _is_a_users(data: Data) -> bool:
     """Whether it was loaded by a path, and not by a data name."""
     return data.source is not None and Path(data.source.name).is_absolute()
+
+
+# The paper's kind of model, trained for as long as two cores allow.
+
+LONG_BATCH, LONG_RATE = 64, 3e-3  # on a CPU an image costs the same in any batch, and small ones learn more from it
+LONG_STEPS = {"mnist": 32_000, "chestmnist": 10_000, **dict.fromkeys(AUGMENTATION_NOISE, 16_000)}
+LONG_PATCH_STEPS = 30_000
+LONG_UNITS_PER_PIXEL = 16 / 9
+USUAL_NAMED_SIDE = 32
+
+
+def _long(request: Request, data: Data) -> Recipe:
+    if data.like not in ("patches", *LONG_STEPS):
+        raise UsageError("The long preset is for patches and the paper's data sets. For other images, raise --steps.")
+    request = request._replace(encoder=request.encoder or "mean-field")
+    recipe = replace(RECIPES[data.like](request, data), patience=None, check_every=4000, check_images=12_000)
+    if data.like == "patches":
+        if recipe.encoder == "conditional":  # not the paper's kind, so there is nothing to be faithful to
+            return recipe
+        width = min(round(math.prod(data.shape) * LONG_UNITS_PER_PIXEL), WIDEST_FOR_PATCHES)
+        return replace(
+            recipe,
+            hidden=(width, width) if recipe.network == "dense" else recipe.hidden,
+            warm_start=False,
+            steps=LONG_PATCH_STEPS,
+            batch_size=128,
+            learning_rate=recipe.learning_rate * LONG_RATE / RATE,
+        )
+    return replace(
+        recipe,
+        scale_branch=recipe.network == "conv",
+        steps=LONG_STEPS[data.like] * USUAL_NAMED_SIDE // max(data.shape[1], USUAL_NAMED_SIDE),
+        batch_size=LONG_BATCH,
+        learning_rate=RATE if data.like in AUGMENTATION_NOISE else LONG_RATE,
+        weight_decay=PAPER[data.like].weight_decay,
+    )
 
 
 # The paper's settings.
