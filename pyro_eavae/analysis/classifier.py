@@ -1,5 +1,7 @@
 """Experiment 9: does the posterior's uncertainty reach a classifier that reads samples of z?"""
 
+from typing import NamedTuple
+
 import scipy.stats
 import torch
 import xarray as xr
@@ -16,21 +18,31 @@ from pyro_eavae.models.draws import guide_draws
 from pyro_eavae.models.program import Program
 from pyro_eavae.models.vae import EAVAE
 
-TRAINING_IMAGES, IMAGE_PAIRS, STEPS = 10_000, 50, 11
-EPOCHS, PAPER_EPOCHS, DRAWS = 100, 1000, 1000
+IMAGE_PAIRS, STEPS, DRAWS = 50, 11, 1000
+EPOCHS_DRAWN_AT_ONCE = 50
+
+
+class Schedule(NamedTuple):
+    most_images: int
+    epochs: int
+    batch_size: int
+
+
+SHORT = Schedule(most_images=10_000, epochs=100, batch_size=256)
+AS_THE_AUTHORS = Schedule(most_images=48_000, epochs=1000, batch_size=1000)  # the paper gives no batch size
 
 
 def classifier_entropy(probe: Probe) -> xr.Dataset:
     """The entropy, in nats, of the prediction averaged over draws of z: along blends, and on other domains."""
     assert probe.labels is not None
     vae = probe.vae
-    rows = spread_rows(len(probe.data.train), min(TRAINING_IMAGES, MOST_VALUES // probe.x[0].numel()))
-    epochs = PAPER_EPOCHS if vae.architecture.preset == "paper" else EPOCHS
+    schedule = AS_THE_AUTHORS if vae.architecture.preset in ("long", "paper") else SHORT
+    rows = spread_rows(len(probe.data.train), min(schedule.most_images, 2 * MOST_VALUES // probe.x[0].numel()))
     own = spread(probe.x, 1000)
     domains = {OWN: own, SHUFFLED: shuffle_pixels(own), **probe.foreign()}
     shares = torch.linspace(0, 1, STEPS)
     with seeded(0):
-        classifier = train_classifier(vae, probe.data.train[rows], probe.data.labels["train"][rows], epochs)
+        classifier = train_classifier(vae, probe.data.train[rows], probe.data.labels["train"][rows], schedule)
         members = [(probe.labels == label).nonzero()[:, 0] for label in probe.labels.unique()]
         curves = []
         for pair in torch.combinations(torch.arange(len(members))):
@@ -65,15 +77,16 @@ def compare_entropy(scaled: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
 
 
 @torch.enable_grad()
-def train_classifier(vae: EAVAE, x: Tensor, labels: Tensor, epochs: int) -> nn.Module:
+def train_classifier(vae: EAVAE, x: Tensor, labels: Tensor, schedule: Schedule) -> nn.Module:
     """Two hidden layers of 50, trained on z drawn afresh for each epoch."""
     sizes = (vae.architecture.units, 50, 50, int(labels.max()) + 1)
     first, second, last = (nn.Linear(*pair) for pair in zip(sizes, sizes[1:]))
     classifier = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
     optimiser = torch.optim.Adam(classifier.parameters(), 3e-3, fused=True)
-    for some_epochs in torch.arange(epochs).split(50):
-        for z in torch.cat([guide_draws(Program(vae, batch), len(some_epochs))["z"] for batch in batches(x)], 1):
-            for rows in torch.randperm(len(x)).split(256):
+    programs = [Program(vae, batch) for batch in batches(x)]  # each remembers its encoding
+    for epochs in torch.arange(schedule.epochs).split(EPOCHS_DRAWN_AT_ONCE):
+        for z in torch.cat([guide_draws(program, len(epochs))["z"] for program in programs], 1):
+            for rows in torch.randperm(len(x)).split(schedule.batch_size):
                 optimiser.zero_grad()
                 nn.functional.cross_entropy(classifier(z[rows]), labels[rows]).backward()
                 optimiser.step()

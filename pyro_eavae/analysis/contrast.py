@@ -31,7 +31,7 @@ def contrast_response(probe: Probe) -> xr.Dataset:
     ]:
         curves[name] = labelled(group_means(values, bins), label, "contrast")
         curves[f"{name}_error"] = labelled(group_errors(values, bins), "standard error", "contrast")
-    signal = curves["signal_mean"].values
+    signal, spread = (torch.from_numpy(curves[name].values) for name in ("signal_mean", "signal_variance"))
     blank_noise = (blank.z_std[0].square() / probe.unit_variances)[units].mean()
     top_noise = noise[equal_groups(probe.contrast, 10)[-1]].mean()
     return xr.Dataset(
@@ -39,6 +39,8 @@ def contrast_response(probe: Probe) -> xr.Dataset:
             **curves,
             "blank": labelled(blank_noise, "noise variance / prior variance, blank image"),
             "top_tenth": labelled(top_noise, "noise variance / prior variance, top tenth by contrast"),
+            "mean_growth": labelled(signal[-1] / signal[0], "signal mean, last bin / first"),
+            "variance_growth": labelled(spread[-1] / spread[0], "signal variance, last bin / first"),
             "late_growth": labelled(signal[-1] / signal[len(bins) * 3 // 4], "signal mean, last bin / upper quartile"),
         },
         {"contrast": labelled(group_means(probe.contrast, bins), "contrast (pixel sd)", "contrast")},

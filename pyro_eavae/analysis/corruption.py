@@ -12,13 +12,16 @@ SWEEPS = {
     "blur": (blur, [0, 0.5, 1, 2, 4, 8, 12, 16], "blur sd (pixels)"),
     "noise": (add_noise, [0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1], "noise sd"),
 }
+PAPER_SIDE = 32  # a larger image is blurred further, up to half of its width as there
 
 
 def corruption(probe: Probe) -> xr.Dataset:
     x = spread(probe.x, 500)
     result = xr.Dataset({"prior_sd": labelled(probe.prior_sd, "prior sd")})
     examples = []
-    for name, (corrupt, levels, label) in SWEEPS.items():
+    for name, (corrupt, usual_levels, label) in SWEEPS.items():
+        stretch = max(1, x.shape[-1] / PAPER_SIDE) if name == "blur" else 1
+        levels = [stretch * level for level in usual_levels]
         posteriors = [probe.vae.posterior(corrupt(x, level)) for level in levels]
         widths = torch.stack([q.width.mean() for q in posteriors])
         result = result.assign_coords({name: labelled(levels, label, name)})

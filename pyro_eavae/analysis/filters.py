@@ -8,7 +8,7 @@ from pyro_eavae.analysis.arrays import IMAGE, labelled
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.data.images import spread, spread_rows
 
-SHOWN = 64
+SHOWN, RECONSTRUCTED = 64, 2000
 
 
 def filters(probe: Probe) -> xr.Dataset:
@@ -16,8 +16,11 @@ def filters(probe: Probe) -> xr.Dataset:
     units, shape = probe.informative, probe.x.shape[1:]
     examples = probe.x[probe.contrast.argsort()[spread_rows(len(probe.x), 10)[-8:]]]
     pairs = torch.stack([examples, probe.vae.reconstruct(examples)])
+    some = spread(probe.x, RECONSTRUCTED)
+    error = (probe.vae.reconstruct(some) - some).square().mean()
     result = {
         "reconstructions": labelled(pairs, "test images, by rising contrast", "version", "example", *IMAGE),
+        "explained": labelled(1 - error / some.var(), "share of the pixels' variance that is reconstructed"),
         "unit_effect": labelled(probe.unit_effects, "change in reconstructions without the unit", "unit"),
         "threshold": labelled(probe.threshold, "least change of an informative unit"),
         "informative_units": labelled(len(units), "informative units"),

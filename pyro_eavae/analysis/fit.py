@@ -27,6 +27,7 @@ def training_record(probe: Probe, metrics: pd.DataFrame) -> xr.Dataset:
             "negative_elbo": labelled(losses.mean(), "test −ELBO (nats per image)"),
             "negative_elbo_error": labelled(standard_error(losses), "its standard error"),
             "negative_elbo_per_pixel": labelled(losses.mean() / probe.x[0].numel(), "test −ELBO (nats per pixel)"),
+            "validation_loss": labelled(metrics["val_loss"].min(), "validation loss at the final βs (nats per image)"),
             "best_step": labelled(metrics["step"][metrics["val_loss"].idxmin()], "step of the kept weights"),
             "seconds": labelled(metrics["seconds"].iloc[-1], "seconds of SVI"),
         },

@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from pyro_eavae.analysis.arrays import labelled, rank_correlation
+from pyro_eavae.analysis.arrays import equal_groups, labelled, rank_correlation
 from pyro_eavae.analysis.inference_data import summarise
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.data.images import spread
@@ -15,9 +15,11 @@ def scale_response(probe: Probe) -> xr.Dataset:
     rows = spread(probe.contrast.argsort(), 60)
     s, clear = probe.q.s_mean, probe.contrast > probe.noise_level
     correlation = rank_correlation(s[clear], probe.contrast[clear])
+    tenths = equal_groups(probe.contrast, 10)
     summary = summarise(probe.vae, probe.x[rows]).rename(image="contrast")
     return summary.assign(
         rank_correlation=labelled(correlation, "rank correlation of s with contrast, above the noise level"),
+        growth=labelled(s[tenths[-1]].mean() / s[tenths[0]].mean(), "mean s, top tenth by contrast / bottom tenth"),
         s_below_noise=labelled(s[~clear].mean(), "mean s below the noise level"),
         s_above_noise=labelled(s[clear].mean(), "mean s above the noise level"),
         noise_level=labelled(probe.noise_level, "noise level σ"),

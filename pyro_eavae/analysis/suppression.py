@@ -19,6 +19,9 @@ def normalisation_index(probe: Probe) -> xr.Dataset:
         result = result.assign_coords({name: labelled(group_means(values[defined], bins), label, name)})
         result[f"by_{name}"] = labelled(group_means(index[defined], bins), "normalisation index", name)
         result[f"by_{name}_error"] = labelled(group_errors(index[defined], bins), "standard error", name)
+        tenths = group_means(index[clear], equal_groups(values[clear], 10))
+        result[f"at_low_{name}"] = labelled(tenths[0], f"index above the noise level, bottom tenth by {label}")
+        result[f"at_high_{name}"] = labelled(tenths[-1], f"index above the noise level, top tenth by {label}")
         result[f"{name}_correlation"] = labelled(
             rank_correlation(index[clear], values[clear]), f"rank correlation with {label}, above the noise level"
         )

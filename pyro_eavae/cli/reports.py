@@ -13,7 +13,10 @@ from pyro_eavae.errors import UsageError
 runs_argument = click.argument("folders", nargs=-1, required=True, type=Path, metavar="RUN...")
 out_option = click.option("--out", type=FOLDER, help="The report's folder. [default: under runs/]")
 substitute_option = click.option(
-    "--substitute", multiple=True, metavar="NAME=PATH", help="Data to stand in for chestmnist, or for patches."
+    "--substitute",
+    multiple=True,
+    metavar="NAME=PATH",
+    help="Data to stand in for chestmnist, chestmnist-64 or patches.",
 )
 
 
@@ -87,12 +90,12 @@ def reproduce(out: Path, seeds: str, substitute: Sequence[str], **options: Any) 
     except ValueError:
         raise UsageError(f"--seeds takes a count, or a list such as 0,1,2 (got {seeds!r}).") from None
     report = ea.reproduce(out, seeds=chosen, substitutes=_substitutes(substitute), **options)
-    judged = [row for row in report.facts["claims"] if row["ours"]]
-    _print(
-        report,
-        out,
-        [f"{row['verdict']:>13}  {row['study']}, {row['model']}: {row['claim']}: {row['ours']}" for row in judged],
-    )
+    claims, extras = ([_line(row) for row in report.facts[kind] if row["ours"]] for kind in ("claims", "extras"))
+    _print(report, out, [*claims, "Our own measurements, not counted:", *extras] if extras else claims)
+
+
+def _line(row: dict[str, Any]) -> str:
+    return f"{row['verdict'] or '':>13}  {row['study']}, {row['model']}: {row['claim']}: {row['ours']}"
 
 
 def _open(folders: Sequence[Path], root: str | None, device: str) -> list["ea.Run"]:
@@ -108,8 +111,8 @@ def _default_out(command: str, folders: Sequence[Path]) -> Path:
 
 def _substitutes(texts: Sequence[str]) -> dict[str, str]:
     pairs = {name: path for name, _, path in (text.partition("=") for text in texts)}
-    if not all(pairs.values()) or set(pairs) - {"chestmnist", "patches"}:
-        raise UsageError("--substitute takes chestmnist=FILE or patches=NAME|PATH.")
+    if not all(pairs.values()) or set(pairs) - {"chestmnist", "chestmnist-64", "patches"}:
+        raise UsageError("--substitute takes chestmnist=FILE, chestmnist-64=FILE or patches=NAME|PATH.")
     return pairs
 
 

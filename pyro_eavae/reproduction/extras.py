@@ -11,7 +11,13 @@ EXTRAS = [
     *on_corruption("mnist"),
     *on_added_contrast("cchestmnist"),
     *(
-        Claim(1, study, "Noise variance / prior, blank → top tenth", of_both("blank", "top_tenth"), "{} → {} (VAE {} → {})")
+        Claim(
+            1,
+            study,
+            "Noise variance / prior, blank → top tenth",
+            of_both("blank", "top_tenth"),
+            "{} → {} (VAE {} → {})",
+        )
         for study in ("cmnist", "cfashionmnist", "cchestmnist")
     ),
     *(

@@ -6,27 +6,31 @@ from pyro_eavae.models.priors import split_name
 
 PATCH_MODELS = ("softlaplace-laplace", "lognormal-laplace", "gamma-laplace")  # the paper's main model first
 IMAGE_MODELS = ("lognormal-normal",)
+PATCH_EXPERIMENTS = (1, 2, 3, 7, 10, 11, 12, 13)
+ORIGINALS = {"patches": "the paper's patches", "chestmnist": "ChestMNIST", "chestmnist-64": "ChestMNIST at 64×64"}
 
 
 class Study(NamedTuple):
-    """EA-VAEs and their twins on one data set. `data` is a data name, or `patches`."""
+    """EA-VAEs and their twins on one data set. `data` is a data name, or one of `ORIGINALS`."""
 
     name: str
     data: str
     models: tuple[str, ...]
     experiments: tuple[int, ...]
     options: dict[str, Any] = {}
+    is_slow: bool = False  # the quick preset leaves it out, unless it is asked for
 
 
 STUDIES = [
-    Study("patches", "patches", PATCH_MODELS, (1, 2, 3, 7, 10, 11, 12), {"encoder": "mean-field"}),
-    Study("patches-conditional", "patches", PATCH_MODELS, (1, 2, 3, 7, 10, 11, 12), {"encoder": "conditional"}),
+    Study("patches", "patches", PATCH_MODELS, PATCH_EXPERIMENTS, {"encoder": "mean-field"}),
+    Study("patches-conditional", "patches", PATCH_MODELS, PATCH_EXPERIMENTS, {"encoder": "conditional"}),
     Study("mnist", "mnist", IMAGE_MODELS, (4, 5, 6, 7, 9)),
     Study("chestmnist", "chestmnist", IMAGE_MODELS, (4, 6, 7)),
     Study("cmnist", "cmnist", IMAGE_MODELS, (1, 3, 7)),
     Study("cfashionmnist", "cfashionmnist", IMAGE_MODELS, (1, 3, 7)),
     Study("cchestmnist", "cchestmnist", IMAGE_MODELS, (1, 3, 7)),
     Study("cmnist-3d", "cmnist", IMAGE_MODELS, (7, 8), {"latents": 3}),
+    Study("chestmnist-64", "chestmnist-64", IMAGE_MODELS, (6,), is_slow=True),
 ]
 
 

@@ -11,9 +11,11 @@ import xarray as xr
 from pyro_eavae.analysis.arrays import labelled
 from pyro_eavae.analysis.fit import training_record
 from pyro_eavae.analysis.probe import Probe
+from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.foreign import foreign_images, foreign_sources
 from pyro_eavae.data.sources import data_root
 from pyro_eavae.errors import warn
+from pyro_eavae.models.vae import EAVAE
 from pyro_eavae.report.page import Report, Section, check_report_folder
 from pyro_eavae.report.panels import Curve
 from pyro_eavae.report.subjects import data_name, describe, label_runs, settings_of
@@ -74,8 +76,7 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
     unfit = defaultdict(list)
     for label, run in runs.items():
         data = run.load_data()
-        sources = foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
-        probe = Probe(run.vae, data, cache(partial(foreign_images, data, sources)))
+        probe = make_probe(run.vae, data, substitutes)
         training.results[label] = training_record(probe, run.metrics)
         if not len(probe.informative):
             collapsed.append(label)
@@ -84,7 +85,7 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
         elif (share := probe.blank_variance) < LEAST_BLANK_VARIANCE:
             summary.append(UNEXPLAINED.format(label=label, share=share, advice=_advice_on_blanks(run)))
         for experiment in experiments:
-            if unmet := next((need for need in experiment.needs if not need.is_met(probe)), None):
+            if unmet := experiment.unmet(probe):
                 unfit[f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}"].append(label)
                 continue
             log.info("%s: experiment %d (%s).", label, experiment.number, experiment.name)
@@ -92,7 +93,8 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
         if "domains" in sections:
             if xrays := substitutes.get("chestmnist"):
                 sections["domains"].notes = [f"The x-rays are {Path(xrays).name}, standing in for ChestMNIST."]
-            absent += [f"The domain {name} is not in the data root." for name, source in sources.items() if not source]
+            missing = [name for name, source in _other_domains(data, substitutes).items() if not source]
+            absent += [f"The domain {name} is not in the data root." for name in missing]
     if pair := find_twins(runs):
         _compare(pair, experiments, sections, training)
     shown = [section for section in (*sections.values(), training) if section.results]
@@ -101,6 +103,14 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
     facts = {"experiments": list(sections), "collapsed": collapsed, "runs": settings_of(runs)}
     skipped = [f"{reason}: not {' or '.join(labels)}." for reason, labels in unfit.items()]
     return Report(title, summary, shown, [*skipped, *dict.fromkeys(absent)], facts)
+
+
+def make_probe(vae: EAVAE, data: Data, substitutes: Mapping[str, str]) -> Probe:
+    return Probe(vae, data, cache(partial(foreign_images, data, _other_domains(data, substitutes))))
+
+
+def _other_domains(data: Data, substitutes: Mapping[str, str]) -> dict[str, Source | None]:
+    return foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
 
 
 def _advice_on_blanks(run: Run) -> str:

@@ -12,6 +12,7 @@ from pyro_eavae.analysis.contrast import contrast_response
 from pyro_eavae.analysis.corruption import corruption
 from pyro_eavae.analysis.domains import foreign_domains
 from pyro_eavae.analysis.filters import filters
+from pyro_eavae.analysis.gratings import gratings
 from pyro_eavae.analysis.latent_maps import latent_maps
 from pyro_eavae.analysis.morphing import morphing
 from pyro_eavae.analysis.normalisation import compare_weights, divisive_normalisation
@@ -38,6 +39,7 @@ CLASSES = Need(
 SMALL = Need("at most 64 latents", lambda probe: probe.vae.architecture.latents <= 64)
 THREE = Need("exactly 3 latents", lambda probe: probe.vae.architecture.latents == 3 and probe.vae.scale.count < 2)
 LINEAR = Need("a linear decoder of patches", lambda probe: probe.filters is not None and probe.data.like == "patches")
+WHITENING = Need("patches whose whitening is known", lambda probe: probe.data.preparation.whitening is not None)
 PRIOR_SD = {"prior": "prior_sd"}
 
 
@@ -56,6 +58,9 @@ class Experiment(NamedTuple):
     @property
     def number(self) -> int:
         return EXPERIMENTS.index(self) + 1
+
+    def unmet(self, probe: Probe) -> Need | None:
+        return next((need for need in self.needs if not need.is_met(probe)), None)
 
 
 EXPERIMENTS = [
@@ -185,6 +190,21 @@ EXPERIMENTS = [
         [LINEAR, UNITS, SET],
         [Curve("by_contrast", marks={"σ": "noise_level"}), Curve("by_signal")],
         "above σ, its rank correlation is {contrast_correlation} with contrast and {signal_correlation} with ‖μ‖.",
+    ),
+    Experiment(
+        "gratings",
+        "Units as neurons, shown gratings (not in the paper)",
+        gratings,
+        [LINEAR, WHITENING, UNIT],
+        [
+            Curve("response"),
+            Curve("variance", levels={"prior": 1}),
+            Curve("tuning"),
+            Curve("by_size"),
+            Pictures("examples"),
+        ],
+        "the surround takes away {surround_suppression} of a unit's response, and an orthogonal grating "
+        "{cross_suppression}; at four times the contrast, tuning is {broadening} times as wide.",
     ),
 ]
 

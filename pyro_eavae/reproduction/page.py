@@ -1,0 +1,69 @@
+"""The reproduction's page: the verdicts, our own measurements, and then each study's figures."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from pyro_eavae.analysis.arrays import labelled
+from pyro_eavae.report.page import Report, Section, Table
+from pyro_eavae.reproduction.rules import Verdict
+from pyro_eavae.reproduction.studies import ORIGINALS
+
+Row = dict[str, Any]
+COLUMNS = ("experiment", "claim", "study", "model", "place", "paper", "ours", "verdict", "rule", "control")
+BESIDE = "conditional_encoder"
+OUTCOMES = {
+    Verdict.HOLDS: "hold",
+    Verdict.SMALL: "show a small effect",
+    Verdict.UNCLEAR: "cannot be told from the seeds' noise",
+    Verdict.FAILS: "do not hold",
+    Verdict.UNTESTED: "were not tested, since an untrained model meets them too",
+    Verdict.NOT_RUN: "were not run",
+}
+
+
+def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[str, Any]) -> Report:
+    """`facts` has the rows of `claims` and `extras`, and the `preset`, `steps`, `seeds` and `substitutes`."""
+    columns = (*COLUMNS, BESIDE)
+    rows = [[row[key] for key in columns] for row in facts["claims"]]
+    table = Table("The paper's claims", [key.replace("_", " ") for key in columns], rows)
+    sections = _extras([row for row in facts["extras"] if row["ours"]])
+    for study, (first, *_) in reports.items():
+        for index, section in enumerate(first.sections):
+            notes = [*(first.summary if index == 0 else []), *section.notes]
+            sections.append(
+                replace(section, name=f"{study}-{section.name}", title=f"{study}: {section.title}", notes=notes)
+            )
+        skipped = [*skipped, *(line for line in first.skipped if "needs a scale latent" not in line)]
+    title = "The Explaining-Away VAE paper, redone"
+    return Report(title, _summary(facts), sections, list(dict.fromkeys(skipped)), facts, table)
+
+
+def _summary(facts: dict[str, Any]) -> list[str]:
+    counts, seeds = Counter(row["verdict"] for row in facts["claims"]), facts["seeds"]
+    outcomes = [
+        f"{counts[verdict]} {words}" for verdict, words in OUTCOMES.items() if counts[verdict] or words == "hold"
+    ]
+    shortened = f", cut to {facts['steps']} steps" if facts["steps"] else ""
+    medians = f"Figures in the tables are medians over seeds {', '.join(map(str, seeds))}. " if seeds[1:] else ""
+    return [
+        f"Of {counts.total()} claims, {'; '.join(outcomes)}.",
+        f"Preset {facts['preset']}{shortened}. {medians}The plots show seed {seeds[0]}. Verdicts come from plain "
+        "mean-field encoders, as in the paper: the conditional encoder has divisive normalisation built in. The "
+        "control is the same pair of models after one step of training.",
+        *(f"{Path(path).name} stands in for {ORIGINALS[name]}." for name, path in facts["substitutes"].items()),
+    ]
+
+
+def _extras(rows: list[Row]) -> list[Section]:
+    if not rows:
+        return []
+    columns = {
+        key: labelled([row[key] or "–" for row in rows], key.replace("_", " "), "measurement")
+        for key in ("study", "ours", "verdict", "control", BESIDE)
+    }
+    table = xr.Dataset(columns, {"measurement": [row["claim"] for row in rows]})
+    return [Section("extras", "Our own measurements", {"Not counted among the claims": table}, tabled=["measurement"])]
