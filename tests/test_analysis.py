@@ -13,14 +13,17 @@ from pyro_eavae.analysis.average import average_image
 from pyro_eavae.analysis.bow_ties import bow_ties, conditional_sds
 from pyro_eavae.analysis.contrast import contrast_response
 from pyro_eavae.analysis.corruption import corruption
-from pyro_eavae.analysis.domains import auroc, foreign_domains
+from pyro_eavae.analysis.domains import auroc, foreign_domains, sharpness
 from pyro_eavae.analysis.filters import filters, localisation, orientation
+from pyro_eavae.analysis.gratings import gratings
 from pyro_eavae.analysis.latent_maps import latent_maps
+from pyro_eavae.analysis.modality import second_mode
 from pyro_eavae.analysis.morphing import count_peaks, morphing
 from pyro_eavae.analysis.probe import Probe
 from pyro_eavae.analysis.scale import scale_response
 from pyro_eavae.analysis.suppression import normalisation_index, slopes
 from pyro_eavae.data.images import contrast
+from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.models.encoders import Encoding
 
 
@@ -111,6 +114,23 @@ def test_7_domains(planted):
     assert result["width"].sel(domain="flat") == pytest.approx(1, rel=0.02)
 
 
+def test_7_two_modes_are_told_from_one_however_narrow_or_skewed():
+    generator = np.random.default_rng(0)
+    normal = generator.normal(size=2000)
+    for single in (normal, 1e-3 * normal, np.exp(normal), generator.uniform(size=2000), np.ones(50)):
+        assert second_mode(single) < 3
+    double = normal + 5 * (np.arange(2000) % 4 == 0)
+    assert second_mode(double) > 6
+    assert second_mode(1e-3 * double + 7) == pytest.approx(second_mode(double), rel=0.01)
+    assert second_mode(np.minimum(normal, 1)) > 3  # a pile at an end counts
+
+
+def test_7_sharpness_is_the_step_between_pixels():
+    board = ((torch.arange(6) + torch.arange(6)[:, None]) % 2).float()
+    assert sharpness(torch.stack([0.3 * board] * 2)[:, None]) == pytest.approx(0.3)
+    assert sharpness(torch.ones(2, 1, 6, 6)) == 0
+
+
 def test_8_contrast_that_only_s_carries():
     vae, data = linear_model("lognormal-normal", units=2)
     vae.decoder.load_state_dict({"weight": torch.zeros(9, 2), "bias": torch.randn(9)})
@@ -162,3 +182,32 @@ def test_11_the_fit_recovers_planted_weights():
     assert floor.flatten() == pytest.approx([0.5] * 5, rel=0.05)
     low, high = (xr.Dataset({"weights": (("fit", "weight"), np.arange(10.0) + [[start]] * 5)}) for start in (0, 6))
     assert normalisation.compare_weights(high, low)["distance"] == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+def test_13_only_normalisation_suppresses_and_saturates(normalises):
+    places = torch.arange(9.0) - 4
+    gabor = torch.exp(-(places**2 + places[:, None] ** 2) / 4) * torch.sin(2 * math.pi * places / 4)
+    columns = torch.stack([gabor, gabor.T]).flatten(1)
+    x = torch.randn(100, 1, 9, 9)
+    data = ea.Data(x, x, x, Preparation("patches", whitening=torch.eye(81)), "patches")
+    vae = ea.build("vae-normal", data, latents=2, encoder="mean-field")
+    vae.decoder.load_state_dict({"weight": columns.T, "bias": torch.zeros(81)})
+
+    def encode(x, _mask=None):
+        gain = 1 / (1 + 20 * normalises * x.square().mean((1, 2, 3))[:, None]).sqrt()
+        return Encoding(
+            None, lambda _: torch.distributions.Normal(gain * (x.flatten(1) @ columns.T), gain.expand(-1, 2))
+        )
+
+    vae.encode = encode
+    probe = Probe(vae, data)
+    result = gratings(probe)
+    power = 20 * normalises * float(probe.contrast.quantile(0.95)) ** 2  # of a grating at full contrast
+    assert result["last_doubling"] == pytest.approx(2 * math.sqrt((1 + power / 4) / (1 + power)), rel=0.02)
+    assert result["cross_suppression"] == pytest.approx(1 - math.sqrt((1 + power / 4) / (1 + power / 2)), abs=0.02)
+    assert result["quenching"] == pytest.approx(1 / (1 + power), rel=0.15)
+    assert result["broadening"] == pytest.approx(1, abs=0.03)
+    assert result["tuning"].idxmax("turn").values.tolist() == [0, 0, 0]
+    assert result["linear_surround_suppression"] < 0.02
+    assert result["surround_suppression"] > 0.25 if normalises else result["surround_suppression"] < 0.02

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -66,10 +68,20 @@ def test_a_pair_that_the_paper_lacks_says_so():
         assert ea.build("gamma-laplace", like("mnist"), preset="paper").architecture.latents == 5
 
 
-@pytest.mark.parametrize("name", ["patches", "mnist", "cmnist", "own"])
-def test_twins_get_equal_quick_settings(name):
+def test_long_has_the_papers_kind_of_model_and_refuses_other_data(tiny):
+    vae = ea.build("gamma-laplace", tiny, preset="long")
+    assert (vae.architecture.encoder, make_plan(vae, tiny).warm_start) == ("mean-field", False)
+    assert ea.build("lognormal-normal", like("mnist"), preset="long").architecture.scale_branch
+    with pytest.raises(ea.EavaeError, match="long preset is for patches and the paper's"):
+        ea.build("lognormal-normal", like("own"), preset="long")
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"), [("own", "quick"), *itertools.product(["patches", "mnist", "cmnist"], ["quick", "long"])]
+)
+def test_twins_get_equal_settings(name, preset):
     data = like(name)
-    scaled, plain = (ea.build(model, data) for model in ("lognormal-normal", "vae-normal"))
+    scaled, plain = (ea.build(model, data, preset=preset) for model in ("lognormal-normal", "vae-normal"))
     own = {"model", "reads_contrast", "scale_prior", "scale_guide"}
     assert scaled.architecture.model_dump(exclude=own) == plain.architecture.model_dump(exclude=own)
     assert make_plan(scaled, data) == make_plan(plain, data)

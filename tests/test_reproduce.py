@@ -3,19 +3,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-import xarray as xr
 
 import pyro_eavae as ea
-from pyro_eavae.report.page import Report, Section
-from pyro_eavae.reproduction.claims import CLAIMS
-from pyro_eavae.reproduction.verdicts import judge
 
 
 @pytest.mark.slow
-def test_the_whole_paper_at_a_tiny_size(cli, root, monkeypatch):
+def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypatch):
     for name, value in {
         "analysis.normalisation.STEPS": 10,
         "analysis.classifier.DRAWS": 20,
+        "analysis.gratings.UNITS": 4,
         "analysis.probe.MOST_IMAGES": 100,
         "analysis.domains.SUMMARISED": 3,
         "scoring.detector.FIT_IMAGES": 100,
@@ -24,11 +21,14 @@ def test_the_whole_paper_at_a_tiny_size(cli, root, monkeypatch):
         "workflow.launch.PATCH_OPTIONS": {"quick": {"size": 6, "patch_count": 1000}},
     }.items():
         monkeypatch.setattr(f"pyro_eavae.{name}", value)
-    output = cli("reproduce", "--data-root", root, "--steps", 30, "--out", "out")
+    output = cli("reproduce", "--data-root", root, "--steps", 1, "--out", "out")
     results = json.loads(Path("out/results.json").read_text())
     assert "vanhateren stands in for the paper's patches" in output
     assert {row["experiment"] for row in results["claims"]} == set(range(1, 13))
-    assert {row["verdict"] for row in results["claims"]} == {"holds", "does not hold"}
+    verdicts = {row["verdict"] for row in results["claims"]}
+    assert {"not tested", "does not hold"} <= verdicts <= {"not tested", "does not hold", "cannot tell"}
+    assert all(row["control"] == row["ours"] for row in results["claims"] if row["verdict"] == "not tested")
+    assert all(row["ours"] for row in results["extras"] if row["study"] != "chestmnist-64")
     assert all(row["conditional_encoder"] for row in results["claims"] if row["study"] == "patches")
     assert ea.load("out/runs/quick/patches/gamma-laplace-seed0").vae.architecture.encoder == "mean-field"
     assert len(list(Path("out/runs/quick").glob("*/*"))) == 20
@@ -47,21 +47,10 @@ def test_runs_are_reused_and_missing_data_is_not_run(cli, root, monkeypatch):
         "--seeds",
         "3,",
     ]
-    cli(*arguments)
+    assert "; mnist " in cli(*arguments).split("Estimated training still to do")[1].split("mnist: ")[0]
     monkeypatch.setattr("pyro_eavae.workflow.fitting.train", None)
-    assert "Zenodo" in cli(*arguments)
+    again = cli(*arguments)
+    assert "Zenodo" in again
+    assert "still to do: 00:00 in all." in again
     claims = json.loads(Path("runs/reproduction/results.json").read_text())["claims"]
-    assert [(row["experiment"], row["study"]) for row in claims if row["verdict"] != "not run"] == [(4, "mnist")]
-
-
-@pytest.mark.parametrize(("shares", "verdict"), [([0.01, 0.9, 0.02], "holds"), ([0.01, 0.04, 0.05], "does not hold")])
-def test_a_verdict_goes_by_the_median_seed(shares, verdict):
-    def report(share):
-        results = {
-            "lognormal-normal": xr.Dataset({"share_wider": share}),
-            "vae-normal": xr.Dataset({"share_wider": 0.5}),
-        }
-        return Report("", [], [Section("average", "", results)])
-
-    claim = next(claim for claim in CLAIMS if (claim.experiment, claim.study) == (4, "mnist"))
-    assert judge(claim, {"mnist": list(map(report, shares))}, "quick")["verdict"] == verdict
+    assert {(row["experiment"], row["study"]) for row in claims if row["verdict"] != "not run"} == {(4, "mnist")}
