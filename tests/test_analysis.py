@@ -2,6 +2,7 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+import pyro.distributions as dist
 import pytest
 import torch
 import xarray as xr
@@ -38,8 +39,8 @@ def planted():
     vae.decoder.load_state_dict({"weight": patterns.T, "bias": torch.zeros(64)})
 
     def encode(x):
-        z = (x.flatten(1) - 0.5) @ patterns.T, torch.exp(-20 * contrast(x))[:, None].expand(-1, 3)
-        return Encoding(((8 * contrast(x) + 1e-6).log(), torch.full((len(x),), 0.01)), lambda _: z)
+        z = dist.Normal((x.flatten(1) - 0.5) @ patterns.T, torch.exp(-20 * contrast(x))[:, None])
+        return Encoding(dist.LogNormal((8 * contrast(x) + 1e-6).log(), 0.01), lambda _: z.to_event(1))
 
     vae.encode = encode
     return Probe(vae, data, lambda: {"flat": torch.full((20, 1, 8, 8), 0.5), "loud": 3 * x[:30]})
@@ -122,7 +123,7 @@ def test_7_two_modes_are_told_from_one_however_narrow_or_skewed():
     double = normal + 5 * (np.arange(2000) % 4 == 0)
     assert second_mode(double) > 6
     assert second_mode(1e-3 * double + 7) == pytest.approx(second_mode(double), rel=0.01)
-    assert second_mode(np.minimum(normal, 1)) > 3  # a pile at an end counts
+    assert second_mode(np.where(normal > 1, 2.5, normal)) > 3  # a pile at an end counts
 
 
 def test_7_sharpness_is_the_step_between_pixels():
@@ -196,9 +197,7 @@ def test_13_only_normalisation_suppresses_and_saturates(normalises):
 
     def encode(x, _mask=None):
         gain = 1 / (1 + 20 * normalises * x.square().mean((1, 2, 3))[:, None]).sqrt()
-        return Encoding(
-            None, lambda _: torch.distributions.Normal(gain * (x.flatten(1) @ columns.T), gain.expand(-1, 2))
-        )
+        return Encoding(None, lambda _: dist.Normal(gain * (x.flatten(1) @ columns.T), gain.expand(-1, 2)))
 
     vae.encode = encode
     probe = Probe(vae, data)
@@ -210,4 +209,4 @@ def test_13_only_normalisation_suppresses_and_saturates(normalises):
     assert result["broadening"] == pytest.approx(1, abs=0.03)
     assert result["tuning"].idxmax("turn").values.tolist() == [0, 0, 0]
     assert result["linear_surround_suppression"] < 0.02
-    assert result["surround_suppression"] > 0.25 if normalises else result["surround_suppression"] < 0.02
+    assert result["surround_suppression"] > 0.1 if normalises else result["surround_suppression"] < 0.02

@@ -16,6 +16,8 @@ def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypat
         "analysis.probe.MOST_IMAGES": 100,
         "analysis.domains.SUMMARISED": 3,
         "scoring.detector.FIT_IMAGES": 100,
+        "scoring.detector.FEWEST_FOR_FINE_STRUCTURE": 1000,
+        "training.step.TunedGradients": lambda *_: None,  # recording a step takes longer than a few stock ones
         "scoring.detector.CALIBRATION_IMAGES": 100,
         "training.warm_start.SWEEPS": 2,
         "workflow.launch.PATCH_OPTIONS": {"quick": {"size": 6, "patch_count": 1000}},
