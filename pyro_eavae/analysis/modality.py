@@ -19,9 +19,10 @@ def second_mode(values: np.ndarray) -> float:
     if high <= low:
         return 0.0
     bandwidth = 0.9 * min(values.std(), (third - first) / NORMAL_IQR) * len(values) ** -0.2
-    counts = np.pad(np.histogram(values, BINS, (low, high))[0], 1)  # padded, so that a peak can lie at either end
+    counts = np.histogram(values, BINS, (low, high))[0]
     sd_in_bins = max(1.0, bandwidth * BINS / (high - low))
     density = scipy.ndimage.gaussian_filter1d(counts.astype("f8"), sd_in_bins, mode="constant")
+    density = np.pad(density, 1)  # so that a peak can lie at either end
     peaks, found = scipy.signal.find_peaks(density, prominence=0)
     # Counts are Poisson, so a smoothed count has its own size times the kernel's sum of squares as its variance.
     sum_of_squares = 1 / (2 * np.sqrt(np.pi) * sd_in_bins)
