@@ -18,6 +18,7 @@ from pyro_eavae.training.plan import Anneal
 PRESETS = ("quick", "long", "paper", "full")
 PATCH_OPTIONS = {
     "quick": {},
+    "long": {"size": 10},  # from random weights, filters form several times sooner than at 12×12
     "paper": {"size": 40, "patch_count": 640_000},
     "full": {"size": 40, "patch_count": 400_000},
 }
@@ -195,14 +196,13 @@ def _is_a_users(data: Data) -> bool:
 # The paper's kind of model, trained for as long as two cores allow.
 
 LONG_BATCH, LONG_RATE = 64, 3e-3  # on a CPU an image costs the same in any batch, and small ones learn more from it
-LONG_STEPS = {"mnist": 32_000, "chestmnist": 10_000, **dict.fromkeys(AUGMENTATION_NOISE, 16_000)}
-LONG_PATCH_STEPS = 30_000
-LONG_UNITS_PER_PIXEL = 16 / 9
+LONG_STEPS = {"patches": 60_000, "mnist": 32_000, "chestmnist": 16_000, **dict.fromkeys(AUGMENTATION_NOISE, 32_000)}
+LONG_UNITS_PER_PIXEL = 1.76  # a little over two for each dimension that whitening keeps
 USUAL_NAMED_SIDE = 32
 
 
 def _long(request: Request, data: Data) -> Recipe:
-    if data.like not in ("patches", *LONG_STEPS):
+    if data.like not in LONG_STEPS:
         raise UsageError("The long preset is for patches and the paper's data sets. For other images, raise --steps.")
     request = request._replace(encoder=request.encoder or "mean-field")
     recipe = replace(RECIPES[data.like](request, data), patience=None, check_every=4000, check_images=12_000)
@@ -210,14 +210,8 @@ def _long(request: Request, data: Data) -> Recipe:
         if recipe.encoder == "conditional":  # not the paper's kind, so there is nothing to be faithful to
             return recipe
         width = min(round(math.prod(data.shape) * LONG_UNITS_PER_PIXEL), WIDEST_FOR_PATCHES)
-        return replace(
-            recipe,
-            hidden=(width, width) if recipe.network == "dense" else recipe.hidden,
-            warm_start=False,
-            steps=LONG_PATCH_STEPS,
-            batch_size=128,
-            learning_rate=recipe.learning_rate * LONG_RATE / RATE,
-        )
+        hidden = (width, width) if recipe.network == "dense" else recipe.hidden
+        return replace(recipe, hidden=hidden, warm_start=False, steps=LONG_STEPS["patches"])
     return replace(
         recipe,
         scale_branch=recipe.network == "conv",
