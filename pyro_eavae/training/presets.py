@@ -196,7 +196,7 @@ def _is_a_users(data: Data) -> bool:
 # The paper's kind of model, trained for as long as two cores allow.
 
 LONG_BATCH, LONG_RATE = 64, 3e-3  # on a CPU an image costs the same in any batch, and small ones learn more from it
-LONG_STEPS = {"patches": 60_000, "mnist": 32_000, "chestmnist": 16_000, **dict.fromkeys(AUGMENTATION_NOISE, 32_000)}
+LONG_STEPS = {"patches": 60_000, "mnist": 32_000, "chestmnist": 16_000, **dict.fromkeys(AUGMENTATION_NOISE, 16_000)}
 LONG_UNITS_PER_PIXEL = 1.76  # a little over two for each dimension that whitening keeps
 USUAL_NAMED_SIDE = 32
 
@@ -212,12 +212,12 @@ def _long(request: Request, data: Data) -> Recipe:
         width = min(round(math.prod(data.shape) * LONG_UNITS_PER_PIXEL), WIDEST_FOR_PATCHES)
         hidden = (width, width) if recipe.network == "dense" else recipe.hidden
         return replace(recipe, hidden=hidden, warm_start=False, steps=LONG_STEPS["patches"])
+    if data.like not in AUGMENTATION_NOISE:  # there, a rare image of huge contrast can derail a small batch
+        recipe = replace(recipe, batch_size=LONG_BATCH, learning_rate=LONG_RATE)
     return replace(
         recipe,
         scale_branch=recipe.network == "conv",
         steps=LONG_STEPS[data.like] * USUAL_NAMED_SIDE // max(data.shape[1], USUAL_NAMED_SIDE),
-        batch_size=LONG_BATCH,
-        learning_rate=RATE if data.like in AUGMENTATION_NOISE else LONG_RATE,
         weight_decay=PAPER[data.like].weight_decay,
     )
 
