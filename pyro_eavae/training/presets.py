@@ -212,7 +212,7 @@ def _long(request: Request, data: Data) -> Recipe:
         width = min(round(math.prod(data.shape) * LONG_UNITS_PER_PIXEL), WIDEST_FOR_PATCHES)
         hidden = (width, width) if recipe.network == "dense" else recipe.hidden
         return replace(recipe, hidden=hidden, warm_start=False, steps=LONG_STEPS["patches"])
-    if data.like not in AUGMENTATION_NOISE:  # there, a rare image of huge contrast can derail a small batch
+    if data.like not in AUGMENTATION_NOISE:  # there, rare images of huge contrast make small batches unsteady
         recipe = replace(recipe, batch_size=LONG_BATCH, learning_rate=LONG_RATE)
     return replace(
         recipe,
