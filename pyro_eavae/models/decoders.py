@@ -45,6 +45,7 @@ class Upsample(nn.ConvTranspose2d):
         phases = (
             self.weight.unflatten(2, (2, 2)).unflatten(4, (2, 2)).flip(2, 4).permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
         )
+        phases = phases.contiguous(memory_format=torch.channels_last)  # or the gradient comes back in a slow layout
         assert self.bias is not None
         planes = conv2d(x, phases, self.bias.repeat_interleave(4), padding=1).unflatten(1, (-1, 2, 2))
         images = planes.permute(0, 1, 4, 2, 5, 3).flatten(4, 5).flatten(2, 3)  # as pixel_shuffle, but faster

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pyro_eavae.devices import seeded
+from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.posterior import Posterior, even_levels
 from pyro_eavae.models.program import Draws
@@ -87,6 +87,7 @@ def refine(vae: "EAVAE", x: Tensor, mask: Tensor | None = None) -> RefinedPoster
     """One image at a time: its points fill a batch by themselves, and so not even rounding depends on the others."""
     if not len(x):
         raise UsageError("There are no images to refine.")
+    keep_freed_memory()
     first = Target(vae, x[:1], None if mask is None else mask[:1], "Refinement")
     rows = progress_bar(range(len(x)), "refining", unit=" images", delay=5, leave=False, disable=None)
     targets = (first.on(x[row : row + 1], None if mask is None else mask[row : row + 1]) for row in rows)

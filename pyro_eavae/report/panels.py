@@ -1,5 +1,6 @@
 """The kinds of figure. Each names a variable of a result, and takes its axis labels from the result too."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -15,6 +16,16 @@ from pyro_eavae.report.mosaic import mosaic
 Results = Mapping[str, xr.Dataset]  # by run
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+HEAVY_TAIL = 20  # times the median: a histogram that reaches further gets a logarithmic axis
+LEAST_MOSAIC_WIDTH = 400  # pixels
+STRAY_SHARE, STRAY_FACTOR = 0.02, 3  # so few values, if they reach so many times further than the rest, are strays
+
+
+def without_strays(values: np.ndarray) -> np.ndarray:
+    """One odd image would squeeze all the rest into a corner."""
+    low, high = np.nanquantile(values, [STRAY_SHARE, 1 - STRAY_SHARE], method="nearest")
+    reach = STRAY_FACTOR * (high - low)
+    return values[(values >= low - reach) & (values <= high + reach)] if reach else values
 
 
 def label_of(array: xr.DataArray) -> str:
@@ -98,9 +109,11 @@ class Scatter(Panel):
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         values = result[self.name]
         x = result[values.dims[0]]
-        axes.plot(x, values, ".", color=colour, label=run)
+        is_shown = np.isin(x, without_strays(x.values)) & np.isin(values, without_strays(values.values))
+        x, values = x[is_shown], values[is_shown]
+        axes.plot(x, values, ".", color=colour, label=_noting_strays(run, int(np.sum(~is_shown))))
         if self.interval:
-            low, high = (result[name] for name in self.interval)
+            low, high = (result[name][is_shown] for name in self.interval)
             axes.vlines(x, low, high, color=colour, linewidth=0.8, alpha=0.6)
         axes.set(xlabel=label_of(x), ylabel=label_of(values))
 
@@ -120,13 +133,14 @@ class Histogram(Panel):
         parts = (
             zip(result[self.by].values, values.values, cycle(COLOURS)) if self.by else [(run, values.values, colour)]
         )
+        is_log = self.log or (self.by is not None and _has_a_heavy_tail(values.values))
         for name, part, shade in parts:
-            shown = part[np.isfinite(part) & (part > 0 if self.log else True)].astype("f8")
+            shown = part[np.isfinite(part) & (part > 0 if is_log else True)].astype("f8")
             if shown.size:
-                counts, edges = np.histogram(np.log10(shown) if self.log else shown, 40)
-                axes.stairs(counts / counts.max(), 10**edges if self.log else edges, color=shade, label=str(name))
-        axes.set(xlabel=label_of(values), ylabel="frequency / highest", xscale="log" if self.log else "linear")
-        if self.log:  # the usual formatter writes maths markup, which is off so that run names stay text
+                counts, edges = np.histogram(np.log10(shown) if is_log else shown, 40)
+                axes.stairs(counts / counts.max(), 10**edges if is_log else edges, color=shade, label=str(name))
+        axes.set(xlabel=label_of(values), ylabel="frequency / highest", xscale="log" if is_log else "linear")
+        if is_log:  # the usual formatter writes maths markup, which is off so that run names stay text
             axes.xaxis.set(
                 major_locator=LogLocator(numticks=6), major_formatter="{x:g}", minor_formatter=NullFormatter()
             )
@@ -156,7 +170,10 @@ class Pictures(Panel):
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         values = result[self.name]
         grid = mosaic(values.values, self.each)
-        axes.imshow(grid, interpolation="none")
+        # Enlarged here, and then smoothly shrunk by the browser, so that no grid line drops out on a narrow screen.
+        zoom = math.ceil(LEAST_MOSAIC_WIDTH / grid.shape[1])
+        grid = grid.repeat(zoom, 0).repeat(zoom, 1)
+        axes.imshow(grid, interpolation="auto")
         axes.set(xlabel=label_of(values), xticks=[], yticks=[], frame_on=False)
         if values.ndim == 5 and values.dims[0] in result.coords:
             names = result[values.dims[0]].values
@@ -183,3 +200,12 @@ class Heatmap(Panel):
         row[0].set_ylabel(label_of(y))
         row[len(row) // 2].set_xlabel(label_of(x))
         figure.colorbar(mesh, ax=row, label=label_of(values), location="bottom")
+
+
+def _noting_strays(label: str, count: int) -> str:
+    return f"{label} ({count} far off the plot)" if count else label
+
+
+def _has_a_heavy_tail(values: np.ndarray) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(finite.size and finite.min() >= 0 and finite.max() > HEAVY_TAIL * np.median(finite) > 0)

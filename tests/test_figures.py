@@ -1,0 +1,40 @@
+import numpy as np
+import xarray as xr
+
+from pyro_eavae.analysis.arrays import labelled
+from pyro_eavae.report.mosaic import mosaic
+from pyro_eavae.report.page import Section
+from pyro_eavae.report.panels import Histogram, Scatter
+
+RNG = np.random.default_rng(0)
+
+
+def drawn(panel, **variables):
+    (figure,) = panel.figures({"run": xr.Dataset(variables)})
+    return figure.axes[0]
+
+
+def test_wild_replicates_do_not_change_how_real_images_look():
+    for real in (RNG.random((1, 4, 1, 6, 6)), RNG.normal(size=(1, 4, 1, 6, 6))):
+        assert np.array_equal(mosaic(np.concatenate([real, 1e4 * real]))[:6], mosaic(real))
+
+
+def test_a_heavy_tail_gets_a_logarithmic_axis():
+    usual = 1 + RNG.random((2, 200))
+    for tail, scale in ((1, "linear"), (1e4, "log")):
+        usual[1, 0] = tail
+        values = labelled(usual, "contrast", "source", "image")
+        assert drawn(Histogram("values", by="source"), values=values).get_xscale() == scale
+
+
+def test_one_stray_is_counted_and_squeezes_nothing():
+    s = np.append(RNG.random(59), 500)
+    axes = drawn(Scatter("s"), s=labelled(s, "s", "image"))
+    assert axes.get_ylim()[1] < 2
+    assert axes.get_legend_handles_labels()[1] == ["run (1 far off the plot)"]
+
+
+def test_a_p_value_is_never_zero():
+    result = xr.Dataset({"p": labelled(0.0, "its p-value"), "gap": labelled(0.0, "gap")})
+    section = Section("test", "Test", {"run": result}, reading="p is {p}; the gap is {gap}.")
+    assert section.readings() == ["run: p is below 1e-15; the gap is 0."]
