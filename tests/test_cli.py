@@ -78,7 +78,7 @@ def test_analyze_says_why_it_skips(cli, trained, twin):
     assert "Experiment 5 (morphing) needs whole images" in output
     results = json.loads(Path("runs/analyze-gamma-plain/results.json").read_text())["results"]
     assert list(results["contrast"]) == ["gamma-laplace", "vae-laplace"]
-    assert "1 contrast, 2 filters" in cli("analyze", trained.path, "--only", "13", status=2)
+    assert "1 contrast, 2 filters" in cli("analyze", trained.path, "--only", "99", status=2)
 
 
 def test_sample_is_seeded(cli, trained):
