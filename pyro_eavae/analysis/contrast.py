@@ -14,8 +14,7 @@ def contrast_response(probe: Probe) -> xr.Dataset:
     """Signal mean, signal variance and noise variance of the informative units, by contrast."""
     vae, units = probe.vae, probe.informative
     mean = probe.q.z_mean[:, units]
-    noise = (probe.q.z_std.square() / probe.unit_variances)[:, units].mean(1)
-    blank = vae.posterior(probe.blank)
+    noise = probe.variance_share(probe.q)
     shown = torch.arange(len(mean))
     if vae.architecture.scale_guide == "gamma-fixed" and probe.data.like == "patches":  # as the paper does
         shown = shown[probe.contrast <= max(GAMMA_PATCH_LIMIT, float(probe.contrast.median()))]
@@ -32,12 +31,11 @@ def contrast_response(probe: Probe) -> xr.Dataset:
         curves[name] = labelled(group_means(values, bins), label, "contrast")
         curves[f"{name}_error"] = labelled(group_errors(values, bins), "standard error", "contrast")
     signal, spread = (torch.from_numpy(curves[name].values) for name in ("signal_mean", "signal_variance"))
-    blank_noise = (blank.z_std[0].square() / probe.unit_variances)[units].mean()
     top_noise = noise[equal_groups(probe.contrast, 10)[-1]].mean()
     return xr.Dataset(
         {
             **curves,
-            "blank": labelled(blank_noise, "noise variance / prior variance, blank image"),
+            "blank": labelled(probe.blank_variance, "noise variance / prior variance, blank image"),
             "top_tenth": labelled(top_noise, "noise variance / prior variance, top tenth by contrast"),
             "mean_growth": labelled(signal[-1] / signal[0], "signal mean, last bin / first"),
             "variance_growth": labelled(spread[-1] / spread[0], "signal variance, last bin / first"),

@@ -23,14 +23,12 @@ def first_look(probe: Probe) -> xr.Dataset:
         z = guide_draws(Program(probe.vae, x), DRAWS)["z"]
     decoded = probe.vae.decode(z, q.s_mean[-1].expand(DRAWS, *q.s_mean.shape))
     pictures = torch.cat([x[None], decoded]).transpose(0, 1)
-    units = probe.informative if len(probe.informative) else slice(None)
-    shares = (q.z_std.square() / probe.unit_variances)[:, units].mean(1)
     return xr.Dataset(
         {
             "pictures": labelled(pictures, f"the image, then {DRAWS} draws of z, decoded", "image", "draw", *IMAGE),
             **{
                 name: labelled(share, f"posterior variance / prior variance, {name} image")
-                for name, share in zip(FADINGS, shares)
+                for name, share in zip(FADINGS, probe.variance_share(q))
             },
         },
         {"image": list(FADINGS)},

@@ -55,8 +55,12 @@ class Probe:
     @property
     def blank_variance(self) -> float:
         """The posterior variance of z on a blank image, as a share of the prior's. Explaining away makes it 1."""
-        shares = self.vae.posterior(self.blank).z_std[0].square() / self.unit_variances
-        return float(shares[self.informative].mean())
+        return float(self.variance_share(self.vae.posterior(self.blank))[0])
+
+    def variance_share(self, q: Posterior) -> Tensor:
+        """Each image's posterior variance over the prior's, (N,): of the informative units, or of all if none is."""
+        units = self.informative if len(self.informative) else slice(None)
+        return (q.z_std.square() / self.unit_variances)[:, units].mean(1)
 
     @property
     def filters(self) -> Tensor | None:
