@@ -85,3 +85,13 @@ def test_twins_get_equal_settings(name, preset):
     own = {"model", "reads_contrast", "scale_prior", "scale_guide"}
     assert scaled.architecture.model_dump(exclude=own) == plain.architecture.model_dump(exclude=own)
     assert make_plan(scaled, data) == make_plan(plain, data)
+
+
+@pytest.mark.parametrize(("name", "is_tempered"), [("cmnist", True), ("mnist", False)])
+def test_s_grows_in_proportion_to_a_huge_contrast_on_the_augmented_sets(name, is_tempered):
+    data = like(name)
+    vae = ea.build("lognormal-normal", data, preset="long", reads_contrast=False)
+    vae.encoder.s_head.weight.data[0] = 1  # so that s rises with contrast
+    x = torch.randn(1, *data.shape, generator=torch.Generator().manual_seed(0))
+    low, high = (vae.s_guide(vae.encode(contrast * x)).loc.exp().item() for contrast in (100, 200))
+    assert (high / low == pytest.approx(2, rel=0.1)) == is_tempered

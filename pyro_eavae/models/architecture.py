@@ -29,6 +29,7 @@ class Architecture(Settings):
     encoder: str
     hidden: tuple[Width, ...] = Field(min_length=1, max_length=8)
     scale_branch: bool = False
+    tempers_scale: bool = False
     reads_contrast: bool = False
     likelihood: str
     sigma: float = Field(default=0.1, ge=1e-4, le=1e4)

@@ -104,6 +104,9 @@ class MeanFieldEncoder(Encoder):
         location, spread = location_and_spread(self.s_head(features).to(x.dtype))
         if self.contrast:
             location, spread = self.contrast.for_s(location, spread, power)
+        elif self.settings.tempers_scale and self.settings.scale_guide != "softlaplace":
+            # The network's output grows in proportion to contrast. So must s, and this is its logarithm.
+            location = location.asinh()
         return Encoding(self.scale_guide(location, spread, mask), lambda _: z_guide)
 
     def _contrast_reader(self) -> ContrastReader:

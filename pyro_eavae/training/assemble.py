@@ -104,6 +104,7 @@ def build(
         encoder=encoder_name,
         hidden=first_given(hidden, recipe.hidden),
         scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
+        tempers_scale=recipe.tempers_scale,
         reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0),
         likelihood=likelihood_name,
         **_noise_settings(likelihood_name, sigma, learn_sigma, recipe),

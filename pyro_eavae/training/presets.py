@@ -39,6 +39,7 @@ class Recipe:
     encoder: str = "mean-field"
     hidden: tuple[int, ...] = ()
     scale_branch: bool = False
+    tempers_scale: bool = False
     scale_guide: str | None = None
     latent_prior: Distribution | None = None
     beta_z: float | Anneal = 1
@@ -212,11 +213,13 @@ def _long(request: Request, data: Data) -> Recipe:
         width = min(round(math.prod(data.shape) * LONG_UNITS_PER_PIXEL), WIDEST_FOR_PATCHES)
         hidden = (width, width) if recipe.network == "dense" else recipe.hidden
         return replace(recipe, hidden=hidden, warm_start=False, steps=LONG_STEPS["patches"])
-    if data.like not in AUGMENTATION_NOISE:  # there, rare images of huge contrast make small batches unsteady
-        recipe = replace(recipe, batch_size=LONG_BATCH, learning_rate=LONG_RATE)
+    is_augmented = data.like in AUGMENTATION_NOISE
     return replace(
         recipe,
+        batch_size=LONG_BATCH,
+        learning_rate=RATE if is_augmented else LONG_RATE,
         scale_branch=recipe.network == "conv",
+        tempers_scale=is_augmented,
         steps=LONG_STEPS[data.like] * USUAL_NAMED_SIDE // max(data.shape[1], USUAL_NAMED_SIDE),
         weight_decay=PAPER[data.like].weight_decay,
     )
