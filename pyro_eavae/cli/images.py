@@ -10,6 +10,7 @@ import pyro_eavae as ea
 from pyro_eavae.cli.shell import FILE, FOLDER, device_option, out_of_range_option, range_option, seed_option
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.outputs import check_output, write_output
+from pyro_eavae.threads import leaving_a_core_to_the_reader
 
 if TYPE_CHECKING:
     from pyro_eavae.data.intensity import OutOfRange
@@ -77,7 +78,8 @@ def score(
     if page:
         check_output(page, kinds.PAGE, [*paths, *outliers])
     run = ea.load(folder, device)
-    tally = write_scores(run, paths, out, rate, intensity_range, out_of_range, outliers, maps)
+    with leaving_a_core_to_the_reader():
+        tally = write_scores(run, paths, out, rate, intensity_range, out_of_range, outliers, maps)
     if not tally.scored:
         raise EavaeError(f"No image could be scored; {out} has the reasons. {tally.first_error}")
     summary = [f"Scored {tally.scored:,} images and flagged {tally.flagged:,}, at a false-alarm rate of {rate:g}."]

@@ -46,7 +46,6 @@ class Program(click.Group):
         is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks
         log.setLevel(logging.INFO if is_leader else logging.ERROR)
         log.addHandler(handler)
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it misses CUDA while compiling for CPU
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # for file names that the terminal cannot show
         try:

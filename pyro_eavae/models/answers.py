@@ -14,8 +14,9 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_eavae.chunks import chunk_size
-from pyro_eavae.devices import seeded
+from pyro_eavae.devices import has_bf16, seeded
 from pyro_eavae.errors import UsageError
+from pyro_eavae.models.decoders import ConvDecoder
 from pyro_eavae.models.distributions import centre_of
 from pyro_eavae.models.elbo import image_losses
 from pyro_eavae.models.masks import as_mask
@@ -103,7 +104,7 @@ def explain(vae: "EAVAE", x: Tensor, mask: Tensor | None = None, elbo_draws: int
             mean = decode(vae, q.z_mean, q.s_mean)
         else:
             mean = _mean_images(program, {"z": q.z_mean, "s": q.s_mean}, from_guide=True)
-        elbo = fixed_elbo(program, elbo_draws) if program and elbo_draws else torch.full_like(q.width, torch.nan)
+        elbo = _rough_elbo(program, elbo_draws) if program and elbo_draws else torch.full_like(q.width, torch.nan)
     return Explanation(q.to(x.device), mean.to(x.device), elbo.to(x.device))
 
 
@@ -122,6 +123,14 @@ def fixed_elbo(program: Program, draws: int = 2) -> Tensor:
 
     with seeded(0):
         return -program.collect(len(noise), work)["loss"].mean(0)
+
+
+def _rough_elbo(program: Program, draws: int) -> Tensor:
+    """Our convolutional decoder runs in bf16 on a CPU that has it. That errs about as much as taking two draws does."""
+    vae = program.vae
+    is_ours = isinstance(vae.decoder, ConvDecoder) and not vae.has_own_code
+    with torch.autocast("cpu", torch.bfloat16, enabled=is_ours and vae.device.type == "cpu" and has_bf16(vae.device)):
+        return fixed_elbo(program, draws)
 
 
 def _pieces(vae: "EAVAE", x: Any, mask: Any) -> Iterator[tuple[Tensor, Tensor | None]]:

@@ -61,7 +61,7 @@ class ConvDecoder(nn.Module):
         self.project = nn.Linear(units, math.prod(self.grid))
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise((*reversed(channels), shape[0])):
-            self.layers.extend([nn.ReLU(), Upsample(inputs, outputs)])
+            self.layers.extend([nn.ReLU(inplace=True), Upsample(inputs, outputs)])
 
     def forward(self, z: Tensor) -> Tensor:
         features = self.project(z).reshape(-1, *self.grid).contiguous(memory_format=torch.channels_last)

@@ -130,7 +130,7 @@ class ConvEncoder(MeanFieldEncoder):
         shape, channels = settings.shape, settings.hidden
         height, width = (side * 2 ** len(channels) for side in coarsest_grid(shape, len(channels)))
         layers = [
-            nn.Sequential(nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.ReLU())
+            nn.Sequential(nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.ReLU(inplace=True))
             for inputs, outputs in pairwise((shape[0], *channels))
         ]
         sizes = [count * height * width // 4**level for level, count in enumerate(channels, 1)]

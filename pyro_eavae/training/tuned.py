@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import warn
 from pyro_eavae.models.program_checks import keeps_state_in_python
+from pyro_eavae.training.compiler import compile_any_step, compile_our_step
 from pyro_eavae.training.cuda_graph import CudaGraph
 from pyro_eavae.training.objective import Gradients, Objective
 
@@ -25,10 +26,6 @@ log = logging.getLogger(__name__)
 
 TRIAL_FACTORS = (0.7, 1.3, 0.1, 0.9)
 TOLERANCE = 1e-3
-COMPILER_OPTIONS: dict[str, Any] = {
-    "fallback_random": True,  # torch's generator is faster than the compiler's on a CPU, and draws what Pyro would
-    "cpp.enable_floating_point_contract_flag": "fast",  # a product and a sum in one instruction
-}
 
 
 class TunedGradients:
@@ -104,7 +101,8 @@ class TunedGradients:
         if self.recorded is not None and compiled:
             log.info("Compiling the training step.")
             try:
-                fast = self._compiled(graph, [x.contiguous(), factors, *values])
+                compile_step = compile_our_step if self.is_trusted else compile_any_step
+                fast = compile_step(graph, [x.contiguous(), factors, *values])
                 self.replay = lambda x, factors: fast(x.contiguous(), factors, *values)
             except Exception as error:  # the compiler's failures share no class
                 reason = str(error).strip().splitlines()[0]
@@ -115,19 +113,6 @@ class TunedGradients:
             except RuntimeError as error:
                 warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
         return None
-
-    def _compiled(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Sequence[Tensor]]:
-        """`torch.compile` checks on each call that nothing has changed, which only a user's code needs."""
-        fast: Callable[..., Sequence[Tensor]]
-        if self.is_trusted:
-            from torch._inductor import standalone_compile  # slow to import
-
-            options = {"config_patches": COMPILER_OPTIONS}
-            fast = standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
-        else:
-            fast = torch.compile(graph, fullgraph=True, dynamic=False, options=COMPILER_OPTIONS)
-        fast(*inputs)
-        return fast
 
     def _watched(self, x: Tensor, factors: Tensor) -> Sequence[Tensor]:
         with nullcontext() if self.is_trusted else _NoExports():
