@@ -8,6 +8,7 @@ from helpers import REPOSITORY, TINY
 
 import pyro_eavae as ea
 from pyro_eavae.devices import pick_device, seeded
+from pyro_eavae.scoring.detector import Detector
 from pyro_eavae.workflow import fitting
 
 
@@ -45,7 +46,7 @@ def test_seeding_leaves_the_seed_that_waits_for_a_gpu():
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_only_a_command_chooses_its_threads_and_only_for_small_work(cli, tiny, monkeypatch):
+def test_only_a_command_chooses_its_threads(cli, tiny, own_run, folder, monkeypatch):
     def threads_in(call):
         with pytest.raises(LookupError) as stopped:
             call()
@@ -59,12 +60,15 @@ def test_only_a_command_chooses_its_threads_and_only_for_small_work(cli, tiny, m
         return lambda: cli("svi", *TINY, "--no-warm-start", *options)
 
     monkeypatch.setattr(fitting, "train", stop)
+    monkeypatch.setattr(Detector, "scores", stop)
     monkeypatch.delenv("OMP_NUM_THREADS")
     torch.set_num_threads(2)
     try:
         assert threads_in(svi()) == 1
         assert threads_in(svi("--hidden", "2000,2000", "--batch-size", 256)) == 2
         assert threads_in(lambda: ea.fit(ea.build("gamma-laplace", tiny), tiny, warm_start=False)) == 2
+        assert threads_in(lambda: cli("score", own_run.path, folder, "--out", "scores.csv")) == 1
+        assert threads_in(lambda: ea.score(own_run, folder)) == 2
         monkeypatch.setenv("OMP_NUM_THREADS", "2")
         assert threads_in(svi()) == 2
     finally:

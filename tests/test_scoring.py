@@ -151,3 +151,13 @@ def test_real_scans(real_data):
     assert 0.02 <= usual["flagged"].mean() <= 0.08
     for other in ("hand", "head-ct"):
         assert ea.outlier_metrics(usual["outlier_score"], ea.score(run, other)["outlier_score"])["auroc"] > 0.98
+
+
+def test_bf16_moves_the_rough_elbo_a_little_and_nothing_else(own_run, monkeypatch):
+    tables = []
+    for has_bf16 in (False, True):
+        monkeypatch.setattr("pyro_eavae.models.answers.has_bf16", lambda _, answer=has_bf16: answer)
+        tables.append(ea.score(own_run, own_run.load_data().test[:8]))
+    exact, rounded = tables
+    assert rounded.drop(columns="elbo").equals(exact.drop(columns="elbo"))
+    assert 0 < (rounded["elbo"] - exact["elbo"]).abs().max() < 0.05 * exact["elbo"].std()
