@@ -6,7 +6,6 @@ Importing this registers the device for the whole process, and makes it the one 
 import torch
 from torch.fx.experimental import proxy_tensor
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyro_eavae import devices
 
@@ -53,8 +52,18 @@ class OnDevice(torch.Tensor):
         return self.cpu().tolist()
 
 
+def map_tensors(function, value):
+    """Quicker than torch's pytrees, and it runs three times for each operation."""
+    if isinstance(value, dict):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, each) for each in value])
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
 def compute(operation, *arguments, **options):
-    tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)]
+    tensors = []
+    map_tensors(tensors.append, (arguments, options))
     on_host = [each for each in tensors if not isinstance(each, OnDevice)]
     refuse_mixed_devices(operation, arguments, options, on_host)
     goes_to_host = (options.get("device") or DEVICE).type == "cpu"
@@ -63,16 +72,14 @@ def compute(operation, *arguments, **options):
         waits.append(operation)
     if "device" in options:
         options["device"] = torch.device("cpu")
-    held_arguments, held_options = tree_map_only(OnDevice, lambda each: each.held, (arguments, options))
+    held_arguments, held_options = map_tensors(lambda each: getattr(each, "held", each), (arguments, options))
     result = operation(*held_arguments, **held_options)
     if goes_to_host:
         return result
     if torch.Tag.inplace_view in operation.tags or "out" in options:
         return reshaped_in_place(options.get("out", arguments[0]))
     changed = {id(getattr(each, "held", each)): each for each in tensors if operation._schema.is_mutable}
-    return tree_map_only(
-        torch.Tensor, lambda each: changed[id(each)] if id(each) in changed else OnDevice(each), result
-    )
+    return map_tensors(lambda each: changed[id(each)] if id(each) in changed else OnDevice(each), result)
 
 
 def refuse_mixed_devices(operation, arguments, options, on_host):

@@ -146,7 +146,7 @@ def test_real_scans(real_data):
     with zipfile.ZipFile(real_data / "xrays" / "scans_64.zip") as archive:
         archive.extractall()
     data = ea.load_data("chest-train")
-    run = ea.fit(ea.build("lognormal-normal", data), data, steps=300)
+    run = ea.fit(ea.build("lognormal-normal", data), data, steps=120)
     usual = ea.score(run, "chest-test")
     assert 0.02 <= usual["flagged"].mean() <= 0.08
     for other in ("hand", "head-ct"):

@@ -1,6 +1,6 @@
 """Natural images: the embedded photographs, van Hateren's scenes, and the paper's own patches."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +60,7 @@ def scene_files(folder: Path) -> list[Path]:
     return list({file.stem: file for file in sorted(files, key=lambda file: file.name.lower())}.values())
 
 
+@cache
 def _photo(name: str) -> Tensor:
     pixels = torch.from_numpy(np.atleast_3d(getattr(skimage.data, name)()).copy())
     return with_channels(pixels.permute(2, 0, 1).float() / 255, 1)

@@ -5,7 +5,7 @@ Each has a shortcut for our own `model` and `guide`. For any others, the answer 
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import scipy.stats
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pyro_eavae.models.vae import EAVAE
 
 MOST_IMAGES_AT_ONCE = 512
+ElboPrecision = Literal["fp32", "quickest"]
 
 
 class Explanation(NamedTuple):
@@ -95,17 +96,17 @@ def sample(vae: "EAVAE", count: int, noise: bool) -> Tensor:
 
 
 @torch.no_grad()
-def explain(vae: "EAVAE", x: Tensor, mask: Tensor | None = None, elbo_draws: int = 0) -> Explanation:
+def explain(vae: "EAVAE", x: Tensor, mask: Tensor | None = None, elbo: ElboPrecision | None = None) -> Explanation:
     """For one batch, which is encoded once. Nothing depends on chance, or on the other images."""
     with evaluating(vae):
-        program = Program(vae, x, mask) if elbo_draws or vae.overrides("model") else None
+        program = Program(vae, x, mask) if elbo or vae.overrides("model") else None
         q = _moments(vae, x, mask, program)
         if program is None or not vae.overrides("model"):
             mean = decode(vae, q.z_mean, q.s_mean)
         else:
             mean = _mean_images(program, {"z": q.z_mean, "s": q.s_mean}, from_guide=True)
-        elbo = _rough_elbo(program, elbo_draws) if program and elbo_draws else torch.full_like(q.width, torch.nan)
-    return Explanation(q.to(x.device), mean.to(x.device), elbo.to(x.device))
+        elbos = _rough_elbo(program, elbo) if program and elbo else torch.full_like(q.width, torch.nan)
+    return Explanation(q.to(x.device), mean.to(x.device), elbos.to(x.device))
 
 
 @torch.no_grad()
@@ -125,12 +126,13 @@ def fixed_elbo(program: Program, draws: int = 2) -> Tensor:
         return -program.collect(len(noise), work)["loss"].mean(0)
 
 
-def _rough_elbo(program: Program, draws: int) -> Tensor:
-    """Our convolutional decoder runs in bf16 on a CPU that has it. That errs about as much as taking two draws does."""
+def _rough_elbo(program: Program, precision: ElboPrecision) -> Tensor:
+    """`quickest` runs our convolutional decoder in bf16 on a CPU that has it, which errs as much as two draws do."""
     vae = program.vae
     is_ours = isinstance(vae.decoder, ConvDecoder) and not vae.has_own_code
-    with torch.autocast("cpu", torch.bfloat16, enabled=is_ours and vae.device.type == "cpu" and has_bf16(vae.device)):
-        return fixed_elbo(program, draws)
+    is_quicker = is_ours and vae.device.type == "cpu" and has_bf16(vae.device)
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "quickest" and is_quicker):
+        return fixed_elbo(program)
 
 
 def _pieces(vae: "EAVAE", x: Any, mask: Any) -> Iterator[tuple[Tensor, Tensor | None]]:

@@ -71,7 +71,8 @@ def detector_of(run: Run) -> Detector:
 
 def _measures(run: Run, detector: Detector, x: Tensor, counts: list[int]) -> Tensor:
     """The `MEASURES` of pictures, each of which has the next of `counts` rows of x."""
-    measured = measure(run.vae, [x], with_elbo=True)
+    is_first_format = run.settings.format_version == 1  # its scores stay as they were
+    measured = measure(run.vae, [x], elbo="fp32" if is_first_format else "quickest")
     means = picture_means(torch.column_stack([measured.statistics, measured.elbo]), counts)
     scores = detector.scores(measured, x, counts)
     return torch.column_stack([means, scores, detector.p_values(scores, counts)])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
 from pyro_eavae.data.images import Images, batches, contrast, join_batches
-from pyro_eavae.models.answers import explain
+from pyro_eavae.models.answers import ElboPrecision, explain
 from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.models.vae import EAVAE
 
@@ -45,16 +45,16 @@ def steady_posterior(vae: EAVAE, images: Images) -> Posterior:
     return Posterior(*(moment[: len(images)] for moment in vars(q).values()))
 
 
-def measure(vae: EAVAE, chunks: Iterable[Tensor], with_elbo: bool = False) -> Measured:
+def measure(vae: EAVAE, chunks: Iterable[Tensor], elbo: ElboPrecision | None = None) -> Measured:
     """One row for each image of each chunk (N, C, H, W)."""
     pieces = (x for chunk in chunks for x in chunk.split(BATCH))
-    parts = ([column[: len(x)] for column in _measure(vae, full_batch(x), with_elbo)] for x in pieces)
+    parts = ([column[: len(x)] for column in _measure(vae, full_batch(x), elbo)] for x in pieces)
     return Measured(*(column.double().cpu() for column in join_batches(parts)))
 
 
 @torch.no_grad()
-def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
-    q, reconstruction, elbo = explain(vae, x, elbo_draws=2 if with_elbo else 0)
+def _measure(vae: EAVAE, x: Tensor, elbo: ElboPrecision | None) -> Measured:
+    q, reconstruction, elbos = explain(vae, x, elbo=elbo)
     residual = x - reconstruction
     energy = residual.square().mean(1, keepdim=True)
     region = max(1, min(x.shape[2:]) // REGIONS)
@@ -67,4 +67,4 @@ def _measure(vae: EAVAE, x: Tensor, with_elbo: bool) -> Measured:
         "worst_region": avg_pool2d(energy, 2 * region, region).amax((1, 2, 3)),
         "contrast": contrast(x),
     }
-    return Measured(torch.stack([torch.as_tensor(columns[name]) for name in STATISTICS], 1), q.z_mean, elbo)
+    return Measured(torch.stack([torch.as_tensor(columns[name]) for name in STATISTICS], 1), q.z_mean, elbos)

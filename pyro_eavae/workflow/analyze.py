@@ -55,7 +55,13 @@ def analyze(
     return report
 
 
-def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], substitutes: Mapping[str, str]) -> Report:
+def analyze_labelled(
+    runs: dict[str, Run],
+    experiments: Sequence[Experiment],
+    substitutes: Mapping[str, str],
+    probes: Mapping[str, Probe] | None = None,
+) -> Report:
+    """A caller that has `probes` of the runs passes them, so that no image is encoded twice."""
     sections = {
         experiment.name: Section(
             experiment.name,
@@ -76,7 +82,7 @@ def analyze_labelled(runs: dict[str, Run], experiments: Sequence[Experiment], su
     unfit = defaultdict(list)
     for label, run in runs.items():
         data = run.load_data()
-        probe = make_probe(run.vae, data, substitutes)
+        probe = probes[label] if probes else make_probe(run.vae, data, substitutes)
         training.results[label] = training_record(probe, run.metrics)
         if not len(probe.informative):
             collapsed.append(label)
