@@ -9,6 +9,7 @@ from helpers import COMMAND, REPOSITORY, TINY, run_command
 from pyro.infer import TraceMeanField_ELBO
 
 import pyro_eavae as ea
+from pyro_eavae.training import compiler
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.tuned import TunedGradients
 
@@ -64,6 +65,21 @@ def test_the_compiled_recording_equals_stock_pyro(tiny):
     for weight in vae.parameters():  # the compiler must not have taken them for constants
         weight.data += 0.05 * torch.randn_like(weight)
     assert_equals_stock(vae, tuned, x.flip(0))
+
+
+def test_a_compiler_that_fails_with_the_short_cuts_gets_the_usual_way(tiny, monkeypatch):
+    tried = []
+
+    def old_compiler(graph, _inputs, options):
+        tried.append(options)
+        if options.get("cpp_wrapper"):
+            raise RuntimeError("unknown flag")
+        return graph
+
+    monkeypatch.setattr(compiler, "_standalone", old_compiler)
+    vae, x = ea.build("vae-normal", tiny), tiny.train[:16]
+    assert_equals_stock(vae, TunedGradients(Objective(vae, x), x, bf16=False, compiled=True), x)
+    assert tried == [compiler.OPTIONS | compiler.SHORT_CUTS, compiler.OPTIONS]
 
 
 @pytest.mark.parametrize("network", ["dense", "conv"])
