@@ -26,6 +26,17 @@ def test_a_short_real_training_shows_the_central_result(trained, twin):
     assert report["training"].comparison["advantage"] > 0.1
 
 
+def test_a_dead_units_weights_end_at_zero_and_not_subnormal():
+    data = random_data()
+    for images in (data.train, data.val):
+        images[..., 0, 0] = 0  # so only the decay moves the weights from this pixel
+    vae = ea.build("vae-normal", data, network="dense", encoder="mean-field", hidden=(4,), latents=2)
+    weight = vae.encoder.layers[0][0].weight
+    weight.data[:, 0] = 1e-30
+    ea.fit(vae, data, steps=100, check_every=100, weight_decay=1e-5, warm_start=False, fading=0, device="cpu")
+    assert (weight == 0).all(0).tolist() == [True] + 35 * [False]
+
+
 def test_annealing_holds_then_ramps():
     schedule = ea.Anneal(start=10, end=1, hold=0.2, ramp=0.4)
     assert [schedule.at(share) for share in (0, 0.2, 0.4, 0.7, 1)] == pytest.approx([10, 10, 5.5, 1, 1])

@@ -29,7 +29,7 @@ from pyro_eavae.models.weights import AnotherModel, restore, snapshot, without_w
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.step import Step
+from pyro_eavae.training.step import STEPS_PER_SWEEP, Step
 from pyro_eavae.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
@@ -123,6 +123,8 @@ def _train_round(step: Step, images: Images, rows: Iterator[Tensor], plan: Plan,
     total = torch.zeros((), device=device)
     for done, (number, batch, its_factors) in enumerate(zip(steps, batch_rows, factors), 1):
         total += step(images[workers.shard(batch)].to(device), its_factors.clone(), plan.rate(number))
+        if number % STEPS_PER_SWEEP == 0:
+            step.drop_vanishing()
         bar.update()
         if number == min(STEPS_PER_GLANCE, plan.steps) and not bar.disable:
             total.item()  # wait, this once, for a GPU to catch up

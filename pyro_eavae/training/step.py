@@ -20,6 +20,7 @@ STEPS_TO_COMPILE, STEPS_TO_COMPILE_IF_LARGE, LARGE_WORK = 5000, 1000, 1e12
 # Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
 PRIOR_PACE = 10
 PIXELS_PER_USE = 64  # of a typical weight in our convolutional networks
+VANISHING, STEPS_PER_SWEEP = 1e-25, 100  # from there, a dead unit's weight takes some 500 steps to turn subnormal
 
 
 def work_of_a_step(vae: EAVAE, plan: Plan) -> int:
@@ -67,6 +68,11 @@ class Step:
             results = [torch.zeros_like(like) for like in (factors[0], *self.weights.values())]
         workers.add_up(results)
         return results
+
+    def drop_vanishing(self) -> None:
+        """A dead unit's weights and moments decay into subnormal numbers, on which many CPUs are very slow."""
+        for values in (*self.weights.values(), *self.state().values()):
+            values.detach().masked_fill_(values.abs() < VANISHING, 0)
 
     def verify(self, x: Tensor) -> None:
         if self.tuned:
