@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 from pathlib import Path
 
@@ -6,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import digits, write_idx_set, write_scenes
+from filelock import FileLock
+from helpers import SHORT_LOOPS, digits, write_idx_set, write_scenes
 from hypothesis import settings
 from PIL import Image
 
@@ -51,6 +53,13 @@ def no_figures(monkeypatch):
 
 
 @pytest.fixture
+def short_loops(monkeypatch):
+    """For tests of a path, not of its accuracy: a second turn of a loop runs the same code as the hundredth."""
+    for name, value in SHORT_LOOPS.items():
+        monkeypatch.setattr(f"pyro_eavae.{name}", value)
+
+
+@pytest.fixture
 def cli():
     def call(*arguments, status=0):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
@@ -76,16 +85,32 @@ def tiny():
 
 
 @pytest.fixture(scope="session")
-def trained(photos, tmp_path_factory):
-    """A short real training."""
-    out = tmp_path_factory.mktemp("runs") / "gamma"
-    return ea.fit(ea.build("gamma-laplace", photos), photos, steps=700, batch_size=128, out=out, device="cpu")
+def short_training(photos, tmp_path_factory, pytestconfig):
+    """A short real training. Of xdist's workers, the first to ask does it, and each gets a copy."""
+    own = tmp_path_factory.mktemp("runs")
+    shared = tmp_path_factory.getbasetemp()
+    if hasattr(pytestconfig, "workerinput"):
+        shared = shared.parent
+
+    def fit(model, out):
+        return ea.fit(ea.build(model, photos), photos, steps=700, batch_size=128, out=out, resume=True, device="cpu")
+
+    def copy_of(model, name):
+        with FileLock(shared / f"{name}.lock"):
+            fit(model, shared / name)
+        return fit(model, shutil.copytree(shared / name, own / name))
+
+    return copy_of
 
 
 @pytest.fixture(scope="session")
-def twin(photos, tmp_path_factory):
-    out = tmp_path_factory.mktemp("runs") / "plain"
-    return ea.fit(ea.build("vae-laplace", photos), photos, steps=700, batch_size=128, out=out, device="cpu")
+def trained(short_training):
+    return short_training("gamma-laplace", "gamma")
+
+
+@pytest.fixture(scope="session")
+def twin(short_training):
+    return short_training("vae-laplace", "plain")
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,18 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
 TINY = ["--model", "gamma-laplace", "--size", "6", "--patch-count", "1000", "--batch-size", "32", "--device", "cpu"]
 SCALES, LATENTS = ("gamma", "lognormal", "softlaplace", "vae"), ("laplace", "normal")
+SHORT_LOOPS = {
+    "models.refine.MOST_ROUNDS": 2,
+    "checks.hmc.MOST_LEAPS": 3,
+    "checks.hmc.FEWEST_WARM_UP_MOVES": 4,
+    "checks.evidence.PILOT_MOVES": 2,
+    "checks.simulation.SIMULATIONS": 50,
+    "analysis.probe.MOST_IMAGES": 100,
+    "analysis.domains.SUMMARISED": 3,
+    "scoring.detector.FIT_IMAGES": 100,
+    "scoring.detector.CALIBRATION_IMAGES": 100,
+    "training.warm_start.SWEEPS": 2,
+}
 
 
 def run_command(*arguments, **options):

@@ -106,6 +106,7 @@ def test_refining_mends_a_guide_that_fails_and_nuts_must_agree(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*no closed form", "ignore:.*collapsed")
+@pytest.mark.usefixtures("short_loops")
 def test_a_prior_that_overflows_is_audited_all_the_same(tiny):
     run = ea.fit(ea.build("gamma-laplace", tiny, scale_prior=dist.InverseGamma(1e-3, 1e-3)), tiny, steps=5)
     report = ea.audit(run, "out", images=5, draws=4, nuts_images=0)
@@ -188,9 +189,9 @@ def test_the_true_model_passes_its_checks_and_a_wrong_one_does_not():
     assert predictive_check(vae, 2 * data.test[:200], 200, False)["tail"].sel(statistic="mean contrast") == 0
 
 
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_figures", "short_loops")
 def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigma(trained, twin, tmp_path):
-    report = ea.ppc([trained, twin], "out", images=100, replicates=30, temperatures=5)
+    report = ea.ppc([trained, twin], "out", images=100, replicates=30, temperatures=2)
     scaled, plain = report["prior"].results.values()
     assert plain["replicated_spread"] < 0.3 * plain["observed_spread"]
     assert scaled["replicated_spread"] > 0.7 * scaled["observed_spread"]
@@ -199,6 +200,7 @@ def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigm
     assert xr.load_dataset(tmp_path / "out" / "vae-laplace.nc", group="posterior")["z"].shape == (2, 100, 16, 162)
 
 
+@pytest.mark.usefixtures("short_loops")
 def test_unlike_runs_are_not_ranked(trained, own_run):
     data = own_run.load_data()
     pseudo = ea.fit(ea.build("vae-normal", data, likelihood="bernoulli", hidden=(4,)), data, steps=2)

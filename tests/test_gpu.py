@@ -21,25 +21,8 @@ DEVICE = "pretend" if pretend else "cuda"
 ON_DEVICE = ("--device", DEVICE)
 pytestmark = [
     pytest.mark.skipif(not (pretend or torch.cuda.is_available()), reason="needs a CUDA device"),
-    pytest.mark.usefixtures("no_figures"),
+    pytest.mark.usefixtures("no_figures", "short_loops"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def short_loops(monkeypatch):
-    """A second turn of a loop meets the same devices as the hundredth."""
-    for name, value in {
-        "models.refine.MOST_ROUNDS": 2,
-        "checks.hmc.MOST_LEAPS": 3,
-        "checks.hmc.FEWEST_WARM_UP_MOVES": 4,
-        "checks.evidence.PILOT_MOVES": 2,
-        "analysis.probe.MOST_IMAGES": 100,
-        "analysis.domains.SUMMARISED": 3,
-        "scoring.detector.FIT_IMAGES": 100,
-        "scoring.detector.CALIBRATION_IMAGES": 100,
-        "training.warm_start.SWEEPS": 2,
-    }.items():
-        monkeypatch.setattr(f"pyro_eavae.{name}", value)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import pyro
 import pytest
-from helpers import REPOSITORY, same_weights
+from helpers import REPOSITORY, SHORT_LOOPS, same_weights
 
 import pyro_eavae as ea
 
@@ -17,13 +17,16 @@ SNIPPETS = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES[:-1]
 }
 LARGEST_NOTEBOOK = 2**20  # bytes: code hosts give up on much more
-SMALL = """
+SMALL = f"""
 from functools import partial
+from unittest.mock import patch
 import torch, pyro_eavae as ea
 torch.set_num_threads(1)
 SIZE, STEPS, SEEDS, IMAGES, DRAWS, FILES = 5, 20, 2, 5, 8, 120
 ea.load_data = partial(ea.load_data, patch_count=500)
 ea.ppc = partial(ea.ppc, temperatures=2)
+for name, value in {SHORT_LOOPS}.items():
+    patch("pyro_eavae." + name, value).start()
 """
 
 
@@ -46,7 +49,7 @@ def test_notebook(path):
 
 @pytest.mark.filterwarnings("ignore:.*no closed form")
 @pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets])
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_figures", "short_loops")
 def test_snippets(page, own_run, folder, monkeypatch):
     small = {
         "load_data": {"size": 5, "patch_count": 500},

@@ -108,6 +108,7 @@ def test_a_folder_option_replaces_no_foreign_file_or_input(here, command, option
 
 
 @pytest.mark.parametrize(("command", "option"), [key for key in FOLDER_OPTIONS if key[0] != "reproduce"])
+@pytest.mark.usefixtures("short_loops")
 def test_a_folder_option_leaves_a_run_and_inputs_alone_and_replaces_its_own_output(here, command, option, request):
     rest, _ = FOLDER_OPTIONS[command, option]
     if command != "analyze":

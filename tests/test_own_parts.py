@@ -47,8 +47,8 @@ def test_the_recording_equals_stock_pyro(kind):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-def test_it_is_trained_saved_and_checked(kind, monkeypatch):
-    monkeypatch.setattr("pyro_eavae.checks.simulation.SIMULATIONS", 50)
+@pytest.mark.usefixtures("short_loops")
+def test_it_is_trained_saved_and_checked(kind):
     run = fit(build(DATA, **OPTIONS[kind]()), out="run")
     with pytest.raises(ea.EavaeError, match=f"{next(iter(OPTIONS[kind]()))} is your own class"):
         ea.load("run")

@@ -104,6 +104,7 @@ def test_the_margin_is_welchs():
     assert (result["gap"] - result["margin"], result["gap"] + result["margin"]) == pytest.approx((low, high), rel=1e-4)
 
 
+@pytest.mark.usefixtures("short_loops")
 def test_seeds_are_one_model_and_labels_say_what_differs(tiny):
     first, second, other = short_run(tiny), short_run(tiny, seed=1), short_run(tiny, learn_prior="s")
     report = ea.ppc([first, other, second], "out", **QUICK)

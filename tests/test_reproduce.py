@@ -8,18 +8,14 @@ import pyro_eavae as ea
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_loops")
 def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypatch):
     for name, value in {
         "analysis.normalisation.STEPS": 10,
         "analysis.classifier.DRAWS": 20,
         "analysis.gratings.UNITS": 4,
-        "analysis.probe.MOST_IMAGES": 100,
-        "analysis.domains.SUMMARISED": 3,
-        "scoring.detector.FIT_IMAGES": 100,
         "scoring.detector.FEWEST_FOR_FINE_STRUCTURE": 1000,
         "training.step.TunedGradients": lambda *_: None,  # recording a step takes longer than a few stock ones
-        "scoring.detector.CALIBRATION_IMAGES": 100,
-        "training.warm_start.SWEEPS": 2,
         "workflow.launch.PATCH_OPTIONS": {"quick": {"size": 6, "patch_count": 1000}},
     }.items():
         monkeypatch.setattr(f"pyro_eavae.{name}", value)
@@ -36,6 +32,7 @@ def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypat
     assert len(list(Path("out/runs/quick").glob("*/*"))) == 20
 
 
+@pytest.mark.usefixtures("no_figures", "short_loops")
 def test_runs_are_reused_and_missing_data_is_not_run(cli, root, monkeypatch):
     shutil.copytree(root / "MNIST", "root/MNIST")
     arguments = [

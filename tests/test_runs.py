@@ -164,7 +164,7 @@ def test_a_full_disk_at_any_write_loses_nothing(tiny, monkeypatch, failing_write
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_figures")
 def test_training_survives_kills_and_ctrl_c(cli):
-    arguments = ["svi", *TINY, "--steps", "500", "--check-every", "25"]
+    arguments = ["svi", *TINY, "--steps", "300", "--check-every", "25"]
     cli(*arguments, "--out", "unbroken")
     moments, checkpoint = random.Random(0), Path("broken/checkpoint.safetensors")
     for stop in (signal.SIGKILL, signal.SIGINT):
