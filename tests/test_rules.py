@@ -1,10 +1,11 @@
 import inspect
 
+import numpy as np
 import pytest
 import xarray as xr
 
-from pyro_eavae.report.page import Report, Section
-from pyro_eavae.reproduction import rules
+from pyro_eavae.report.page import LEAST_P_VALUE, Report, Section
+from pyro_eavae.reproduction import claims, rules
 from pyro_eavae.reproduction.reproduce import CLAIMS
 from pyro_eavae.reproduction.verdicts import judge
 
@@ -120,3 +121,11 @@ def test_what_an_untrained_model_meets_is_not_tested():
     assert verdict_on([GOOD], untrained=GOOD) == verdict_on([GOOD], untrained=WEAK) == UNTESTED
     assert verdict_on([GOOD], untrained=(None, None)) == HOLDS
     assert verdict_on([BAD], untrained=GOOD) == FAILS
+
+
+def test_a_p_value_too_small_for_floating_point_is_not_zero():
+    scaled, plain = (
+        xr.Dataset({"mid_blend": mean, "summed_entropy": ("blend", np.random.default_rng(mean).normal(mean, 1, 2000))})
+        for mean in (9, 1)
+    )
+    assert claims.entropies_and_their_test(scaled, plain)[-1] == LEAST_P_VALUE

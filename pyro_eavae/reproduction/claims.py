@@ -8,6 +8,7 @@ import xarray as xr
 from pyro_eavae.analysis.classifier import compare_entropy
 from pyro_eavae.analysis.domains import OWN
 from pyro_eavae.analysis.normalisation import compare_weights
+from pyro_eavae.report.page import LEAST_P_VALUE
 from pyro_eavae.reproduction.rules import Verdict
 from pyro_eavae.reproduction.studies import IMAGE_MODELS
 
@@ -68,7 +69,8 @@ def modes_of_the_twin(scaled: xr.Dataset, plain: xr.Dataset) -> Iterable[Any]:
 
 
 def entropies_and_their_test(scaled: xr.Dataset, plain: xr.Dataset) -> Iterable[Any]:
-    return [scaled["mid_blend"], plain["mid_blend"], *compare_entropy(scaled, plain).to_dataarray().values]
+    test = compare_entropy(scaled, plain)
+    return [scaled["mid_blend"], plain["mid_blend"], test["t"], test["p"].clip(min=LEAST_P_VALUE)]
 
 
 def weights_and_their_distance(scaled: xr.Dataset, plain: xr.Dataset) -> Iterable[Any]:

@@ -158,7 +158,7 @@ IMAGE_CLAIMS = [
         place="Fig. 4a, S6",
         paper="1.12 nats (VAE 0.73), p < 1e-15",
         measure=claims.entropies_and_their_test,
-        ours="{} (VAE {}), t = {}, p = {}",
+        ours="{} (VAE {}), t = {}, p ≤ {}",
         rule=rules.classifier_hesitates_between_classes,
     ),
     *(
