@@ -56,7 +56,7 @@ def _widens(study: str, domain: str, place: str) -> Claim:
     )
 
 
-IMAGE_CLAIMS = [
+IMAGE_CLAIMS: list[Claim] = [
     *on_added_contrast("cmnist"),
     *on_added_contrast("cfashionmnist"),
     Claim(

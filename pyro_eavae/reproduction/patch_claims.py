@@ -54,7 +54,7 @@ def _of_each_scale(model: str) -> list[Claim]:
     ]
 
 
-PATCH_CLAIMS = [
+PATCH_CLAIMS: list[Claim] = [
     *(claim for model in PATCH_MODELS for claim in _of_each_scale(model)),
     on_patches(
         experiment=1,
