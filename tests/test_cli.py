@@ -131,3 +131,10 @@ def test_zero_negative_and_absurd_values_are_refused(cli, trained, root, command
     for value in ["-1", "nan", str(absurd), *([] if option in ZERO_IS_FINE else ["0"])]:
         output = cli(command, *arguments, option, value, status=2)
         assert option.removeprefix("--").split("-")[0] in output.split("Error:")[1], value
+
+
+def test_a_diverged_run_is_explained_in_our_words_alone(cli, monkeypatch):
+    monkeypatch.setattr("pyro_eavae.training.plan.Plan.rate", lambda *_: float("inf"))
+    output = cli("svi", *TINY, "--steps", 5, "--no-tuned", status=1)
+    assert "stopped being finite" in output
+    assert "Warning" not in output

@@ -51,6 +51,7 @@ class Program(click.Group):
         try:
             with warnings.catch_warnings(action="default" if is_leader else "ignore", category=EavaeWarning):
                 warnings.filterwarnings("ignore", module=r"(pydicom|PIL|tifffile)\b")  # about files that they can read
+                warnings.filterwarnings("ignore", "Encountered NaN: loss")  # Pyro's; training explains it in full
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
                 with choosing_threads():
                     return super().invoke(context)
