@@ -103,8 +103,7 @@ def _patches(request: Request, data: Data) -> Recipe:
     pixels, side = math.prod(data.shape), data.shape[1]
     is_small = pixels <= LARGEST_SMALL_PATCH**2
     # The conditional encoder starts nearly right, and gains nothing from more.
-    is_conditional = request.network != "conv" and request.encoder in (None, "conditional")
-    steps_if_small = 5000 if is_conditional else 8000
+    steps_if_small = 5000 if _is_conditional(request, "dense") else 8000
     recipe = Recipe(
         latents=round(pixels * LATENTS_PER_PIXEL),
         sigma=PATCH_SIGMA,
@@ -176,10 +175,15 @@ def _with_networks(recipe: Recipe, request: Request, data: Data, widest: int) ->
     if network == "conv":
         halvings = max(FEWEST_HALVINGS, math.ceil(math.log2(max(data.shape[1:]) / COARSEST_SIDE)))
         return replace(recipe, network=network, encoder="mean-field", hidden=CHANNELS[:halvings])
-    if request.encoder in (None, "conditional"):
+    if _is_conditional(request, recipe.network):
         return replace(recipe, network=network, encoder="conditional", hidden=(CORRECTION_WIDTH,), warm_start=True)
     width = min(round(math.prod(data.shape) * UNITS_PER_PIXEL), widest)
     return replace(recipe, network=network, encoder="mean-field", hidden=(width, width), warm_start=True)
+
+
+def _is_conditional(request: Request, usual_network: str) -> bool:
+    """The conditional encoder is the default wherever the decoder is linear."""
+    return (request.network or usual_network) != "conv" and request.encoder in (None, "conditional")
 
 
 def _steps_for_own_images(data: Data) -> int:
