@@ -9,9 +9,12 @@ from surface import surface
 
 import pyro_eavae as ea
 
-RELEASED = json.loads((REPOSITORY / "tests" / "released" / "v1-surface.json").read_text(encoding="utf-8"))
+RELEASED = {
+    path.name: json.loads(path.read_text(encoding="utf-8"))
+    for path in sorted(REPOSITORY.glob("tests/released/*-surface.json"))
+}
 
-# The release took these through `**options`, so its signatures do not list them.
+# The first release took these through `**options`, so its signatures do not list them.
 OPTIONS = {
     "build": "latents network encoder hidden scale_branch likelihood sigma learn_sigma scale_guide latent_guide",
     "fit": "steps epochs batch_size learning_rate rate_schedule weight_decay clip_norm beta_z beta_s warm_start "
@@ -56,15 +59,17 @@ def breaks(old, new):
         yield from (flag for flag, now in new["flags"][command].items() if now["required"] and flag not in flags)
 
 
-def test_every_released_name_argument_and_flag_is_still_there():
-    assert list(breaks(RELEASED, surface())) == []
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_released_name_argument_and_flag_is_still_there(release):
+    assert list(breaks(RELEASED[release], surface())) == []
 
 
 def test_a_break_would_be_seen():
-    changed = copy.deepcopy(RELEASED)
+    first = RELEASED["v1-surface.json"]
+    changed = copy.deepcopy(first)
     del changed["flags"]["svi"]["--grey"], changed["members"]["EAVAE"]["x_given"]
     changed["arguments"]["load"]["device"][1] = "'auto'"
-    assert list(breaks(RELEASED, changed)) == ["load: device", "EAVAE.x_given", "svi --grey"]
+    assert list(breaks(first, changed)) == ["load: device", "EAVAE.x_given", "svi --grey"]
 
 
 @pytest.mark.parametrize("function", OPTIONS)
