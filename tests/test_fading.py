@@ -24,6 +24,14 @@ def test_the_scale_follows_fading_and_a_blank_image_gives_the_prior(own_run):
     assert "blank image away" not in str(ea.analyze(own_run, only="contrast"))
 
 
+def test_the_report_fades_the_test_images_where_none_is_faint(own_run, trained):
+    (result,) = ea.analyze(own_run, only="contrast")["contrast"].results.values()
+    curve = result["faded_variance"].values
+    assert curve[0] == pytest.approx(result["blank"].item())
+    assert curve[-1] == pytest.approx(result["noise_variance"].mean().item(), rel=0.05)
+    assert "faded_variance" not in ea.analyze(trained, only="contrast")["contrast"].results[trained.name]
+
+
 def test_a_run_that_does_not_explain_a_blank_image_away_says_so(own_run):
     run = replace(own_run, vae=copy.deepcopy(own_run.vae))
     run.vae.encoder.contrast = None  # which leaves the network alone, as sure of a blank image as of any

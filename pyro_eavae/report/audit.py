@@ -70,7 +70,7 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     plan = run.settings.plan
     betas = (plan.beta_z.end, plan.beta_s.end if run.vae.scale.count else 1.0)
     facts = {"verdict": overall(result), "settings": settings.model_dump(), "runs": settings_of({run.name: run})}
-    summary = [*in_words(result, betas, settings.refine), *_about_global_sites(result), describe(run.name, run)]
+    summary = [*in_words(result, betas, settings.refine), *_about_global_sites(result), *describe({run.name: run})]
     return Report(f"Audit of {run.name} on {data_name(run)}", summary, sections, facts=facts)
 
 

@@ -63,7 +63,7 @@ def ppc_report(runs: dict[str, Run], checks: Checks, leagues: Sequence[League], 
     summary += [_checks_in_words(label, [results[label] for results in checks.values()]) for label in runs]
     if any(run.vae.pixels.measure == "pseudo-likelihood" for run in runs.values()):
         summary.append(PSEUDO)
-    summary += [describe(label, run) for label, run in runs.items()]
+    summary += describe(runs)
     sections = [*(_check_section(name, results) for name, results in checks.items()), _ranking_section(leagues)]
     return Report("Predictive checks", summary, sections, facts={"settings": settings, "runs": settings_of(runs)})
 

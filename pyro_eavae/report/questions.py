@@ -12,8 +12,9 @@ QUESTIONS = {
     "contrast": (
         "Does the posterior start at the prior, and narrow as the image gets clearer?",
         "Contrast is an image's pixel sd, and μ is the posterior mean of z. Noise variance is the posterior variance "
-        "of z. It should fall from the prior's, and a curve that starts far below the prior is a failure. Signal mean "
-        "is the length of μ, and signal variance is how much μ varies between images of one contrast.",
+        "of z. It should fall from the prior's, and a curve that is far below the prior at zero is a failure. If no "
+        "test image is faint, the first figure fades them. Signal mean is the length of μ, and signal variance is how "
+        "much μ varies between images of one contrast.",
     ),
     "filters": (
         "What has each unit of z learned to see?",
@@ -23,7 +24,9 @@ QUESTIONS = {
     ),
     "scale": (
         "Does the scale s follow the image's contrast?",
-        "Each point is one test image. The HDI is the shortest interval that holds 90% of its posterior.",
+        "Each point is one test image. The HDI is the shortest interval that holds 90% of its posterior. Where "
+        "contrast varies widely, an s that does not rise with it is a failure. Where it hardly varies, as in digits, "
+        "s is free to follow something else.",
     ),
     "average": ("Is the model unsure about the average of all images, which is like none of them?", WIDTH),
     "morphing": ("Is the model least sure halfway through a blend of two classes?", WIDTH),

@@ -9,6 +9,8 @@ from pyro_eavae.models.prior_facts import prior_variance
 from pyro_eavae.runs.manifest import learned_priors
 from pyro_eavae.runs.run import Run
 
+WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
+
 
 def label_runs(runs: Run | Sequence[Run]) -> dict[str, Run]:
     """By model name or, where two share one, by folder."""
@@ -28,18 +30,24 @@ def data_name(run: Run) -> str:
     return f"{Path(source.substitute).name} (standing in for {name})" if source.substitute else name
 
 
-def describe(label: str, run: Run) -> str:
+def describe(runs: dict[str, Run]) -> list[str]:
+    """A paragraph for each run."""
+    paragraphs = [_describe_one(label, run) for label, run in runs.items()]
+    if any(run.preparation.whitening is not None for run in runs.values()):
+        paragraphs.append(WHITENING)
+    return paragraphs
+
+
+def _describe_one(label: str, run: Run) -> str:
     settings, plan = run.settings.architecture, run.settings.plan
     scales = f" of which {settings.scales} are scales" if settings.scales > 1 else ""
-    is_whitened = run.preparation.whitening is not None
-    kind = "whitened patches" if is_whitened else "images"
+    model = "an EA-VAE" if run.vae.scale.count else "a plain VAE"
+    kind = "images" if run.preparation.whitening is None else "whitened patches"
     sentences = [
-        f"{label}: {settings.shape[2]}×{settings.shape[1]} {kind} from {data_name(run)}, {settings.latents} latents"
-        f"{scales}, {run.vae.pixels.describe()}, {settings.encoder} encoder, {settings.preset} preset, "
-        f"{int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
+        f"{label}: {model} of {settings.shape[2]}×{settings.shape[1]} {kind} from {data_name(run)}, "
+        f"{settings.latents} latents{scales}, {run.vae.pixels.describe()}, {settings.encoder} encoder, "
+        f"{settings.preset} preset, {int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
     ]
-    if is_whitened:
-        sentences.append("Whitening makes fine and coarse detail equally strong, so the patches look like edges.")
     if plan.fading:
         sentences.append("Its encoder was also trained on faded images.")
     if parts := run.settings.own_code():

@@ -78,7 +78,7 @@ def analyze_labelled(
         panels=[Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
         reading="the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per image.",
     )
-    summary, absent, collapsed = [describe(label, run) for label, run in runs.items()], [], []
+    summary, absent, collapsed = describe(runs), [], []
     unfit = defaultdict(list)
     for label, run in runs.items():
         data = run.load_data()
@@ -89,7 +89,7 @@ def analyze_labelled(
             summary.append(COLLAPSED.format(label=label))
             warn(summary[-1])
         elif (share := probe.blank_variance) < LEAST_BLANK_VARIANCE:
-            summary.append(UNEXPLAINED.format(label=label, share=share, advice=_advice_on_blanks(run)))
+            summary.append(UNEXPLAINED.format(label=label, share=share, advice=_advice_on_blanks(run, runs)))
         for experiment in experiments:
             if unmet := experiment.unmet(probe):
                 unfit[f"Experiment {experiment.number} ({experiment.name}) needs {unmet.what}"].append(label)
@@ -119,9 +119,11 @@ def _other_domains(data: Data, substitutes: Mapping[str, str]) -> dict[str, Sour
     return foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
 
 
-def _advice_on_blanks(run: Run) -> str:
-    if not run.vae.scale.count:
+def _advice_on_blanks(run: Run, runs: dict[str, Run]) -> str:
+    if not any(each.vae.scale.count for each in runs.values()):
         return "No plain VAE does. Try an EA-VAE, such as lognormal-normal."
+    if not run.vae.scale.count:
+        return "That is the failure that the EA-VAE's scale latent is there to cure."
     training = "Try more --steps" if run.settings.plan.fading else "Train a new run with --fading 0.25"
     return f"{training}, or refine each posterior with encode --refine."
 

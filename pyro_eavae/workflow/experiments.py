@@ -69,7 +69,12 @@ EXPERIMENTS = [
         "Uncertainty against contrast",
         contrast_response,
         [UNIT],
-        [Curve("noise_variance", levels={"prior": 1}), Curve("signal_mean"), Curve("signal_variance")],
+        [
+            Curve("faded_variance", levels={"prior": 1}),
+            Curve("noise_variance", levels={"prior": 1}),
+            Curve("signal_mean"),
+            Curve("signal_variance"),
+        ],
         "noise variance is {blank} of the prior's on a blank image, and {top_tenth} in the top tenth by contrast.",
     ),
     Experiment(
