@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import xarray as xr
 
 from pyro_eavae.analysis.arrays import labelled
@@ -25,6 +26,14 @@ def test_a_heavy_tail_gets_a_logarithmic_axis():
         usual[1, 0] = tail
         values = labelled(usual, "contrast", "source", "image")
         assert drawn(Histogram("values", by="source"), values=values).get_xscale() == scale
+
+
+@pytest.mark.parametrize("lowest", [0.3, 0.01, 1e-8])
+def test_a_logarithmic_axis_has_a_readable_number_of_ticks(lowest):
+    widths = labelled(lowest * (1 + RNG.random(200)), "width", "image")
+    axes = drawn(Histogram("widths", log=True, marks={"prior": 1}), widths=widths)
+    low, high = axes.get_xlim()
+    assert 2 <= sum(low <= tick <= high for tick in axes.get_xticks()) <= 8
 
 
 def test_one_stray_is_counted_and_squeezes_nothing():

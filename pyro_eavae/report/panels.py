@@ -17,6 +17,7 @@ Results = Mapping[str, xr.Dataset]  # by run
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 HEAVY_TAIL = 20  # times the median: a histogram that reaches further gets a logarithmic axis
+FEW_DECADES = 300  # a logarithmic axis with a smaller ratio of its ends needs ticks between the powers of ten
 LEAST_MOSAIC_WIDTH = 400  # pixels
 STRAY_SHARE, STRAY_FACTOR = 0.02, 3  # so few values, if they reach so many times further than the rest, are strays
 
@@ -56,6 +57,7 @@ class Panel:
             for run, result, colour in together:
                 self.draw(axes, result, run, colour)
             self._lines(axes, together)
+            self.label_ticks(axes)
             if apart:
                 figure.suptitle(together[0][0], fontsize=10)
             if count := len(axes.get_legend_handles_labels()[1]):
@@ -68,6 +70,9 @@ class Panel:
 
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         raise NotImplementedError
+
+    def label_ticks(self, axes: Axes) -> None:
+        """Called once the axes have their final limits."""
 
     def _lines(self, axes: Axes, runs: list[tuple[str, xr.Dataset, str]]) -> None:
         styles = cycle(("--", ":", "-."))
@@ -140,10 +145,18 @@ class Histogram(Panel):
                 counts, edges = np.histogram(np.log10(shown) if is_log else shown, 40)
                 axes.stairs(counts / counts.max(), 10**edges if is_log else edges, color=shade, label=str(name))
         axes.set(xlabel=label_of(values), ylabel="frequency / highest", xscale="log" if is_log else "linear")
-        if is_log:  # the usual formatter writes maths markup, which is off so that run names stay text
-            axes.xaxis.set(
-                major_locator=LogLocator(numticks=6), major_formatter="{x:g}", minor_formatter=NullFormatter()
-            )
+
+    def label_ticks(self, axes: Axes) -> None:
+        if axes.get_xscale() != "log":
+            return
+        low, high = axes.get_xlim()
+        multiples = (1, 2, 5) if high / low < FEW_DECADES else (1,)
+        # The usual formatter writes maths markup, which is off so that run names stay text.
+        axes.xaxis.set(
+            major_locator=LogLocator(subs=multiples, numticks=6),
+            major_formatter="{x:g}",
+            minor_formatter=NullFormatter(),
+        )
 
 
 @dataclass(frozen=True)

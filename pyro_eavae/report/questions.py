@@ -28,9 +28,18 @@ QUESTIONS = {
         "contrast varies widely, an s that does not rise with it is a failure. Where it hardly varies, as in digits, "
         "s is free to follow something else.",
     ),
-    "average": ("Is the model unsure about the average of all images, which is like none of them?", WIDTH),
-    "morphing": ("Is the model least sure halfway through a blend of two classes?", WIDTH),
-    "corruption": ("Does the model grow less sure as an image is blurred, or drowned in noise?", WIDTH),
+    "average": (
+        "Is the model unsure about the average of all images, which is like none of them?",
+        f"{WIDTH} The model fails if many test images are wider than the average image.",
+    ),
+    "morphing": (
+        "Is the model least sure halfway through a blend of two classes?",
+        f"{WIDTH} A curve without a peak is a failure.",
+    ),
+    "corruption": (
+        "Does the model grow less sure as an image is blurred, or drowned in noise?",
+        f"{WIDTH} A flat or falling curve of width is a failure.",
+    ),
     "domains": (
         "Is the model less sure about kinds of image that it has never seen?",
         f"{WIDTH} AUROC is the chance that a foreign image is wider than a test image, so 0.5 or less is a failure.",

@@ -112,7 +112,10 @@ EXPERIMENTS = [
         "The average image",
         average_image,
         [WHOLE],
-        [Histogram("test_widths", marks={"average image": "average_width", **PRIOR_SD}), Pictures("pictures")],
+        [
+            Histogram("test_widths", log=True, marks={"average image": "average_width", **PRIOR_SD}),
+            Pictures("pictures"),
+        ],
         "the average image has width {average_width}, and a share of {share_wider} of test images are wider.",
         tabled=["image"],
     ),
@@ -144,7 +147,7 @@ EXPERIMENTS = [
         foreign_domains,
         [SET],
         [
-            Histogram("widths", by="domain", marks=PRIOR_SD),
+            Histogram("widths", by="domain", log=True, marks=PRIOR_SD),
             Dots("auroc", levels={"chance": 0.5}),
             Dots("s_mean"),
             Pictures("examples"),
