@@ -16,6 +16,10 @@ from pyro_eavae.scoring.statistics import measure
 
 LEAST_WIDTH = 96
 HEADER = ["image", "reconstruction", "residual", "surprise", "path", "score", "p-value", "flagged", "why"]
+QUESTION = (
+    "Which images are least like those that the model learned from? A p-value is the share of held-out images that "
+    "look at least as strange. A residual is the image minus the model's reconstruction of it."
+)
 READING = (
     "In a residual, mid-grey is no error, and each has its own scale. The maps of surprise share one scale: black is "
     f"usual, and mid-grey is {MID_GREY_SDS:g} sds above it. The reasons compare an image with the in-domain images "
@@ -40,7 +44,7 @@ def strangest_page(run: Run, tally: Tally, rate: float, summary: list[str]) -> R
         pictures = [_picture("image", x), _picture("reconstruction", mean), _picture("residual", x - mean, each=True)]
         shown = _map(surprise, None if is_of_patches else x.shape[2:])
         rows.append([*pictures, shown, item.path, score, p_value, "yes" if p_value <= rate else "no", why])
-    notes = [*summary, READING, *([OF_PATCHES] if is_of_patches else [])]
+    notes = [QUESTION, *summary, READING, *([OF_PATCHES] if is_of_patches else [])]
     return Report(f"The {len(rows)} strangest images", notes, [], lead=Table("", HEADER, rows))
 
 
