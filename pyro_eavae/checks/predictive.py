@@ -66,7 +66,7 @@ def predictive_check(
             "replicated": labelled(replicated.mean(0), "replicated", "statistic"),
             "low": labelled(low, "5%", "statistic"),
             "high": labelled(high, "95%", "statistic"),
-            "tail": labelled((replicated >= observed).double().mean(0), "P(replicated ≥ observed)", "statistic"),
+            "tail": labelled((replicated >= observed).double().mean(0), "share of replicates ≥ observed", "statistic"),
             "contrasts": labelled(contrast(torch.stack([x, images[0]])), "contrast (pixel sd)", "source", "image"),
             "pictures": labelled(torch.cat([x[None], images[:3]])[:, shown], "images", "version", "example", *IMAGE),
             "observed_spread": labelled(observed[:, spread_column].mean(), "observed sd of contrast"),

@@ -1,6 +1,7 @@
 """What each section of a report asks, and what its terms mean, by the section's name."""
 
 WIDTH = "Width is the mean posterior sd of z."
+REPLICATE = "A replicate is a set of images that the model drew, as many as there are real ones."
 
 QUESTIONS = {
     "first-look": (
@@ -75,8 +76,8 @@ QUESTIONS = {
         "The loss is the −ELBO, an upper bound on −log p(x), so lower is better. A KL says how far the posterior is "
         "from the prior, and β is its weight in the loss.",
     ),
-    "prior": ("Does the model, left to itself, draw images like the real ones?", "A replicate is one such set."),
-    "posterior": ("Having seen a real image, can the model draw one like it?", "A replicate is one such set."),
+    "prior": ("Does the model, left to itself, draw images like the real ones?", REPLICATE),
+    "posterior": ("Having seen a real image, can the model draw one like it?", REPLICATE),
     "ranking": ("Which model makes new real images most probable?", "log p(x) is in nats, and higher is better."),
     "coverage": (
         "Are the error bars the right size?",
