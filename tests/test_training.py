@@ -1,6 +1,7 @@
 import math
 
 import pandas as pd
+import pyro.distributions as dist
 import pytest
 import torch
 from helpers import random_data, same_weights
@@ -11,6 +12,7 @@ from pyro_eavae.models.elbo import loss_terms
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.training import loop
 from pyro_eavae.training.planning import make_plan
+from pyro_eavae.training.spare_units import gradient_masks
 from pyro_eavae.training.step import Step
 from pyro_eavae.training.warm_start import independent_components
 
@@ -24,6 +26,24 @@ def test_a_short_real_training_shows_the_central_result(trained, twin):
     assert report["scale"].results["gamma-laplace"]["rank_correlation"] > 0.9
     assert report["filters"].results["gamma-laplace"]["localisation"] > 0.7
     assert report["training"].comparison["advantage"] > 0.1
+
+
+def test_hundreds_of_spare_units_cost_nothing(tiny, monkeypatch):
+    def loss(latents):
+        vae = ea.build("gamma-laplace", tiny, latents=latents)
+        return ea.fit(vae, tiny, steps=30, batch_size=64).metrics["val_loss"].min()
+
+    with_few = loss(40)
+    assert loss(400) == pytest.approx(with_few, rel=0.05)
+    monkeypatch.setattr(loop, "gradient_masks", lambda _: {})
+    assert loss(400) > 1.1 * with_few
+
+
+def test_a_short_filter_still_learns_if_its_prior_is_wide(tiny):
+    prior = dist.Laplace(torch.zeros(8), torch.tensor([1000.0, 1, 1, 1, 1, 1, 1, 1]))
+    vae = ea.build("vae-laplace", tiny, latents=8, latent_prior=prior)
+    vae.decoder.weight.data[:, :2] /= 1000
+    assert gradient_masks(vae)["decoder.weight"].tolist() == [1, 0, 1, 1, 1, 1, 1, 1]
 
 
 def test_a_dead_units_weights_end_at_zero_and_not_subnormal():

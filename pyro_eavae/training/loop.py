@@ -29,6 +29,7 @@ from pyro_eavae.models.weights import AnotherModel, restore, snapshot, without_w
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.training import workers
 from pyro_eavae.training.plan import Plan
+from pyro_eavae.training.spare_units import gradient_masks
 from pyro_eavae.training.step import STEPS_PER_SWEEP, Step
 from pyro_eavae.training.warm_start import warm_start
 
@@ -87,6 +88,7 @@ def train(
         while not _is_done(plan, state):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
+            step.gradient_masks = gradient_masks(vae)
             with seeded(plan.seed, steps[0], workers.rank()):
                 train_loss = _train_round(step, images, rows, plan, steps, bar)
             metrics = workers.by_leader(partial(_validate, vae, data.val, plan, loss))

@@ -40,6 +40,7 @@ class Step:
         self.weights = {name: weight for name, weight in vae.named_parameters() if weight.requires_grad}
         self.optimiser = torch.optim.Adam(self._groups(plan), plan.learning_rate, fused=True)
         self.objective = Objective(vae, example, plan.fading if len(example) else 0.0, loss)
+        self.gradient_masks: dict[str, Tensor] = {}
         self.tuned = None
         if plan.tuned and loss is None and len(example):
             compiled = self._is_worth_compiling(plan) if compiled is None else compiled
@@ -49,8 +50,8 @@ class Step:
     def __call__(self, x: Tensor, factors: Tensor, rate: float) -> Tensor:
         """Train on this process's share of a batch. The `factors` are as for `Gradients`, for the whole batch."""
         loss, *gradients = self.loss_and_gradients(x, factors)
-        for weight, gradient in zip(self.weights.values(), gradients):
-            weight.grad = gradient
+        for (name, weight), gradient in zip(self.weights.items(), gradients):
+            weight.grad = gradient.mul_(self.gradient_masks[name]) if name in self.gradient_masks else gradient
         if self.clip_norm:
             torch.nn.utils.clip_grad_norm_(self.weights.values(), self.clip_norm, foreach=True)
         for group in self.optimiser.param_groups:
