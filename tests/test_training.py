@@ -39,6 +39,12 @@ def test_hundreds_of_spare_units_cost_nothing(tiny, monkeypatch):
     assert loss(400) > 1.1 * with_few
 
 
+def test_spare_units_keep_their_prior_even_under_a_small_sigma(tiny):
+    vae = ea.fit(ea.build("gamma-laplace", tiny, sigma=0.01, latents=60), tiny, steps=1).vae
+    beyond_the_pixels = vae.posterior(tiny.test).z_mean[:, tiny.test[0].numel() :]
+    assert beyond_the_pixels.abs().max() < 0.1
+
+
 def test_a_short_filter_still_learns_if_its_prior_is_wide(tiny):
     prior = dist.Laplace(torch.zeros(8), torch.tensor([1000.0, 1, 1, 1, 1, 1, 1, 1]))
     vae = ea.build("vae-laplace", tiny, latents=8, latent_prior=prior)

@@ -16,7 +16,9 @@ from pyro_eavae.models.vae import EAVAE
 IMAGES, BATCH, SWEEPS = 200_000, 20_000, 60
 LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
 MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
-MOMENTUM, SPARE_WEIGHT = 0.6, 1e-3
+MOMENTUM = 0.6
+# Under the conditional encoder a spare filter is never trained, and with a small σ even a faint one would answer.
+SPARE_WEIGHT, SPARE_WEIGHT_IF_CONDITIONAL = 1e-3, 1e-7
 
 
 @torch.no_grad()
@@ -44,7 +46,7 @@ def warm_start(vae: EAVAE, images: Images) -> None:
     typical_scale = prior_quantiles(vae.scale.prior.typical(), [0.7])[0] if vae.scale.prior else 1.0
     unit_sds = prior_variance(vae.latent.typical())[0].sqrt().expand(decoder.in_features)[:rank]
     lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
-    decoder.weight.mul_(SPARE_WEIGHT)
+    decoder.weight.mul_(SPARE_WEIGHT_IF_CONDITIONAL if vae.architecture.encoder == "conditional" else SPARE_WEIGHT)
     decoder.weight[:, :rank] = axes @ rotation * lengths
     decoder.bias.zero_()
     if isinstance(vae.encoder, DenseEncoder):  # the conditional encoder reads the decoder's filters itself
