@@ -125,7 +125,7 @@ def test_maps_of_namesakes_stay_apart_and_replace_nothing(cli, whole_run):
 
 @pytest.mark.parametrize("size", [(5, 5), (10, 10), (15, 20), (32, 32)], ids=str)
 def test_the_false_alarm_rate_holds_at_every_crop_size(patch_run, size):
-    crops = textures(200, 32, seed=4)[:, : size[0], : size[1]]
+    crops = textures(600, 32, seed=4)[:, : size[0], : size[1]]
     assert 0.04 < ea.score(patch_run, list(crops), 0.1)["flagged"].mean() < 0.17
 
 
