@@ -53,7 +53,7 @@ def contrast_response(probe: Probe) -> xr.Dataset:
 def _under_fading(probe: Probe) -> xr.Dataset:
     """Ordinary pictures are all clear, so their own curve shows nothing of explaining away."""
     x = spread(probe.x, FADED_IMAGES)
-    faded = (probe.blank + share * (x - probe.blank) for share in FADINGS)
+    faded = (probe.faded(x, share) for share in FADINGS)
     variances = torch.stack([probe.variance_share(probe.vae.posterior(images)).mean() for images in faded])
     return xr.Dataset(
         {"faded_variance": labelled(variances, "noise variance / prior variance", "fading")},

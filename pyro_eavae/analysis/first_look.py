@@ -17,7 +17,7 @@ DRAWS = 6
 def first_look(probe: Probe) -> xr.Dataset:
     """One clear test image, faded. Every draw of z is decoded at the clear image's s, or a small s would hide it."""
     clear = probe.x[probe.contrast.argsort()[int(CLEAR_QUANTILE * len(probe.x))]]
-    x = torch.cat([probe.blank + share * (clear - probe.blank) for share in FADINGS.values()])
+    x = torch.cat([probe.faded(clear, share) for share in FADINGS.values()])
     q = probe.vae.posterior(x)
     with seeded(0):
         z = guide_draws(Program(probe.vae, x), DRAWS)["z"]

@@ -52,6 +52,11 @@ class Probe:
         """The image that s = 0 draws, (1, C, H, W)."""
         return torch.as_tensor(self.vae.pixels.background).cpu().expand_as(self.x[:1]).clone()
 
+    def faded(self, x: Tensor, share: float) -> Tensor:
+        """The images, with only this share of their distance from the blank one."""
+        blank = self.blank
+        return blank + share * (x - blank)
+
     @property
     def blank_variance(self) -> float:
         """The posterior variance of z on a blank image, as a share of the prior's. Explaining away makes it 1."""
