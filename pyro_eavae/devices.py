@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -12,40 +13,28 @@ import torch
 from pyro_eavae.errors import EavaeError, UsageError, warn
 
 
-class NoKernels(EavaeError):
-    """The card is older or newer than any that this build of torch was compiled for."""
-
-
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. Under torchrun, each process takes its own GPU."""
-    if str(name) != "auto":
-        return _named_device(str(name))
-    try:
-        return _named_device("cuda" if torch.cuda.is_available() else "cpu")
-    except NoKernels as reason:
-        warn(f"{reason} The CPU is used instead.")
-        return torch.device("cpu")
-
-
-def _named_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device(name)
-    kind, _, number = name.partition(":")
-    if kind != "cuda" or (number and not number.isdecimal()):
+    name = str(name)
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", name):
         raise UsageError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise EavaeError(f"Device {name!r} is not available: torch sees {count} CUDA devices. Use --device cpu.")
-    device = torch.device("cuda", index)
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=f"cuda:{index}").item()
     except RuntimeError as error:
-        if "no kernel image" not in str(error):
+        if "no kernel image" not in str(error):  # the card is older or newer than any that torch was built for
             raise
-        card = torch.cuda.get_device_name(index)
-        raise NoKernels(f"torch {torch.__version__} has no kernels for the {card}; install a build that has.") from None
+        fault = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}"
+        if name != "auto":
+            raise EavaeError(f"{fault}. Install a build that has.") from None
+        warn(f"{fault}, so the CPU is used. Install a build that has.")
+        return torch.device("cpu")
     torch.cuda.set_device(index)
-    return device
+    return torch.device("cuda", index)
 
 
 def has_bf16(device: torch.device) -> bool:

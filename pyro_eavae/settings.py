@@ -1,16 +1,10 @@
 """The base of every settings object."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pyro_eavae.errors import UsageError
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Settings(BaseModel):
@@ -34,19 +28,6 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 def first_given(*values: Any) -> Any:
     """The first that is not None."""
     return next((value for value in values if value is not None), None)
-
-
-def explaining_unknown_options(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """A misspelt option is a wrong name like any other, and not a TypeError."""
-    known = list(inspect.signature(function).parameters)
-
-    @functools.wraps(function)
-    def checked(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if unknown := [name for name in options if name not in known]:
-            raise UsageError(f"{unknown[0]}: {function.__name__} has no such option. It takes {', '.join(known)}.")
-        return function(*args, **options)
-
-    return checked
 
 
 def explain(error: ValidationError) -> str:

@@ -1,51 +1,30 @@
-"""How many threads a command works with. The library alone never changes a caller's."""
+"""Limits on the number of threads. The caller's own number is never exceeded, and is put back afterwards."""
 
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 
 USERS_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-# Multiply-adds in a batch's forward pass. Below this, threads meet so often that one busy core stalls them all.
-WORK_FOR_SEVERAL_THREADS = 2 * 10**8
-
-_may_choose = ContextVar("may_choose", default=False)
 
 
 @contextmanager
-def choosing_threads() -> Iterator[None]:
-    """Around a command. It lets the functions below act, unless the user has set the number of threads."""
-    token = _may_choose.set(not any(os.environ.get(name) for name in USERS_SETTINGS))
+def at_most(count: int) -> Iterator[None]:
+    """Limit the threads of torch, NumPy and scikit-learn."""
+    import torch  # late, so that `--help` stays quick
+    from threadpoolctl import threadpool_limits
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(min(count, usual))
     try:
-        yield
+        with threadpool_limits(min(count, usual)):
+            yield
     finally:
-        _may_choose.reset(token)
-
-
-def threads_for(work: int) -> AbstractContextManager:
-    """One thread for small work. The choice never rests on a clock or the load, so a resumed run makes it alike."""
-    return _threads(1) if work < WORK_FOR_SEVERAL_THREADS else nullcontext()
+        torch.set_num_threads(usual)
 
 
 def leaving_a_core_to_the_reader() -> AbstractContextManager:
     """Files are read beside the networks. If the reader has to share a core with one of their threads, all stall."""
-    import torch  # late, so that `--help` stays quick
-
-    return _threads(max(1, torch.get_num_threads() - 1))
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    if not _may_choose.get():
-        yield
-        return
     import torch
-    from threadpoolctl import threadpool_limits
 
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with threadpool_limits(count):  # those of NumPy and scikit-learn
-            yield
-    finally:
-        torch.set_num_threads(usual)
+    is_chosen_by_user = any(os.environ.get(name) for name in USERS_SETTINGS)
+    return nullcontext() if is_chosen_by_user else at_most(max(1, torch.get_num_threads() - 1))

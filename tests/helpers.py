@@ -17,16 +17,15 @@ COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
 TINY = ["--model", "gamma-laplace", "--size", "6", "--patch-count", "1000", "--batch-size", "32", "--device", "cpu"]
 SCALES, LATENTS = ("gamma", "lognormal", "softlaplace", "vae"), ("laplace", "normal")
 SHORT_LOOPS = {
-    "models.refine.MOST_ROUNDS": 2,
-    "checks.hmc.MOST_LEAPS": 3,
-    "checks.hmc.FEWEST_WARM_UP_MOVES": 4,
-    "checks.evidence.PILOT_MOVES": 2,
-    "checks.simulation.SIMULATIONS": 50,
-    "analysis.probe.MOST_IMAGES": 100,
-    "analysis.domains.SUMMARISED": 3,
-    "scoring.detector.FIT_IMAGES": 100,
-    "scoring.detector.CALIBRATION_IMAGES": 100,
-    "training.warm_start.SWEEPS": 2,
+    "infer.fullrank.MOST_ITERATIONS": 2,
+    "infer.mcmc.MOST_LEAPFROG_STEPS": 3,
+    "infer.mcmc.FEWEST_WARM_UP_MOVES": 4,
+    "infer.ais.PILOT_MOVES": 2,
+    "diagnostics.calibration.SIMULATIONS": 50,
+    "experiments.evaluation.MOST_IMAGES": 100,
+    "outliers.detector.FIT_PATCHES": 64,
+    "outliers.detector.STRIP_PATCHES": 100,
+    "training.ica.SWEEPS": 2,
 }
 
 
@@ -56,17 +55,18 @@ def write_scenes(folder, count):
 
 
 def random_data(shape=(1, 6, 6), count=40):
-    x = torch.rand(count, *shape, generator=torch.Generator().manual_seed(0))
-    return ea.Data(x, x[: count // 2 + 1], x[count // 2 :])
+    generator = torch.Generator().manual_seed(0)
+    sizes = count, count // 2 + 1, count - count // 2
+    return ea.Data(*(torch.rand(size, *shape, generator=generator) for size in sizes))
 
 
 def linear_model(name="vae-normal", units=3, sigma=0.5, orthogonal=True, **options):
-    """A linear model of 3×3 images with known weights, and 2,000 images drawn from it."""
+    """A linear model of 3×3 images with known weights, and images drawn from it."""
     torch.manual_seed(0)
     weight = torch.linalg.qr(torch.randn(9, units))[0] * torch.linspace(0.6, 1.5, units)
     weight = weight if orthogonal else weight + 0.7 * weight[:, :1]
-    x = (torch.randn(2000, units) @ weight.T + sigma * torch.randn(2000, 9)).reshape(-1, 1, 3, 3)
-    data = ea.Data(x, x[:500], x[500:1000])
+    splits = (torch.randn(count, units) @ weight.T + sigma * torch.randn(count, 9) for count in (2000, 500, 500))
+    data = ea.Data(*(x.reshape(-1, 1, 3, 3) for x in splits))
     latents = units + (not name.startswith("vae"))
     vae = ea.build(name, data, network="dense", latents=latents, sigma=sigma, **options)
     vae.decoder.load_state_dict({"weight": weight, "bias": torch.zeros(9)})

@@ -1,222 +1,294 @@
+"""An output never replaces an input, a file of a run, a file that others wrote, or a different result."""
+
+import errno
 import os
 import shutil
-import struct
-import zipfile
-import zlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import click
 import numpy as np
-import pydicom
 import pytest
-import tifffile
-import torch
+from click.testing import CliRunner
+from helpers import REPOSITORY, TINY
 from PIL import Image
 
 import pyro_eavae as ea
-from pyro_eavae.data.dataset import SPLITS
-from pyro_eavae.data.files import find_files, read_file
-from pyro_eavae.data.images import MappedImages
-from pyro_eavae.data.intensity import Scaling
+from pyro_eavae.cli import main
+from pyro_eavae.files import CHECKSUMS, RUN_FILES, Outputs, WriteError, is_our_output, locked
 
-GREY = np.random.default_rng(0).integers(256, size=(20, 30), dtype="u1")
-DEEP = GREY.astype("u2") * 257
-TWELVE = GREY.astype("u2") * 16
+REPORT = ["report.html", "results.json"]
+QUICK_CHECKS = ["--images", 5, "--replicates", 2, "--temperatures", 1]
+QUICK_AUDIT = ["--images", 5, "--draws", 8, "--chains", 2, "--nuts-images", 0]
 
-
-def read(path, *scaling):
-    (picture,) = read_file(str(path), Scaling(*scaling))
-    return picture.pixels if picture.error is None else str(picture.error)
-
-
-def write_dicom(path, pixels, interpretation="MONOCHROME2", bits=None, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(pixels, interpretation, bits or 8 * pixels.itemsize)
-    dataset.update(tags)
-    dataset.save_as(path, enforce_file_format=True)
-
-
-def write_png(path, width, height, depth, kind, rows=b""):
-    def chunk(name, content):
-        return struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
-
-    header = struct.pack(">IIBBBBB", width, height, depth, kind, 0, 0, 0)
-    Path(path).write_bytes(
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    )
-
-
-def write_turned(path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(GREY)).save(path, exif=exif)
-
-
-FORMS = {
-    "plain.png": lambda path: Image.fromarray(GREY).save(path),
-    "é clair.PNG": lambda path: Image.fromarray(GREY).save(path),
-    "rgb.bmp": lambda path: Image.fromarray(GREY).convert("RGB").save(path),
-    "alpha.png": lambda path: Image.fromarray(GREY).convert("RGBA").save(path),
-    "grey alpha.png": lambda path: Image.fromarray(GREY).convert("LA").save(path),
-    "palette.png": lambda path: Image.fromarray(GREY).convert("P").save(path),
-    "lossless.webp": lambda path: Image.fromarray(GREY).save(path, lossless=True),
-    "cmyk.tif": lambda path: Image.fromarray(GREY).convert("CMYK").save(path),
-    "deep.png": lambda path: Image.fromarray(DEEP).save(path),
-    "deep alpha.png": lambda path: write_png(
-        path, 30, 20, 16, 4, b"".join(b"\0" + row.astype(">u2").tobytes() for row in np.dstack([DEEP, DEEP | 65535]))
-    ),
-    "deep.tif": lambda path: Image.fromarray(DEEP).save(path, compression="tiff_lzw"),
-    "big-endian.tif": lambda path: tifffile.imwrite(path, DEEP, byteorder=">"),
-    "white is zero.tif": lambda path: tifffile.imwrite(path, 255 - GREY, photometric="miniswhite"),
-    "deep white is zero.tif": lambda path: tifffile.imwrite(path, 65535 - DEEP, photometric="miniswhite"),
-    "float.tiff": lambda path: Image.fromarray((GREY / 255).astype("f4")).save(path),
-    "turned.png": write_turned,
-    "turned.tif": write_turned,
-    "bytes.npy": lambda path: np.save(path, GREY),
-    "channel first.npy": lambda path: np.save(path, GREY[None] / 255),
-    "rgb.npy": lambda path: np.save(path, np.dstack([GREY] * 3)),
-    "double.npz": lambda path: np.savez_compressed(path, picture=GREY / 255),
-    "plain.dcm": lambda path: write_dicom(path, GREY),
-    "IM0001": lambda path: write_dicom(path, DEEP),
-    "inverted.dcm": lambda path: write_dicom(path, 255 - GREY, "MONOCHROME1"),
-    "rescaled.dcm": lambda path: write_dicom(path, GREY.astype("u2") + 10, RescaleSlope=257, RescaleIntercept=-2570),
+# By command and option: the rest of a quick call, and the names to give the option or to plant in its folder.
+FILE_OPTIONS = {
+    ("sample", "--out"): (["run"], ["a.png"]),
+    ("score", "--out"): (["run", "in"], ["a.csv"]),
+    ("score", "--page"): (["run", "in", "--out", "scores.csv"], ["a.html"]),
+    ("encode", "--out"): (["run", "in", "--no-refine"], ["a.csv", "a.npz", "a.nc"]),
 }
+FOLDER_OPTIONS = {
+    ("svi", "--out"): (
+        [*TINY, "--steps", 2, "--latents", 4, "--no-tuned", "--overwrite"],
+        [*REPORT, *RUN_FILES, ".lock"],
+    ),
+    ("analyze", "--out"): (["run", "--only", 1], REPORT),
+    ("ppc", "--out"): (["run", *QUICK_CHECKS], [*REPORT, "gamma-laplace.nc"]),
+    ("audit", "--out"): (["run", *QUICK_AUDIT], [*REPORT, "audit.nc"]),
+    ("compare", "--out"): (["run", "--images", 5], REPORT),
+    ("sweep", "--out"): ([*TINY, "--steps", 2, "--latents", 4, "--no-tuned", "--seeds", 1, "--jobs", 1], REPORT),
+    ("reproduce", "--out"): (["--only", "mnist"], REPORT),
+}
+PICTURE_OPTIONS = {
+    ("score", "--maps"): ["run", "in", "--out", "scores.csv"],
+    ("restore", "--out"): ["in", "--steps", 1, "--no-second-pass"],
+}
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_every_lossless_form_reads_alike(name):
-    FORMS[name](name)
-    assert len(find_files(["."])) == 1
-    pixels = read(name)
-    assert torch.is_tensor(pixels), pixels
-    assert pixels.equal(torch.tensor(GREY / 255).float()[None])
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A run with its report, and some inputs."""
+    top = tmp_path_factory.mktemp("project")
+    assert not call("svi", *TINY, "--steps", 2, "--latents", 4, "--no-tuned", "--out", top / "run").exit_code
+    (top / "in").mkdir()
+    pictures = np.random.default_rng(0).integers(256, size=(3, 48, 48), dtype="u1")
+    Image.fromarray(pictures[0]).save(top / "in" / "a.png")
+    np.savez(top / "in" / "b.npz", x=pictures[1:])
+    return top
 
 
-def test_sixteen_bit_colour_keeps_its_low_bits():
-    pixels = np.random.default_rng(0).integers(65536, size=(6, 7, 3), dtype="u2")
-    write_png("a.png", 7, 6, 16, 2, b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
-    tifffile.imwrite("b.tif", pixels, photometric="rgb")
-    tifffile.imwrite("c.tif", pixels, photometric="rgb", compression="zlib")
-    for name in ("a.png", "b.tif", "c.tif"):
-        assert read(name).equal(torch.tensor(pixels / 65535).float().permute(2, 0, 1))
+@pytest.fixture
+def here(project):
+    shutil.copytree(project, ".", dirs_exist_ok=True)
 
 
-def test_alpha_is_laid_over_black():
-    Image.new("LA", (8, 8), (200, 51)).save("a.png")
-    assert read("a.png").unique().item() == pytest.approx(200 / 255 / 5)
+def call(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_an_ambiguous_range_asks_for_the_flag_and_nothing_is_clipped():
-    Image.fromarray(TWELVE).save("twelve.png")
-    write_dicom("twelve.dcm", TWELVE, bits=12)
-    write_dicom("ct.dcm", TWELVE, RescaleSlope=1, RescaleIntercept=-1024)
-    np.save("float.npy", GREY.astype(float))
-    assert "12 bits stored in 16" in read("twelve.png")
-    assert "--intensity-range" in read("float.npy")
-    assert "--intensity-range" in read("ct.dcm")
-    for pixels in (read("twelve.png", (0, 4095)), read("twelve.dcm"), read("ct.dcm", (-1024, 3071))):
-        assert pixels.equal(torch.tensor(TWELVE / 4095).float()[None])
-    assert "outside the intensity range 0 to 1000" in read("twelve.png", (0, 1000))
+def contents(*folders):
+    paths = (path for folder in folders for path in Path(folder).rglob("*") if path.name != CHECKSUMS)
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
-def test_a_stated_range_holds_for_dark_floats_and_yields_to_files_that_say():
-    np.save("dark.npy", np.full((8, 8), 0.5))
-    assert [read("dark.npy", stated).unique().item() for stated in [(-1, 1), (0, 2), (0, 4095)]] == [0.75, 0.25, 0.5]
-    write_dicom("twelve.dcm", np.full((8, 8), 4095, "u2"), bits=12)
-    assert read("twelve.dcm", (0, 65535)).unique() == 1
+def assert_refused(before, *arguments):
+    result = call(*arguments)
+    assert result.exit_code, arguments
+    assert {path: path.read_bytes() for path in before} == before, arguments
 
 
-def test_each_frame_is_a_picture():
-    frames = np.stack([GREY, 255 - GREY])
-    tifffile.imwrite("a.tif", frames, photometric="minisblack")
-    write_dicom("b.dcm", frames)
-    np.save("c.npy", frames)
-    np.savez("d.npz", x=frames, y=np.eye(2, 10))
-    for name in ("a.tif", "b.dcm", "c.npy", "d.npz"):
-        pictures = list(read_file(name))
-        assert [picture.name for picture in pictures] == [f"{name}[0]", f"{name}[1]"]
-        assert torch.cat([picture.pixels for picture in pictures]).numpy() == pytest.approx(frames / 255)
-
-
-def test_bad_files_say_why(monkeypatch):
-    Image.fromarray(GREY).save("cut.png")
-    os.truncate("cut.png", 300)
-    Path("text.jpg").write_text("not a picture")
-    Path("program.png").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n")
-    Path("empty.dcm").touch()
-    os.symlink("nowhere", "link.png")
-    np.save("nan.npy", np.full((8, 8), np.nan))
-    np.save("objects.npy", np.array([{}, {}]))
-    np.save("line.npy", np.zeros(9))
-    write_png("large.png", 9000, 9000, 8, 0)
-    write_png("huge.png", 10**5, 10**5, 8, 0)
-    with zipfile.ZipFile("bomb.npz", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("a.npy", bytes(2000))
-    monkeypatch.setattr("pyro_eavae.data.arrays.ARCHIVE_LIMIT", 1000)
-    reasons = {
-        "nan.npy": "NaN",
-        "line.npy": "no picture",
-        "link.png": "broken link",
-        "bomb.npz": "past the limit",
+def test_every_output_option_is_tried():
+    options = {
+        (name, option.opts[0])
+        for name, command in main.commands.items()
+        for option in command.params
+        if isinstance(option.type, click.Path) and option.opts[0] not in ("--run", "--mask", "--init", "--substitute")
     }
-    reasons |= dict.fromkeys(["large.png", "huge.png"], "limit of 64 megapixels")
-    for file in find_files(["."]):
-        assert reasons.get(Path(file).name, "cannot be read") in read(file)
+    assert options == {*FILE_OPTIONS, *FOLDER_OPTIONS, *PICTURE_OPTIONS}
 
 
-def test_clutter_is_passed_over_and_a_looping_link_ends():
-    Path("in/deep/__MACOSX").mkdir(parents=True)
-    for name in (".DS_Store", "._a.png", "Thumbs.db", "notes.txt", "deep/__MACOSX/a.png"):
-        Path("in", name).write_text("clutter")
-    with pytest.raises(ea.EavaeError, match="holds no image files"):
-        find_files(["in"])
-    Image.fromarray(GREY).save("in/deep/a.JPG", "JPEG")
-    os.symlink("..", "in/deep/up")
-    assert find_files(["in"]) == ["in/deep/a.JPG"]
+@pytest.mark.parametrize(("command", "option"), FILE_OPTIONS)
+def test_a_file_option_replaces_only_its_own_output(here, command, option):
+    rest, names = FILE_OPTIONS[command, option]
+    Path("mine").mkdir()
+    for name in names:
+        Path("mine", name).write_text("path,note\nmine,kept\n")
+        os.symlink("../in/a.png", f"mine/link-{name}")
+    Image.new("RGB", (520, 520), "red").save("mine/photo.png")
+    before = contents("run", "in", "mine")
+    for target in [path for path, content in before.items() if content]:
+        assert_refused(before, command, *rest, option, target)
+    for name in names * 2:
+        assert not call(command, *rest, option, name).exit_code
 
 
-def test_a_folder_becomes_three_labelled_splits(folder):
-    data = ea.load_data(folder)
-    assert data.shape == (1, 32, 32)
-    assert [len(getattr(data, split)) for split in SPLITS] == [631, 90, 180]
-    first = torch.stack([read(file) for file in sorted((folder / "class 0").iterdir())])
-    assert torch.cdist(data.test[data.labels["test"] == 0].flatten(1), first.flatten(1)).amin(1).max() < 0.02
+@pytest.mark.parametrize(("command", "option"), FOLDER_OPTIONS)
+def test_a_folder_option_replaces_no_foreign_file_or_input(here, command, option):
+    rest, names = FOLDER_OPTIONS[command, option]
+    for number, name in enumerate(names):
+        (planted := Path(f"mine{number}", name)).parent.mkdir(parents=True)
+        planted.write_text("mine")
+        assert_refused(contents(f"mine{number}"), command, *rest, option, f"mine{number}")
+    assert_refused(contents("in"), command, *rest, option, "in/a.png")
 
 
-def test_a_large_set_streams_the_same_images(folder, monkeypatch):
-    in_memory = ea.load_data(folder)
-    monkeypatch.setattr("pyro_eavae.data.folders.IN_MEMORY_LIMIT", 0)
-    mapped = ea.load_data(folder)
-    assert isinstance(mapped.train, MappedImages)
-    runs = [
-        ea.fit(ea.build("vae-normal", data, hidden=(4,)), data, steps=3, device="cpu") for data in (in_memory, mapped)
-    ]
-    assert runs[0].metrics["val_loss"].equals(runs[1].metrics["val_loss"])
+@pytest.mark.parametrize(("command", "option"), [key for key in FOLDER_OPTIONS if key[0] != "reproduce"])
+@pytest.mark.usefixtures("short_loops")
+def test_a_folder_option_leaves_a_run_and_inputs_alone_and_replaces_its_own_output(here, command, option, request):
+    rest, _ = FOLDER_OPTIONS[command, option]
+    if command != "analyze":
+        request.getfixturevalue("no_figures")
+    before = contents("in") if command == "svi" else contents("in", "run")
+    for folder in ("in", "run"):
+        call(command, *rest, option, folder)
+        assert {path: path.read_bytes() for path in before} == before
+    for path in contents("in").keys() - before.keys():
+        path.unlink()
+    Path("out/figures").mkdir(parents=True)
+    Path("out/figures/mine.svg").write_text("<svg/>")
+    for _ in range(2):
+        assert not (result := call(command, *rest, option, "out")).exit_code, result.output
+    assert Path("out/figures/mine.svg").read_text() == "<svg/>"
 
 
-@pytest.mark.parametrize("group_by", ["folder", r"(p\d+)/"])
-def test_a_patients_images_stay_together(group_by):
-    for patient in range(12):
-        Path(f"in/p{patient}").mkdir(parents=True)
-        for visit in range(4):
-            Image.new("RGB", (80 + visit, 70), (patient, 0, 9)).save(f"in/p{patient}/{visit}.png")
-    data = ea.load_data("in", group_by=group_by)
-    assert data.shape == (3, 64, 64)
-    patients = [set((255 * getattr(data, split)[:, 0, 0, 0]).round().tolist()) for split in SPLITS]
-    assert sum(map(len, patients)) == len(set.union(*patients)) == 12
+@pytest.mark.parametrize(("command", "option"), PICTURE_OPTIONS)
+def test_a_folder_of_pictures_replaces_only_its_own(here, command, option, no_figures):
+    rest = PICTURE_OPTIONS[command, option]
+    for folder in ("out", "out", "in/out", "in/out"):
+        assert not (result := call(command, *rest, option, folder)).exit_code, result.output
+    shutil.rmtree("in/out")
+    written = [path.relative_to("out") for path in contents("out") if not path.name.startswith(".")]
+    for number, name in enumerate({name.suffix: name for name in written}.values()):
+        (planted := Path(f"mine{number}", name)).parent.mkdir(parents=True)
+        planted.write_text("mine")
+        assert_refused(contents(f"mine{number}"), command, *rest, option, f"mine{number}")
+    before = contents("in", "run")
+    for folder in ("in", "run", ".", "in/a.png"):
+        call(command, *rest, option, folder)
+        assert {path: path.read_bytes() for path in before} == before
 
 
-def test_training_names_what_it_skips_and_stops_at_an_ambiguous_file(folder):
-    shutil.copytree(folder / "class 1", "in")
-    Path("in/broken.png").write_text("?")
-    with pytest.warns(ea.EavaeWarning, match=r"(?s)Skipped 1 of 183.*broken\.png"):
-        ea.load_data("in")
-    Image.fromarray(TWELVE).save("in/twelve.png")
-    with pytest.raises(ea.EavaeError, match="twelve.png.*--intensity-range"):
-        ea.load_data("in")
+@pytest.mark.parametrize("name", ["metrics.csv", "data.safetensors"])
+def test_a_users_file_inside_a_run_is_not_overwritten_with_it(here, name):
+    Path("run", name).write_text("mine")
+    assert_refused(contents("run"), "svi", *TINY, "--out", "run", "--overwrite")
 
 
-def test_too_few_images():
-    np.save("few.npy", np.stack([GREY] * 5))
-    with pytest.raises(ea.EavaeError, match="has 5 readable images"):
-        ea.load_data("few.npy")
+def test_a_table_that_the_user_has_added_to_is_theirs(here):
+    call("score", "run", "in", "--out", "a.csv")
+    Path("a.csv").write_text("".join(f"{line},checked\n" for line in Path("a.csv").read_text().splitlines()))
+    assert_refused(contents("."), "score", "run", "in", "--out", "a.csv")
+
+
+def test_a_picture_that_the_user_has_edited_is_theirs():
+    path = Path("out/a.png")
+    Outputs("a map").write(path, b"ours")
+    Outputs("a map").write(path, b"OURS")
+    assert is_our_output(path)
+    assert not is_our_output(shutil.copy(path, "out/copy.png"))
+    path.write_bytes(b"mine")
+    assert not is_our_output(path)
+    with pytest.raises(ea.EavaeError, match="left as it is"):
+        Outputs("a map", overwrite=True).write(path, b"ours")
+
+
+def test_every_command_that_writes_can_be_told_to_overwrite():
+    for name in {name for name, _ in (*FILE_OPTIONS, *FOLDER_OPTIONS, *PICTURE_OPTIONS)}:
+        assert "--overwrite" in [option.opts[0] for option in main.commands[name].params], name
+
+
+def test_changed_inputs_make_a_different_result():
+    source, out = Path("in.txt"), Path("out.txt")
+    source.write_text("one")
+    Outputs("count", [source]).write(out, "1")
+    source.write_text("one two")
+    with pytest.raises(ea.EavaeError, match="--overwrite"):
+        Outputs("count", [source]).write(out, "2")
+    assert out.read_text() == "1"
+    Outputs("count", [source], overwrite=True).write(out, "2")
+    Outputs("count", [source]).write(out, "2")
+    with pytest.raises(ea.EavaeError, match="one of the inputs"):
+        Outputs("count", [out], overwrite=True).write(out, "3")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_second_run_of_the_same_name_keeps_the_first_ones_report(here, tiny):
+    train(tiny, out="B/run", detector=False)
+    assert not call("analyze", "run", "--only", 1).exit_code
+    before = contents("runs")
+    assert_refused(before, "analyze", "B/run", "--only", 1)
+    assert not call("analyze", "B/run", "--only", 1, "--overwrite").exit_code
+    assert contents("runs") != before
+    assert_refused(contents("run"), "analyze", "B/run", "--only", 1, "--out", "run", "--overwrite")
+
+
+@pytest.mark.usefixtures("no_figures", "short_loops")
+def test_a_sweeps_page_follows_its_sweep_and_replaces_no_other_report():
+    sweep = ["sweep", *FOLDER_OPTIONS["sweep", "--out"][0], "--out", "out"]
+    ea.Report("Another", [], []).save("out")
+    assert_refused(contents("out"), *sweep)
+    assert not call(*sweep, "--overwrite").exit_code
+    assert "2 runs" in call(*sweep, "--seeds", 2).output
+
+
+def test_a_saved_report_is_replaced_only_on_request():
+    first, second = (ea.Report(title, [], []) for title in ("First", "Second"))
+    first.save("out")
+    first.save("out")
+    with pytest.raises(ea.EavaeError, match="overwrite"):
+        second.save("out")
+    assert "Second" in second.save("out", overwrite=True).read_text()
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("arguments", [["--resume"], [*TINY, "--steps", 3, "--no-tuned", "--overwrite"]])
+def test_a_report_without_checksums_neither_blocks_its_run_nor_is_lost(here, arguments):
+    for record in Path("run").rglob(CHECKSUMS):
+        record.unlink()
+    page = Path("run/report.html").read_bytes()
+    assert not (result := call("svi", "--out", "run", *arguments)).exit_code, result.output
+    assert is_our_output("run/report.html")
+    assert [path.read_bytes() for path in Path("run").glob("earlier-report*/report.html")] == [page]
+
+
+def test_two_commands_cannot_write_one_folder(here):
+    with locked(Path("out")), ThreadPoolExecutor() as other, pytest.raises(ea.EavaeError, match="Another process"):
+        other.submit(ea.analyze, ea.load("run"), "out").result()
+    assert not Path("out/report.html").exists()
+
+
+def test_a_name_that_only_just_fits_is_written_and_a_longer_one_costs_only_itself():
+    outputs = Outputs("maps")
+    with pytest.raises(WriteError):
+        outputs.write(Path("a" * 300), "map")
+    outputs.write(Path("b" * 250), "map")
+    assert sorted(os.listdir()) == [CHECKSUMS, "b" * 250]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_full_disk_leaves_the_earlier_file_and_no_partial_one():
+    program = """
+import pathlib, resource
+from pyro_eavae.files import Outputs
+Outputs("a").write(pathlib.Path("a.nc"), "small")
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+Outputs("a").write(pathlib.Path("a.nc"), "large" * 1000)
+"""
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert "Could not write a.nc" in result.stderr
+    assert sorted(os.listdir()) == [CHECKSUMS, "a.nc"]
+    assert Path("a.nc").read_text() == "small"
+    assert is_our_output("a.nc")
+
+
+def test_a_file_that_another_program_holds_open_costs_only_itself(monkeypatch):
+    replace = Path.replace
+
+    def as_on_windows(scratch, path):
+        if path.name == "report.html":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return replace(scratch, path)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    with pytest.raises(ea.EavaeError, match=r"report\.html.*another program has it open"):
+        ea.Report("Title", [], []).save("out")
+    assert [path.name for path in contents("out") if path.name != ".lock"] == ["results.json"]
+
+
+def test_a_damaged_record_still_vouches_for_its_whole_lines():
+    Outputs("a").write(Path("a.csv"), "a")
+    with open(CHECKSUMS, "ab") as record:
+        record.write(b'\n[1]\n\xff\n{"name": "cut o')
+    Outputs("b").write(Path("b.csv"), "b")
+    assert is_our_output("a.csv")
+    assert is_our_output("b.csv")
+
+
+def train(data, steps=4, **options):
+    vae = ea.build("gamma-laplace", data)
+    return ea.fit(vae, data, steps=steps, check_every=2, device="cpu", tuned=False, **options)

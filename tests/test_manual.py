@@ -1,21 +1,27 @@
-"""The notebooks and the manual's Python run as written, at a small size."""
+"""The notebooks, and every program and command in the manual, run as written at a small size."""
 
 import re
-import runpy
+import shlex
 import shutil
+from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pyro
 import pytest
-from helpers import REPOSITORY, SHORT_LOOPS, same_weights
+import skimage.data
+from helpers import REPOSITORY, SHORT_LOOPS
+from PIL import Image
 
 import pyro_eavae as ea
+from pyro_eavae.runs.workers import make_all
+from pyro_eavae.settings import Settings
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), REPOSITORY / "data" / "README.md"]
-SNIPPETS = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S) for page in PAGES[:-1]
-}
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+PAGES += [REPOSITORY / "data" / "README.md"]
+# The most that any setting of these names may be. A wrong name or value still fails as it would for a user.
+CAPS = {"steps": 20, "patch_count": 500, "images": 5, "draws": 8, "nuts_images": 0, "temperatures": 2, "replicates": 8}
 LARGEST_NOTEBOOK = 2**20  # bytes: code hosts give up on much more
 SMALL = f"""
 from functools import partial
@@ -47,40 +53,68 @@ def test_notebook(path):
     assert shows_a_figure(notebook)
 
 
-@pytest.mark.filterwarnings("ignore:.*no closed form")
-@pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets])
-@pytest.mark.usefixtures("no_figures", "short_loops")
-def test_snippets(page, own_run, folder, monkeypatch):
-    small = {
-        "load_data": {"size": 5, "patch_count": 500},
-        "fit": {"steps": 20},
-        "audit": {"images": 5, "draws": 8, "nuts_images": 0},
-        "restore": {"steps": 20},
-        "ppc": {"images": 4, "temperatures": 2},
-    }
-    for name, options in small.items():
-        real = getattr(ea, name)
-        monkeypatch.setitem(vars(ea), name, lambda *a, real=real, options=options, **k: real(*a, **k | options))
-    shutil.copytree(own_run.path, "runs/chest")
-    shutil.copytree(folder / "class 0", "incoming")
-    names = {}
-    exec("\n".join(SNIPPETS[page]), names)
-    assert any(isinstance(value, ea.Run) for value in names.values())
+def blocks_of(text):
+    """The Python programs, and the `eavae` commands, in their order."""
+    for language, block in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.M | re.S):
+        lines = [
+            shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines() if language == "sh"
+        ]
+        yield from [block] if language == "python" else (line[1:] for line in lines if line[:1] == ["eavae"])
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    script = runpy.run_path(str(REPOSITORY / "docs" / "make_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["reference"](), "run docs/make_reference.py"
+@pytest.fixture
+def follow(cli, own_run, folder, monkeypatch, no_figures, short_loops):
+    """Does what a page says, in a folder that has the files and runs which the manual assumes."""
+    checked = Settings.checked.__func__
+
+    def capped(cls, **values):
+        is_restore = "second_pass" in cls.model_fields  # it would refuse steps beside --run. Its plan is capped later
+        for name in () if is_restore else CAPS.keys() & cls.model_fields.keys():
+            values[name] = CAPS[name] if values.get(name) is None else min(values[name], CAPS[name])
+        if values.get("name", "").endswith("photos"):
+            values["size"] = 5
+        return checked(cls, **values)
+
+    def follow(text):
+        shutil.copytree(folder, "pictures")
+        shutil.copytree(folder / "class 0", "incoming", ignore=lambda _, names: sorted(names)[4:])
+        if "--out runs/pictures\n" not in text:
+            shutil.copytree(own_run.path, "runs/pictures")
+        Path("noisy").mkdir()
+        noisy = skimage.data.camera()[100:196, 200:296] + np.random.default_rng(0).normal(0, 15, (96, 96))
+        Image.fromarray(noisy.clip(0, 255).astype("u1")).save("noisy/camera.png")
+        if "runs/photos" in text and "--out runs/photos" not in text.replace("--resume --out", ""):
+            data = ea.load_data("photos")
+            ea.fit(ea.build("gamma-laplace", data), data, out="runs/photos")
+        names = {"__name__": "manual"}
+        with pyro.get_param_store().scope():
+            for block in blocks_of(text):
+                exec(block, names) if isinstance(block, str) else cli(*block)
+
+    monkeypatch.setattr(Settings, "checked", classmethod(capped))
+    monkeypatch.setattr("pyro_eavae.api.launch.joblib.cpu_count", lambda: 1)  # a worker would not see the caps
+    monkeypatch.setattr("pyro_eavae.runs.workers.make_all", lambda calls, jobs: make_all(calls, 1))
+    return follow
 
 
-def test_the_autoguide_recipe_trains_no_weight_of_the_model(own_run):
-    (recipe,) = (snippet for snippet in SNIPPETS["python.md"] if "AutoNormal" in snippet)
-    vae = ea.load(own_run.path).vae
-    names = {"vae": vae, "x": own_run.load_data().test, "pyro": pyro, "SVI": pyro.infer.SVI}
-    with pyro.get_param_store().scope():
-        exec(recipe.replace("200", "5"), names)
-    assert same_weights(vae, own_run.vae)
-    assert not names["auto"].median()["z"].equal(names["start"].z_mean)
+@pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")  # such as that a model of 20 steps has collapsed
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if list(blocks_of(page.read_text(encoding="utf-8")))], ids=lambda page: page.stem
+)
+def test_a_page_can_be_followed(page, follow):
+    follow(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("page", "error"),
+    [
+        ("```sh\neavae svi --model gamma-laplace --stpes 5\n```", AssertionError),
+        ("```python\nimport pyro_eavae as ea\nea.load_data('photos', patch_count=5)\n```", ea.EavaeError),
+    ],
+)
+def test_a_broken_page_would_be_seen(page, error, follow):
+    with pytest.raises(error):
+        follow(page)
 
 
 def anchors(page):
@@ -88,7 +122,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page

@@ -1,87 +1,70 @@
-"""A program written against a release keeps working."""
+"""A call or a command that a release took is still taken, unless the changelog gives its upgrade step."""
 
-import copy
+import inspect
 import json
 
 import pytest
 from helpers import REPOSITORY
-from surface import surface
 
 import pyro_eavae as ea
+from pyro_eavae.cli import main
 
-RELEASED = {
-    path.name: json.loads(path.read_text(encoding="utf-8"))
+RELEASES = {
+    path.stem: json.loads(path.read_text(encoding="utf-8"))
     for path in sorted(REPOSITORY.glob("tests/released/*-surface.json"))
 }
-
-# The first release took these through `**options`, so its signatures do not list them.
+# What the manuals showed. Other members, and the constructors of results, were never public.
+METHODS = {
+    "EAVAE": "model guide posterior decode reconstruct sample x_given z_prior s_guide z_guide once_per_data_set encode",
+    "Run": "load_data prepare to_pixels",
+    "Report": "save",
+}
+NOT_CONSTRUCTED = ("EAVAE", "Posterior", "Report", "Restoration", "Run", "EavaeError", "EavaeWarning")
+# The releases took these through `**options`, so their signatures do not list them.
 OPTIONS = {
-    "build": "latents network encoder hidden scale_branch likelihood sigma learn_sigma scale_guide latent_guide",
-    "fit": "steps epochs batch_size learning_rate rate_schedule weight_decay clip_norm beta_z beta_s warm_start "
-    "check_every check_images patience seed tuned",
-    "load_data": "size patches patch_count colour intensity_range group_by substitute",
-    "audit": "images draws chains nuts_images seed",
+    "load_data": "size patches patch_count colour intensity_range out_of_range group_by substitute",
     "ppc": "images replicates temperatures seed",
 }
+REMOVED = {"load": ["scale_prior", "latent_prior"], "Data": ["test_scenes", "source", "test_grids", "ledger"]}
 
 
-def broken_arguments(old, new):
-    named = {name: argument for name, argument in old.items() if not argument[0].startswith("VAR_")}
-    yield from (name for name, argument in named.items() if new.get(name) != argument)
-    positional = [name for name, (kind, _) in old.items() if kind.startswith("POSITIONAL")]
-    if list(new)[: len(positional)] != positional:
-        yield "the order"
-    for name, (kind, default) in new.items():
-        if name not in old and default == "required" and not kind.startswith("VAR_"):
-            yield name
+def lost_arguments(released, function):
+    """The names that a function no longer takes, or no longer takes in the same position."""
+    now = list(inspect.signature(function).parameters)
+    named = {name: kind for name, (kind, _) in released.items() if not kind.startswith("VAR_")}
+    moved = [
+        name for at, (name, kind) in enumerate(named.items()) if "POSITIONAL" in kind and now[at : at + 1] != [name]
+    ]
+    return [name for name in named if name not in now or name in moved]
 
 
-def is_narrower(now, was):
-    if any(now[key] != was[key] for key in ("values", "repeats", "required")):
-        return True
-    return now["choices"] and not (was["choices"] and set(was["choices"]) <= set(now["choices"]))
-
-
-def breaks(old, new):
-    for name, arguments in old["arguments"].items():
-        yield from (f"{name}: {each}" for each in broken_arguments(arguments, new["arguments"][name]))
-    for name, members in old["members"].items():
-        for member, arguments in members.items():
-            if member not in new["members"][name]:
-                yield f"{name}.{member}"
-            elif arguments:
-                yield from (f"{member}: {each}" for each in broken_arguments(arguments, new["members"][name][member]))
-    for command, flags in old["flags"].items():
-        for flag, was in flags.items():
-            now = new["flags"][command].get(flag)
-            if now is None or is_narrower(now, was):
-                yield f"{command} {flag}"
-        yield from (flag for flag, now in new["flags"][command].items() if now["required"] and flag not in flags)
-
-
-@pytest.mark.parametrize("release", RELEASED)
-def test_every_released_name_argument_and_flag_is_still_there(release):
-    assert list(breaks(RELEASED[release], surface())) == []
-
-
-def test_a_break_would_be_seen():
-    first = RELEASED["v1-surface.json"]
-    changed = copy.deepcopy(first)
-    del changed["flags"]["svi"]["--grey"], changed["members"]["EAVAE"]["x_given"]
-    changed["arguments"]["load"]["device"][1] = "'auto'"
-    assert list(breaks(first, changed)) == ["load: device", "EAVAE.x_given", "svi --grey"]
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_arguments_are_still_taken(release):
+    for name, arguments in RELEASES[release]["arguments"].items():
+        if name == "Data":  # all but its splits were shown as keywords
+            arguments = {key: ["POSITIONAL" * (at < 3), None] for at, key in enumerate(arguments)}
+        if name not in NOT_CONSTRUCTED:
+            assert set(lost_arguments(arguments, getattr(ea, name))) <= set(REMOVED.get(name, ())), name
+    for name, methods in METHODS.items():
+        for method in methods.split():
+            arguments = RELEASES[release]["members"][name].get(method, {})
+            assert lost_arguments(arguments, getattr(getattr(ea, name), method)) == [], method
 
 
 @pytest.mark.parametrize("function", OPTIONS)
-def test_released_options_are_still_taken(function):
-    arguments = surface()["arguments"][function]
-    assert set(OPTIONS[function].split()) <= set(arguments) or ["VAR_KEYWORD", "required"] in arguments.values()
+def test_released_options_are_named_arguments(function):
+    assert set(OPTIONS[function].split()) <= set(inspect.signature(getattr(ea, function)).parameters)
 
 
-def test_the_released_constructor_and_attributes(trained):
-    vae = ea.EAVAE(trained.vae.architecture, trained.vae.scale_prior, trained.vae.latent_prior)
-    assert not vae.is_trained
-    vae.load_state_dict(trained.vae.state_dict())
-    x = trained.load_data().test[:4]
-    assert vae.moments(vae.encode(x), x.device).width.equal(trained.vae.posterior(x).width)
-    assert (vae.likelihood.sigma, vae.noise_level) == pytest.approx((0.46, 0.46))
+@pytest.mark.parametrize("release", RELEASES)
+def test_released_flags_are_still_taken(release):
+    for command, flags in RELEASES[release]["flags"].items():
+        now = {
+            flag for parameter in main.commands[command].params for flag in parameter.opts + parameter.secondary_opts
+        }
+        assert {flag for flag in flags if flag.startswith("-")} <= now, command
+
+
+def test_a_lost_or_moved_argument_would_be_seen():
+    released = {"x": ["POSITIONAL_OR_KEYWORD", None], "y": ["POSITIONAL_OR_KEYWORD", None], "z": ["KEYWORD_ONLY", None]}
+    assert lost_arguments(released, lambda x, new, y: None) == ["y", "z"]

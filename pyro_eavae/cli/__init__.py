@@ -3,11 +3,8 @@
 import click
 
 from pyro_eavae import __version__
-from pyro_eavae.cli.images import encode, sample, score
-from pyro_eavae.cli.reports import analyze, audit, ppc, reproduce
-from pyro_eavae.cli.restore import restore
+from pyro_eavae.cli import images, reports, restore, svi
 from pyro_eavae.cli.shell import Program
-from pyro_eavae.cli.svi import svi
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -19,5 +16,7 @@ def main() -> None:
     """
 
 
-for command in (svi, analyze, sample, ppc, audit, score, encode, restore, reproduce):
-    main.add_command(command)
+for module in (svi, reports, images, restore):
+    for command in vars(module).values():
+        if isinstance(command, click.Command):
+            main.add_command(command)

@@ -1,77 +1,86 @@
 """The commands that write a report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 import pyro_eavae as ea
-from pyro_eavae.cli.shell import FOLDER, device_option, root_option, seed_option
+from pyro_eavae.cli.shell import FOLDER, device_option, overwrite_option, print_report, root_option, seed_option
 from pyro_eavae.errors import UsageError
+
+LONGEST_NAME = 120  # characters of a default folder's name
 
 runs_argument = click.argument("folders", nargs=-1, required=True, type=Path, metavar="RUN...")
 out_option = click.option("--out", type=FOLDER, help="The report's folder. [default: under runs/]")
+temperatures_option = click.option("--temperatures", type=int, help="Annealing steps for log p(x). [default: 20]")
 substitute_option = click.option(
     "--substitute",
     multiple=True,
     metavar="NAME=PATH",
-    help="Data to stand in for chestmnist, chestmnist-64 or patches.",
+    help="Data to stand in for chestmnist; in reproduce, also for chestmnist-64 or patches.",
 )
 
 
-@click.command()
+def report_command(function: Callable[..., None]) -> click.Command:
+    """A command that opens runs and writes a report, with the options that all of those have."""
+    return click.command()(out_option(overwrite_option(root_option(device_option(function)))))
+
+
+@report_command
 @runs_argument
-@out_option
 @click.option("--only", multiple=True, help="Experiments by name or number, such as 1,3 or morphing.")
 @substitute_option
-@root_option
-@device_option
 def analyze(
-    folders: Sequence[Path],
-    out: Path | None,
-    only: Sequence[str],
-    substitute: Sequence[str],
-    root: str | None,
-    device: str,
+    folders: Sequence[Path], out: Path | None, substitute: Sequence[str], root: str | None, device: str, **options: Any
 ) -> None:
     """Run the paper's experiments on runs, side by side."""
     out = out or _default_out("analyze", folders)
-    report = ea.analyze(_open(folders, root, device), out, only=only, substitutes=_substitutes(substitute))
-    _print(report, out, [reading for section in report.sections for reading in section.readings()])
+    report = ea.analyze(_open(folders, root, device), out, substitutes=_substitutes(substitute), **options)
+    print_report(report, out, [reading for section in report.sections for reading in section.readings()])
 
 
-@click.command()
+@report_command
 @runs_argument
-@out_option
-@click.option("--images", type=int, help="Test images to check. [default: 200, or fewer of large ones]")
-@click.option("--replicates", type=int, help="[default: 200]")
-@click.option("--temperatures", type=int, help="Annealing steps for log p(x). [default: 20]")
+@click.option("--images", type=int, help="Test observations to use. [default: 500, or fewer if they are costly]")
+@temperatures_option
 @seed_option
-@root_option
-@device_option
+def compare(folders: Sequence[Path], out: Path | None, root: str | None, device: str, **options: Any) -> None:
+    """Say which of some runs, or of a sweep's, is better, by how much, and how surely."""
+    from pyro_eavae.api.compare import run_folders
+
+    out = out or _default_out("compare", folders)
+    runs = _open([run for folder in folders for run in run_folders(folder)], root, device)
+    print_report(ea.compare(runs, out, **options), out)
+
+
+@report_command
+@runs_argument
+@click.option("--images", type=int, help="Test observations to check. [default: 200, or fewer of large ones]")
+@click.option("--replicates", type=int, help="[default: 200]")
+@click.option("--refine/--no-refine", default=None, help="[default: refine unless the guide passed its check]")
+@temperatures_option
+@seed_option
 def ppc(folders: Sequence[Path], out: Path | None, root: str | None, device: str, **options: Any) -> None:
     """Prior and posterior predictive checks, and a ranking by held-out log p(x)."""
     out = out or _default_out("ppc", folders)
     report = ea.ppc(_open(folders, root, device), out, **options)
-    _print(report, out, [f"Prior check, {reading}" for reading in report["prior"].readings()])
+    print_report(report, out, [f"Prior check, {reading}" for reading in report["prior"].readings()])
 
 
-@click.command()
+@report_command
 @click.argument("folder", type=Path, metavar="RUN")
-@out_option
-@click.option("--refine", is_flag=True, help="Audit the posterior that is refined image by image, not the guide.")
-@click.option("--images", type=int, help="Test images to audit. [default: 200 small patches, otherwise 20]")
+@click.option("--refine", is_flag=True, help="Audit the refined posterior, and not the guide.")
+@click.option("--images", type=int, help="Test observations to audit. [default: 200 small ones, otherwise 20]")
 @click.option("--draws", type=int, help="Draws per chain. [default: 300]")
 @click.option("--chains", type=int, help="[default: 4]")
-@click.option("--nuts-images", type=int, help="Images on which Pyro's NUTS checks the sampler. [default: 2]")
+@click.option("--nuts-images", type=int, help="Observations on which Pyro's NUTS checks the sampler. [default: 2]")
 @seed_option
-@root_option
-@device_option
 def audit(folder: Path, out: Path | None, root: str | None, device: str, **options: Any) -> None:
     """Compare a run's guide with its true posterior."""
-    out = out or _default_out("audit", [folder])
-    _print(ea.audit(_open([folder], root, device)[0], out, **options), out)
+    out = out or _default_out("audit-refined" if options["refine"] else "audit", [folder])
+    print_report(ea.audit(_open([folder], root, device)[0], out, **options), out)
 
 
 @click.command()
@@ -79,7 +88,9 @@ def audit(folder: Path, out: Path | None, root: str | None, device: str, **optio
 @click.option("--preset", type=click.Choice(["quick", "long", "paper"]), default="quick", show_default=True)
 @click.option("--only", multiple=True, help="Studies such as mnist, and experiments by name or number.")
 @click.option("--seeds", default="1", show_default=True, help="How many, or a list such as 0,1,2.")
+@click.option("--jobs", type=int, help="How many runs train at once, as in sweep.")
 @click.option("--steps", type=int, help="Cut every run to this many steps, for a dry run.")
+@overwrite_option
 @substitute_option
 @root_option
 @device_option
@@ -91,7 +102,7 @@ def reproduce(out: Path, seeds: str, substitute: Sequence[str], **options: Any) 
         raise UsageError(f"--seeds takes a count, or a list such as 0,1,2 (got {seeds!r}).") from None
     report = ea.reproduce(out, seeds=chosen, substitutes=_substitutes(substitute), **options)
     claims, extras = ([_line(row) for row in report.facts[kind] if row["ours"]] for kind in ("claims", "extras"))
-    _print(report, out, [*claims, "Our own measurements, not counted:", *extras] if extras else claims)
+    print_report(report, out, [*claims, "Our own measurements, not counted:", *extras] if extras else claims)
 
 
 def _line(row: dict[str, Any]) -> str:
@@ -99,23 +110,19 @@ def _line(row: dict[str, Any]) -> str:
 
 
 def _open(folders: Sequence[Path], root: str | None, device: str) -> list["ea.Run"]:
+    from pyro_eavae.runs.run import load_shared_data
+
     runs = [ea.load(folder, device) for folder in folders]
-    for run in runs:
-        run.load_data(root)
+    load_shared_data(runs, root)
     return runs
 
 
 def _default_out(command: str, folders: Sequence[Path]) -> Path:
-    return Path("runs", "-".join([command, *(folder.resolve().name for folder in folders)])[:120])
+    return Path("runs", "-".join([command, *(folder.resolve().name for folder in folders)])[:LONGEST_NAME])
 
 
 def _substitutes(texts: Sequence[str]) -> dict[str, str]:
     pairs = {name: path for name, _, path in (text.partition("=") for text in texts)}
-    if not all(pairs.values()) or set(pairs) - {"chestmnist", "chestmnist-64", "patches"}:
-        raise UsageError("--substitute takes chestmnist=FILE, chestmnist-64=FILE or patches=NAME|PATH.")
+    if not all(pairs.values()):
+        raise UsageError("--substitute takes a name and a path, such as chestmnist=FILE.")
     return pairs
-
-
-def _print(report: "ea.Report", out: Path, details: Sequence[str] = ()) -> None:
-    for line in [str(report), *details, *report.skipped, f"Report: {out / 'report.html'}"]:
-        click.echo(line)

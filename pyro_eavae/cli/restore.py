@@ -6,30 +6,34 @@ from typing import Any
 
 import click
 
-from pyro_eavae.cli.shell import FOLDER, seed_option
+from pyro_eavae.cli.shell import FOLDER, overwrite_option, seed_option
 from pyro_eavae.errors import EavaeError
+from pyro_eavae.files import PAGE_FILE
 
 
 @click.command()
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--out", type=FOLDER, required=True, help="For the pictures, their sds, the page and the run.")
 @click.option("--run", type=Path, metavar="RUN", help="The run of an earlier restore, to use in place of training.")
+@click.option("--mask", metavar="PATH", help="A picture, black or transparent where pixels are missing, or a folder.")
+@click.option("--float", "floats", is_flag=True, help="Always write floats. [default: where rounding would lose much]")
+@overwrite_option
 @click.option("--sigma", type=float, metavar="X", help="The noise's sd, in the pictures' units. [default: measured]")
-@click.option("--mask", metavar="PATH", help="A picture that is 0 where pixels are missing, or a folder of them.")
+@click.option("--gain", type=float, metavar="X", help="The camera's units for each photon. [default: measured]")
+@click.option("--offset", type=float, metavar="X", help="With --gain: its value without light. [default: 0]")
+@click.option("--read-noise", type=float, metavar="X", help="With --gain: its sd without light, in its units.")
 @click.option("--second-pass/--no-second-pass", default=None, help="Share among similar patches. [default: on]")
-@click.option("--model", metavar="NAME", help="[default: lognormal-normal]")
-@click.option("--scales", type=int, metavar="K", help="[default: 8]")
+@click.option("--model", metavar="NAME", help="The model to train. [default: lognormal-normal]")
+@click.option("--scales", type=int, metavar="K", help="Its number of scales. [default: 8]")
 @click.option("--steps", type=int, help="Of training. [default: 600]")
 @seed_option
 def restore(paths: Sequence[str], out: Path, run: Path | None, mask: str | None, **options: Any) -> None:
     """Clean noisy pictures and fill their holes, with an sd for every pixel. No clean example is needed."""
-    from pyro_eavae.report.kinds import PAGE_FILE
-    from pyro_eavae.report.restoration import summary_of
-    from pyro_eavae.workflow.restore import Job, RestoreSettings
+    from pyro_eavae.api.restore import RestoreSettings, restore_each
+    from pyro_eavae.report.restoration import Page
 
-    job = Job(paths, mask, run, out, RestoreSettings.checked(**options))
-    restored = sum(not result.error for result in job.results())
-    assert job.folder and job.run
-    if not restored:
+    page = Page()
+    results = restore_each(paths, mask, run, out, RestoreSettings.checked(**options), page)
+    if not (runs := [result.run for result in results if not result.error]):
         raise EavaeError(f"No picture could be restored; {out / PAGE_FILE} has the reasons.")
-    click.echo("\n".join([*summary_of(job.folder.entries), f"Page: {out / PAGE_FILE}", f"Run: {job.run.path}"]))
+    click.echo("\n".join([*page.summary(), f"Page: {out / PAGE_FILE}", f"Run: {runs[0].path}"]))

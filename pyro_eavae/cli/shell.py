@@ -3,15 +3,17 @@
 import io
 import logging
 import os
+import re
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+import pyro_eavae as ea
 from pyro_eavae.errors import EavaeError, EavaeWarning, UsageError
-from pyro_eavae.threads import choosing_threads
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -21,6 +23,9 @@ root_option = click.option(
     "--data-root", "root", metavar="DIR", help="Holds the named data sets. [default: $EAVAE_DATA, or data]"
 )
 seed_option = click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: 0]")
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace an earlier result of other inputs or options."
+)
 range_option = click.option(
     "--intensity-range", type=(float, float), metavar="LOW HIGH", help="Black and white, in the files' own units."
 )
@@ -31,18 +36,18 @@ out_of_range_option = click.option(
 )
 
 
+def print_report(report: "ea.Report", out: Path, details: Sequence[str] = ()) -> None:
+    for line in [str(report), *details, *report.skipped, f"Report: {out / 'report.html'}"]:
+        click.echo(line)
+
+
 class WrongCall(click.ClickException):
     exit_code = 2
 
 
-class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(record.getMessage(), err=True)
-
-
 class Program(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        log, handler = logging.getLogger("pyro_eavae"), _Progress()
+        log, handler = logging.getLogger("pyro_eavae"), logging.StreamHandler()
         is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks
         log.setLevel(logging.INFO if is_leader else logging.ERROR)
         log.addHandler(handler)
@@ -53,8 +58,7 @@ class Program(click.Group):
                 warnings.filterwarnings("ignore", module=r"(pydicom|PIL|tifffile)\b")  # about files that they can read
                 warnings.filterwarnings("ignore", "Encountered NaN: loss")  # Pyro's; training explains it in full
                 warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
-                with choosing_threads():
-                    return super().invoke(context)
+                return super().invoke(context)
         except UsageError as error:
             raise WrongCall(str(error)) from None
         except BrokenPipeError:
@@ -62,9 +66,7 @@ class Program(click.Group):
         except (EavaeError, OSError) as error:
             raise click.ClickException(str(error)) from None
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not any(
-                words in str(error) for words in ("allocate", "out of memory")
-            ):
+            if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
                 raise
             raise click.ClickException("Out of memory. Lower --batch-size, --size, --latents or --images.") from None
         finally:

@@ -1,114 +1,236 @@
-"""The training command."""
+"""The commands that train: `svi` for one model, and `sweep` for several."""
 
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pyro_eavae.cli.shell import FOLDER, device_option, out_of_range_option, range_option, root_option, seed_option
-from pyro_eavae.errors import UsageError
+import pyro_eavae as ea
+from pyro_eavae.cli.shell import FOLDER, device_option, out_of_range_option, print_report, range_option, root_option
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.files import LOCK
+from pyro_eavae.runs.directory import COMMAND, Command, RunDirectory, claimed
+
+RUNS, ABSOLUTE = Path("runs"), click.Path(resolve_path=True)
+GROUPS = (
+    "What stays in one split: file, folder, patient, picture (no grouping) or a regular expression on the path. "
+    "[default: the frames of a file, a DICOM patient, and each of more than 10 subfolders]"
+)
+
+
+def _training_options(own: list[Callable], repeats: bool) -> Callable:
+    """The options of both commands, the common ones first. `own` are a command's, and `repeats` allows a sweep."""
+
+    def swept(name: str, text: str, **more: Any) -> Callable:
+        return click.option(name, help=text, multiple=repeats, **more)
+
+    def fixed(name: str, text: str, **more: Any) -> Callable:
+        return swept(name, text, **more, callback=_only_once if repeats else None)
+
+    options = [
+        swept("--model", "{gamma,lognormal,softlaplace,vae}-{laplace,normal}, such as gamma-laplace.", metavar="NAME"),
+        fixed("--data", "A data name, a folder of images, or an array file. [default: photos]", metavar="NAME|PATH"),
+        *own,
+        click.option("--twin", is_flag=True, help="Also train the plain VAE of the same settings, and report on both."),
+        swept("--steps", "The length of training, in batches.", type=int),
+        fixed("--preset", "[default: quick]", type=click.Choice(["quick", "long", "paper", "full"])),
+        swept("--init", "Go on from this finished run, with its settings.", type=ABSOLUTE, metavar="RUN"),
+        fixed("--seed", "The first seed." if repeats else "[default: 0]", type=click.IntRange(0, 2**32 - 1)),
+        device_option,
+        swept("--scale-prior", "A Pyro distribution, such as 'Weibull(1, 1.5)'.", metavar="PRIOR"),
+        swept("--latent-prior", "A Pyro distribution, such as 'StudentT(df=3)'.", metavar="PRIOR"),
+        swept("--learn-prior", "Fit the parameters of these priors.", type=click.Choice(["s", "z", "both"])),
+        swept("--latents", "The number of latents, counting the scale.", type=int),
+        swept("--likelihood", "normal, bernoulli, student-t, laplace, poisson or poisson-gain.", metavar="NAME"),
+        fixed("--size", "The side of images (up to 256) or patches (up to 40).", type=int),
+        click.option("--patches", is_flag=True, default=None, help="Train on whitened patches of your images."),
+        fixed("--patch-count", "Patches for training and validation together.", type=int),
+        click.option("--colour/--grey", default=None, help="[default: as the images are]"),
+        fixed("--group-by", GROUPS, metavar="WHAT"),
+        range_option,
+        out_of_range_option,
+        root_option,
+        fixed("--substitute", "Read this in place of a named set's own file.", type=ABSOLUTE),
+        click.option("--detector/--no-detector", default=None, help="Fit the outlier detector. [default: yes]"),
+        swept("--encoder", "[default: conditional if dense]", type=click.Choice(["conditional", "mean-field"])),
+        swept("--network", "[default: dense for patches and vectors]", type=click.Choice(["dense", "conv"])),
+        swept("--scales", "Scale latents of a dense model. [default: 1]", type=int, metavar="K"),
+        swept("--hidden", "The encoder's layer widths, or its channel counts.", metavar="N,N,…"),
+        swept("--sigma", "The sd of the observation noise.", type=float),
+        click.option("--learn-sigma/--fix-sigma", default=None, help="[default: learned for your own data]"),
+        swept("--scale-guide", "gamma, gamma-fixed, lognormal or softlaplace.", metavar="FAMILY"),
+        swept("--latent-guide", "tilted-laplace, laplace or normal.", metavar="FAMILY"),
+        swept("--twin-of", "Give a plain VAE the settings of this EA-VAE.", metavar="MODEL"),
+        swept("--epochs", "The length of training, in passes over the data.", type=int),
+        swept("--batch-size", "Observations in a step.", type=int),
+        swept("--learning-rate", "Adam's highest rate.", type=float),
+        swept("--weight-decay", "Adam's weight decay.", type=float),
+        swept("--clip-norm", "Scale down any gradient that is longer than this.", type=float),
+        swept("--beta-z", "The weight of z's KL: B, START:END or START:END:HOLD:RAMP.", metavar="SCHEDULE"),
+        swept("--beta-s", "The same for s. HOLD and RAMP are shares of the run.", metavar="SCHEDULE"),
+        swept("--fading", "The share of a batch that the encoder also sees faded; 0 for none.", type=float),
+        swept("--check-every", "Steps between validations, each of which saves a checkpoint.", type=int),
+        swept("--patience", "Stop after this many validations without a better loss.", type=int),
+        click.option("--warm-start/--no-warm-start", default=None, help="Start a linear decoder from ICA."),
+        click.option("--tuned/--no-tuned", default=None, help="--no-tuned steps with stock Pyro, in float32."),
+    ]
+
+    def decorate(command: Callable) -> Callable:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _only_once(context: click.Context, option: click.Parameter, values: tuple) -> Any:
+    if len(values) > 1:
+        raise click.BadParameter("all runs of a sweep share it, so it can be given only once.")
+    return values[0] if values else None
 
 
 @click.command()
-@click.option(
-    "--model", metavar="NAME", help="{gamma,lognormal,softlaplace,vae}-{laplace,normal}, such as gamma-laplace."
+@_training_options(
+    [
+        click.option("--out", type=FOLDER, help="The run folder. [default: a new one under runs/]"),
+        click.option("--resume", is_flag=True, help="Finish a stopped run. With --out, no other option is needed."),
+        click.option("--overwrite", is_flag=True, help="Replace the run in --out, once the new one has finished."),
+    ],
+    repeats=False,
 )
-@click.option(
-    "--data", metavar="NAME|PATH", help="A data name, a folder of images, or an array file. [default: photos]"
-)
-@click.option("--out", type=FOLDER, help="The run folder. [default: a new one under runs/]")
-@click.option("--preset", type=click.Choice(["quick", "long", "paper", "full"]), help="[default: quick]")
-@click.option("--resume", is_flag=True, help="Go on with an interrupted run.")
-@click.option("--overwrite", is_flag=True, help="Replace the run in --out, once the new one is finished.")
-@click.option("--init", type=Path, metavar="RUN", help="Go on from a finished run, on its data or on --data.")
-@click.option("--twin", is_flag=True, help="Also train the plain VAE of the same settings, and report on both.")
-@device_option
-@seed_option
-@root_option
-@click.option("--size", type=int, help="The side of images (up to 256) or patches (up to 40).")
-@click.option("--patches", is_flag=True, default=None, help="Train on whitened patches of your images.")
-@click.option("--patch-count", type=int, help="Patches for training and validation together.")
-@click.option("--colour/--grey", default=None, help="[default: as the images are]")
-@click.option("--group-by", metavar="folder|file|REGEX", help="Keep images that share this in one split.")
-@range_option
-@out_of_range_option
-@click.option("--substitute", metavar="FILE", help="Read this in place of a named set's own file.")
-@click.option("--encoder", type=click.Choice(["conditional", "mean-field"]), help="[default: conditional if dense]")
-@click.option("--network", type=click.Choice(["dense", "conv"]), help="[default: dense for patches]")
-@click.option("--latents", type=int, help="D, counting the scale.")
-@click.option("--scales", type=int, metavar="K", help="Scale latents of a linear model. [default: 1]")
-@click.option("--hidden", metavar="N,N,…", help="The encoder's layer widths, or its channel counts.")
-@click.option("--likelihood", metavar="NAME", help="Such as normal, bernoulli, student-t, laplace or poisson.")
-@click.option("--sigma", type=float, help="The sd of the pixel noise.")
-@click.option("--learn-sigma/--fix-sigma", default=None, help="[default: learned for your own images]")
-@click.option("--scale-prior", metavar="PRIOR", help="A Pyro distribution, such as 'Weibull(1, 1.5)'.")
-@click.option("--latent-prior", metavar="PRIOR", help="A Pyro distribution, such as 'StudentT(df=3)'.")
-@click.option("--learn-prior", type=click.Choice(["s", "z", "both"]), help="Fit the parameters of these priors.")
-@click.option("--scale-guide", metavar="FAMILY", help="gamma, gamma-fixed, lognormal or softlaplace.")
-@click.option("--latent-guide", metavar="FAMILY", help="tilted-laplace, laplace or normal.")
-@click.option("--twin-of", metavar="MODEL", help="Give a plain VAE the settings of this EA-VAE.")
-@click.option("--steps", type=int)
-@click.option("--epochs", type=int)
-@click.option("--batch-size", type=int)
-@click.option("--learning-rate", type=float)
-@click.option("--weight-decay", type=float)
-@click.option("--clip-norm", type=float, help="Scale down any gradient that is longer than this.")
-@click.option("--beta-z", metavar="SCHEDULE", help="The weight of z's KL: B, START:END or START:END:HOLD:RAMP.")
-@click.option("--beta-s", metavar="SCHEDULE", help="The same for s. HOLD and RAMP are shares of the run.")
-@click.option("--fading", type=float, help="The share of a batch that the encoder also sees faded; 0 for none.")
-@click.option("--check-every", type=int, help="Steps between validations and checkpoints.")
-@click.option("--patience", type=int, help="Stop after this many checks without a better result.")
-@click.option("--warm-start/--no-warm-start", default=None, help="Start a linear decoder from ICA.")
-@click.option("--tuned/--no-tuned", default=None, help="--no-tuned steps with stock Pyro, in fp32.")
-def svi(
-    out: Path | None, init: Path | None, device: str, resume: bool, overwrite: bool, twin: bool, **flags: Any
-) -> None:
+def svi(out: Path | None, device: str, resume: bool, overwrite: bool, twin: bool, **flags: Any) -> None:
     """Train a model, and write its run folder and report."""
-    if not (flags["model"] or init or (resume and out)):
-        raise UsageError("Give --model, such as --model gamma-laplace.")
+    flags = json.loads(json.dumps(_given(flags)))  # as they are recorded, with lists for tuples
+    if not (flags.keys() & {"model", "init"} or (resume and out and RunDirectory(out).in_training().is_begun)):
+        raise UsageError("Give --model, such as --model gamma-laplace; or give --resume a run as --out.")
     if resume and overwrite:
         raise UsageError("Give --resume or --overwrite, not both.")
-    if init and (resume or overwrite) and not out:
-        raise UsageError("With --init, give the folder to resume or overwrite as --out.")
-    if twin and (init or not flags["model"] or flags["model"].startswith("vae")):
-        raise UsageError("--twin needs an EA-VAE as --model, and cannot go with --init.")
+    out = out or _default_folder(flags, is_reused=resume or overwrite)
+    if str(out.resolve()) == flags.get("init"):
+        raise UsageError("--init goes on into a new folder. Give another --out.")
 
-    from pyro_eavae.devices import pick_device
-    from pyro_eavae.models.priors import parse_prior
-    from pyro_eavae.report.page import check_report_folder
-    from pyro_eavae.training import workers
-    from pyro_eavae.workflow import launch
-    from pyro_eavae.workflow.run_report import run_report
+    is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process writes
+    command = Command(flags, twin, os.getcwd())
+    with _recorded(command, RunDirectory(out), resume, overwrite) if is_leader else nullcontext():
+        from pyro_eavae.api.launch import finish_command
+        from pyro_eavae.devices import pick_device
+        from pyro_eavae.report.page import check_run_report
+        from pyro_eavae.training import distributed
 
-    flags |= {name: parse_prior(flags[name]) for name in ("scale_prior", "latent_prior") if flags[name] is not None}
-    flags["hidden"] = None if flags["hidden"] is None else flags["hidden"].split(",")
-    with workers.joined(pick_device(device)):
-        reuse = resume or overwrite
-        folder = out or workers.by_leader(lambda: launch.default_folder(flags["model"], flags["data"], init, reuse))
-        if folder.exists():
-            check_report_folder(folder, is_run_report=True)
-        if twin:
-            launch.check_twin_folder(folder, resume, overwrite)
-        try:
-            if init and not (resume and launch.has_weights(folder)):
-                run = launch.continue_run(init, folder, device, resume=resume, overwrite=overwrite, **flags)
-            elif resume:
-                run = launch.resume_run(folder, device, **flags)
-            else:
-                run = launch.start_run(folder, device, overwrite=overwrite, **flags)
-            twins = [launch.train_twin(folder, device, resume=resume, overwrite=overwrite, **flags)] if twin else []
-        except KeyboardInterrupt:
-            raise click.ClickException(
-                f"Interrupted. To go on, repeat the command with --resume --out {folder}"
-            ) from None
-        if workers.rank():
-            return
-    report = run_report([run, *twins])
-    report.save_with_run(folder)
-    click.echo(report)
-    for section in report.sections:
-        for reading in section.readings():
-            click.echo(reading)
-    for each in twins:
-        click.echo(f"Twin: {each.path}")
-    click.echo(f"Report: {folder / 'report.html'}")
+        check_run_report(out)
+        with distributed.process_group(pick_device(device)):
+            runs = finish_command(distributed.on_rank_zero(lambda: out), flags, twin, device)
+        if is_leader:
+            _report_on(runs, out)
+
+
+@click.command()
+@_training_options(
+    [
+        click.option("--seeds", type=int, default=3, show_default=True, help="Runs of each variant."),
+        click.option("--jobs", type=int, default=1, show_default=True, help="Runs that train at once."),
+        click.option("--out", type=FOLDER, help="For the runs and the page. [default: runs/sweep-DATA]"),
+        click.option("--overwrite", is_flag=True, help="Replace another report in --out. Runs are never replaced."),
+    ],
+    repeats=True,
+)
+def sweep(out: Path | None, seeds: int, jobs: int, twin: bool, overwrite: bool, **flags: Any) -> None:
+    """Train variants of a model from several seeds, and compare them.
+
+    An option of the model or of its training may be repeated, and each combination is a variant. Run the command again
+    to finish a stopped sweep, or to add variants or seeds.
+
+    Try: sweep --model gamma-laplace --model vae-laplace --seeds 3 --jobs 2
+    """
+    from pyro_eavae.api import launch
+
+    of_data = _given({name: flags.pop(name) for name in flags.keys() & launch.OF_THE_DATA})
+    lists = {name: value if isinstance(value, tuple) else [value] for name, value in _given(flags).items()}
+    if "model" not in lists and "init" not in lists:
+        raise UsageError("Give --model, once for each model to compare.")
+    variants = {}
+    for values in product(*lists.values()):
+        chosen = dict(zip(lists, values))
+        is_plain = chosen.get("model", "").lower().startswith("vae")
+        chosen = launch.without_scale(chosen) if is_plain else chosen
+        for each in [chosen, launch.twin_options(chosen)] if twin and not is_plain else [chosen]:
+            variants[_variant_name(each, lists)] = launch.from_flags(each)
+    data = launch.data_for(of_data | next(iter(variants.values())))
+    out = out or RUNS / f"sweep-{_data_name(of_data)}"
+    try:
+        runs = ea.sweep(data, variants, seeds=seeds, jobs=jobs, out=out)
+    except KeyboardInterrupt:
+        raise click.ClickException("Interrupted. To go on, repeat the command.") from None
+    print_report(ea.compare(runs, out, overwrite=overwrite), out)
+    if failed := len(variants) * seeds - sum(map(len, runs.values())):
+        raise EavaeError(f"{failed} of the runs failed, and are not in the comparison. See the warnings above.")
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
+
+
+def _variant_name(flags: dict[str, Any], lists: dict[str, Any]) -> str:
+    """The model, and then each option that is swept."""
+    swept = [f"{name}={flags[name]}" for name in sorted(flags) if name != "model" and len(lists.get(name, ())) > 1]
+    twin = [f"twin of {flags['twin_of']}"] if "twin_of" in flags and "twin_of" not in lists else []
+    return " ".join([flags.get("model", "continued"), *twin, *swept])
+
+
+def _default_folder(flags: dict[str, Any], is_reused: bool) -> Path:
+    """`runs/MODEL-DATA` or `runs/INIT-continued`, numbered past those that are taken, or else the last of those."""
+    name = f"{Path(flags['init']).name}-continued" if "init" in flags else f"{flags['model']}-{_data_name(flags)}"
+    previous = RUNS / name
+    for number in count(1):
+        folder = RunDirectory(RUNS / (name if number == 1 else f"{name}-{number}"))
+        if folder.is_vacant() and not folder.in_training().is_begun:
+            break
+        previous = folder.path
+    return previous if is_reused else folder.path
+
+
+def _data_name(flags: dict[str, Any]) -> str:
+    return Path(flags.get("data", "photos").removeprefix("named:")).absolute().stem
+
+
+@contextmanager
+def _recorded(command: Command, folder: RunDirectory, resume: bool, overwrite: bool) -> Iterator[None]:
+    """Lock the folder and record the command, before anything slow: from then on, `--resume --out` finishes it.
+
+    If either the model or the twin replaces a run, both train as successors, and take their places together.
+    A command that is refused, or that fails before it has anything to resume, leaves nothing behind.
+    """
+    places = [folder, folder.twin] if command.twin else [folder]
+    made = [path for place in places for path in (place.path, *place.path.parents) if not path.exists()]
+    is_new = False
+    try:
+        with claimed(places, resume, overwrite) as is_new:
+            if is_new:
+                is_replacing = any(place.is_begun or not place.is_vacant() for place in places)
+                (folder.successor if is_replacing else folder).write_command(command)
+            yield
+    except KeyboardInterrupt:
+        raise click.ClickException(f"Interrupted. To go on: eavae svi --resume --out {folder.path}") from None
+    except EavaeError:
+        if is_new and not any(place.has_weights for place in places):
+            (folder.path / COMMAND).unlink(missing_ok=True)
+        for path in sorted(made, reverse=True):
+            with suppress(OSError):
+                if [file.name for file in path.iterdir()] == [LOCK]:
+                    (path / LOCK).unlink()
+                path.rmdir()
+        raise
+
+
+def _report_on(runs: list["ea.Run"], out: Path) -> None:
+    from pyro_eavae.api.analyze import run_report
+
+    report = run_report(runs)
+    report.save_with_run(out)
+    readings = [reading for section in report.sections for reading in section.readings()]
+    print_report(report, out, [*readings, *(f"Twin: {twin.path}" for twin in runs[1:])])

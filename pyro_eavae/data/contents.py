@@ -1,181 +1,302 @@
-"""What a user's folder or archive holds: which pictures are for which split, their classes, and what is left out."""
+"""What a user's folder or archive holds: which pictures are for which split, their classes, and which are masks.
+
+A name alone never drops or swaps data. A folder is a split only if its whole name says so, or if another differs from
+it in nothing but the split. It is a folder of masks only if its files pair with pictures.
+"""
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Callable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
-from pyro_eavae.data import names
-from pyro_eavae.data.arrays import Shape, archive_shapes, picture_keys, read_archive
-from pyro_eavae.data.finding import find_files, suffix_of
-from pyro_eavae.errors import EavaeError, warn
+from pyro_eavae.data.dataset import as_covariates
+from pyro_eavae.data.formats.arrays import archive_shapes, keys_to_read, read_archive
+from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, read_stacks, suffix_of
+from pyro_eavae.data.pictures import Picture, find_files, pictures_of
+from pyro_eavae.data.preparation import Scaling
+from pyro_eavae.errors import EavaeError, UsageError, warn
 
 log = logging.getLogger(__name__)
 
+SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
+PICTURE_WORDS = {"image", "images", "img", "imgs"}
+FILLER_WORDS = PICTURE_WORDS | {"x", "data", "set", "tr", "ts"}
+LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes"}
+COVARIATE_WORDS = {"covariate", "covariates"}
+MASK_WORDS = {"mask", "masks", "label", "labels", "gt", "truth", "groundtruth", "annotation", "annotations", "trimaps"}
+MASK_WORDS |= {"seg", "segs", "segmentation", "segmentations"}
+LABEL_FILE_WORDS = {"ground", *MASK_WORDS, *LABEL_WORDS, *FILLER_WORDS, *SPLIT_WORDS}
+RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|masks)?")
+MOST_MASK_VALUES, RARE_SHARE = 32, 0.01
 MOST_NAMED = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    """A file, or one array of an `.npz`. `folders` lead to it from the top; an array's name says more than a photo's.
+    """A file, or the array `key` of an `.npz`. `folders` lead to it from the top.
 
-    `labels` has a class for each of its pictures, where an archive gives them.
+    `split` is the one that the user gave it. An archive may have `labels` and `covariates` for each of its rows.
     """
 
     file: str
-    folders: tuple[str, ...]
-    array: str = ""
+    folders: tuple[str, ...] = ()
     key: str | None = None
-    split: str | None = None
-    label: str = ""
+    has_siblings: bool = False  # whether other arrays of its archive are read too
+    split: str = "train"
     labels: tuple[str, ...] = ()
+    covariates: Tensor | None = None
 
     @property
-    def place(self) -> str:
-        """Where it lies, for a message."""
-        return "".join(f"{folder}/" for folder in self.folders[:3]) + self.array or "./"
+    def name(self) -> str:
+        return f"{self.file}[{self.key}]" if self.has_siblings else self.file
+
+    @property
+    def stem(self) -> str:
+        return Path(self.file).stem
+
+    @property
+    def telling_names(self) -> tuple[str, ...]:
+        """Those that may say what it holds: its folders', and an array file's own."""
+        return (*self.folders, self.stem) if suffix_of(self.file) in ARRAY_SUFFIXES else self.folders
+
+    def read(self, scaling: Scaling, channels: int | None = None) -> Iterator[Picture]:
+        return pictures_of(self.name, read_stacks(self.file, channels, self.key), scaling)
 
 
-def training_parts(top: str, is_quiet: bool = False) -> list[Part]:
-    """All that is to be trained on or held out. It logs what was taken as what."""
-    say: Callable[[str], None] = (lambda _: None) if is_quiet else log.info
-    found = [part for file in find_files([top]) for part in _parts(file, top)]
-
-    def keep(parts: list[Part], kept: list[Part], reason: str, is_doubtful: bool = False) -> list[Part]:
-        if len(kept) < len(parts):
-            staying = {(part.file, part.key) for part in kept}
-            left_out = [part for part in parts if (part.file, part.key) not in staying]
-            (warn if is_doubtful and not is_quiet else say)(f"Left out {reason}: {_listed(left_out)}.")
-        return kept
-
-    parts = keep(found, _without_annotations(found), "as masks or labels")
-    if not parts:
-        raise EavaeError(f"{top} holds only masks or labels, by their names: {_listed(found)}.")
-    parts = keep(parts, _in_stated_splits(parts), "as they belong to no split", is_doubtful=True)
-    parts = keep(parts, _without_defects(parts), "as defects, since training has only normal pictures")
-    parts = _labelled(keep(parts, _each_file_once(parts), "as second paths to the same files"))
-    for split, use in {"train": "training", "val": "validation", "test": "test"}.items():
-        if stated := [part for part in parts if part.split == split]:
-            say(f"Taken for {use}: {_listed(stated)}.")
-    if not any(part.split for part in parts) and any(part.array for part in parts):
-        say(f"Taken as images: {_listed(parts)}.")
-    if len(classes := sorted({label for part in parts for label in part.labels or [part.label]})) > 1:
-        say(f"Taken as {len(classes):,} classes: {_first_few([label or './' for label in classes])}.")
+def all_parts(top: str) -> list[Part]:
+    """Everything under `top` that may hold pictures."""
+    parts = []
+    for file in find_files([top]):
+        folders = Path(os.path.relpath(file, top)).parts[:-1]
+        parts += [replace(part, folders=folders) for part in parts_of(file)]
     return parts
 
 
-def folders_to(file: str, top: str) -> tuple[str, ...]:
-    return Path(os.path.relpath(file, top)).parts[:-1]
-
-
-def _parts(file: str, top: str) -> list[Part]:
-    whole = Part(file, folders_to(file, top))
-    if suffix_of(file) not in (".npy", ".npz"):
-        return [whole]
-    whole = replace(whole, array="" if file == top else Path(file).stem)
+def parts_of(file: str) -> list[Part]:
+    keys = []
     if suffix_of(file) == ".npz" and os.path.isfile(file):
         with suppress(EavaeError, OSError):  # reading it will say what is wrong
-            shapes = archive_shapes(Path(file))
-            return [
-                replace(whole, array=f"{whole.array}[{key}]", key=key, labels=_archive_labels(file, key, shapes))
-                for key in picture_keys(shapes)
-            ] or [whole]
-    return [whole]
+            keys = keys_to_read(Path(file))
+    return archive_parts(file, keys) if keys else [Part(file)]
 
 
-def _archive_labels(file: str, key: str, shapes: dict[str, Shape]) -> tuple[str, ...]:
-    """From an array of labels for the same split, with a class or a one-hot row for each picture."""
-    for other, shape in shapes.items():
-        is_table = 1 <= len(shape) <= 2 < len(shapes[key]) and shape[0] == shapes[key][0] > 0
-        if is_table and names.is_annotation(other) and names.split_named(other) == names.split_named(key):
-            with suppress(EavaeError):  # pickled labels are never opened
-                table = read_archive(Path(file), [other])[other].reshape(shape[0], -1)
-                if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
-                    table = table.argmax(1)[:, None]
-                if table.shape[1] == 1 and not (table.dtype.kind == "f" and (table % 1).any()):
-                    return tuple(map(str, table[:, 0].tolist()))
+def archive_parts(file: str, keys: list[str]) -> list[Part]:
+    """Arrays of an `.npz`, each with the labels and covariates that are named for the same split."""
+    shapes = archive_shapes(Path(file))
+    tables = [key for key in shapes if says(key, LABEL_WORDS | COVARIATE_WORDS)]
+    parts = []
+    for key in keys:
+        own = [table for table in tables if table != key and split_in(table) == split_in(key)]
+        own = [table for table in own if len(shapes[table]) in (1, 2) and shapes[table][0] == shapes[key][0] > 0]
+        labels = next((_classes(file, table) for table in own if says(table, LABEL_WORDS)), ())
+        covariates = None
+        if any(says(table, COVARIATE_WORDS) for table in tables):
+            if len(named := [table for table in own if says(table, COVARIATE_WORDS)]) != 1:
+                raise UsageError(
+                    f"{file} has covariates, but not one array of them with a row for each row of {key}. Name them as "
+                    "the data is named: covariates beside x, and train_covariates beside train."
+                )
+            covariates = as_covariates(read_archive(Path(file), named)[named[0]])
+            labels = tuple(map(str, covariates.tolist())) if covariates.ndim == 1 else labels
+        parts.append(Part(file, key=key, has_siblings=len(keys) > 1, labels=labels, covariates=covariates))
+    return parts
+
+
+def training_parts(parts: list[Part], is_reload: bool) -> list[Part]:
+    """Those that are to be trained on or held out, with their splits and classes.
+
+    For a new run it logs what was taken as what. On a reload the run's record decides, so nothing is said or refused.
+    """
+    masks = _masks(parts)
+    placed = with_stated_splits([part for part in parts if part not in masks])
+    in_use = _each_file_once([part for part in placed if part.split])
+    if is_reload:
+        return _below_their_splits(in_use)
+    if strays := [part for part in placed if not part.split]:
+        if any(_grey_levels(part) for part in strays):
+            raise EavaeError(
+                f"The data has splits of its own, and these lie in none: {_listed(strays)}. Move them into a split, "
+                "or out of the data."
+            )
+        warn(f"Left out, as they lie in no split and cannot be read: {_listed(strays)}.")
+    if masks:
+        log.info(f"Left out as the masks or labels of other files: {_listed([p for p in parts if p in masks])}.")
+    if len(splits := dict.fromkeys(part.split for part in in_use)) > 1:
+        for split in splits:
+            log.info(f"Taken as the {split} split: {_listed([part for part in in_use if part.split == split])}.")
+    return _without_defects_in_validation(_below_their_splits(in_use))
+
+
+def with_stated_splits(parts: list[Part]) -> list[Part]:
+    """The parts with the splits that their names give. Beside a stated training split, the unnamed get none.
+
+    Folders that all parts lie in do not count. Without a held-out split, a folder called `train` is a class of
+    vehicles. Without a training split, one called `valid` is a class too, and the unnamed are for training.
+    """
+    shared, named = len(os.path.commonprefix([part.folders for part in parts])), _names_of_splits(parts)
+
+    def split_of(part: Part, ignored: str = "") -> str:
+        stated = (named[name] for name in part.telling_names[shared:] if name in named and name.lower() != ignored)
+        return split_in(part.key or "") or next(stated, "")
+
+    splits = list(map(split_of, parts))
+    if "train" not in splits or {"val", "test"}.isdisjoint(splits):
+        splits = [split_of(part, ignored="valid") or "train" for part in parts]
+    return [replace(part, split=split) for part, split in zip(parts, splits)] if "train" in splits else parts
+
+
+def words(name: str) -> list[str]:
+    """`x_train`, `xTrain` and `xtrain` all give x and train."""
+    found: list[str] = []
+    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]", name):
+        joined = RUN_TOGETHER.fullmatch(word.lower())
+        found += filter(None, joined.groups()) if joined else [word.lower()]
+    return found
+
+
+def says(name: str, vocabulary: set[str]) -> bool:
+    return not vocabulary.isdisjoint(words(name))
+
+
+def split_in(name: str) -> str:
+    """The split that a word of the name stands for. Among the arrays of one archive, that is enough."""
+    return next((SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS), "")
+
+
+def _names_of_splits(parts: list[Part]) -> dict[str, str]:
+    """`Training` and `test_images` name splits, as does `chest-test` beside `chest-train`. `stress test` does not."""
+    by_rest: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for name in {name for part in parts for name in part.telling_names}:
+        said = [word for word in words(name) if word not in FILLER_WORDS]
+        rest = tuple(word for word in said if word not in SPLIT_WORDS)
+        if len(rest) == len(said) - 1:
+            by_rest[rest][name] = split_in(name)
+    stated = [alike for rest, alike in by_rest.items() if not rest or len(set(alike.values())) > 1]
+    return {name: split for alike in stated for name, split in alike.items()}
+
+
+def _classes(file: str, key: str) -> tuple[str, ...]:
+    """From an array with a class or a one-hot row for each picture."""
+    with suppress(EavaeError):  # pickled labels are never opened
+        table = read_archive(Path(file), [key])[key]
+        table = table.reshape(len(table), -1)
+        if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
+            table = table.argmax(1)[:, None]
+        if table.shape[1] == 1 and not (table.dtype.kind == "f" and (table % 1).any()):
+            return tuple(map(str, table[:, 0].tolist()))
     return ()
 
 
-def _without_annotations(parts: list[Part]) -> list[Part]:
-    stems = {Path(part.file).stem for part in parts}
+def _masks(parts: list[Part]) -> set[Part]:
+    """The parts that are named as masks or labels, and that pair with pictures."""
+    # masks/ beside images/, which may both lie in a folder such as lung_segmentation/
+    by_names: dict[tuple[str, ...], list[Part]] = defaultdict(list)
+    for part in parts:
+        by_names[tuple(folder for folder in part.folders if says(folder, MASK_WORDS))].append(part)
+    masks = set()
+    for names, folder in by_names.items():
+        if any(_are_masks_of(folder, by_names.get(names[:depth], [])) for depth in range(len(names))):
+            masks.update(folder)
 
-    def is_annotation(part: Part) -> bool:
-        is_named_array = part.key is not None and names.is_annotation(part.key)
-        stem = Path(part.file).stem
-        is_array_file = bool(part.array) and names.is_annotation_file(stem)
-        is_beside_its_picture = names.masked_stem(stem) in stems
-        return is_named_array or is_array_file or is_beside_its_picture or any(map(names.is_mask_folder, part.folders))
+    # scan7_mask.png or mask_7.png beside scan7.png
+    by_place: dict[tuple[tuple[str, ...], bool], list[Part]] = defaultdict(list)
+    for part in parts:
+        by_place[part.folders, says(part.stem, MASK_WORDS)].append(part)
+    for (folders, is_worded), files in by_place.items():
+        if is_worded and _are_masks_of(files, by_place.get((folders, False), [])):
+            masks.update(files)
 
-    return [part for part in parts if not is_annotation(part)]
-
-
-def _in_stated_splits(parts: list[Part]) -> list[Part]:
-    """A folder called `train` is a class of vehicles, unless there is a held-out split too."""
-    named = [replace(part, split=_split_of(part, names.split_named)) for part in parts]
-    splits = {part.split for part in named}
-    if "train" in splits and splits & {"val", "test"}:
-        return [part for part in named if part.split]
-    held_out = {word: split for word, split in names.SPLIT_WORDS.items() if split != "train"}
-    named = [replace(part, split=_split_of(part, lambda name: held_out.get(name.lower())) or "train") for part in parts]
-    splits = {part.split for part in named}
-    return named if "train" in splits and len(splits) > 1 else parts
-
-
-def _split_of(part: Part, split_named: Callable[[str], str | None]) -> str | None:
-    """The nearest name counts: `train_data/test/` is for test."""
-    own = [part.key or "", Path(part.file).stem] if part.array else []
-    return next(filter(None, map(split_named, [*own, *reversed(part.folders)])), None)
+    # y_train.npy beside an x_train.npy of the same length
+    arrays = [part for part in parts if suffix_of(part.file) == ".npy"]
+    worded = [part for part in arrays if says(part.stem, MASK_WORDS | LABEL_WORDS)]
+    if named := {part for part in worded if LABEL_FILE_WORDS.issuperset(words(part.stem))}:  # and not class_3.npy
+        lengths = {(part.folders, _length(part)) for part in arrays if part not in worded}
+        masks |= {part for part in named if (part.folders, _length(part)) in lengths}
+    return masks
 
 
-def _without_defects(parts: list[Part]) -> list[Part]:
-    """In MVTec's layout, `test/` has a folder like training's only one, and beside it a folder for each defect."""
+def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:
+    """Whether most of the folder's files have a picture of the same number or name.
 
-    def kind(part: Part) -> str:
-        after = [number + 1 for number, folder in enumerate(part.folders) if names.split_named(folder)]
-        return "".join(part.folders[after[-1] :][:1]).lower() if after else ""
+    Two classes may number their files alike. So the pictures' folder must be named for images, or a mask must lie
+    beside its picture and extend its name, or else the masks alone must have few grey levels.
+    """
 
-    trained = {kind(part) for part in parts if part.split == "train"}
-    held_out = {kind(part) for part in parts if part.split != "train"}
-    normal = (trained | names.NORMAL_WORDS) & held_out
-    if len(trained) != 1 or not (normal or trained <= names.NORMAL_WORDS):
-        return parts
-    return [part for part in parts if part.split == "train" or kind(part) in normal or not kind(part)]
+    def identity(part: Part) -> tuple[str, ...]:
+        said = [word for word in words(part.stem) if word not in MASK_WORDS | FILLER_WORDS]
+        return tuple([str(int(word)) for word in said if word.isdecimal()] or said)
+
+    by_identity = {identity(part): part for part in pictures}
+    pairs = [(mask, by_identity[identity(mask)]) for mask in folder if identity(mask) in by_identity]
+    if len(pairs) <= len(folder) / 2:
+        return False
+    mask, picture = pairs[len(pairs) // 2]
+    own_names = [set(words(name)) - set(SPLIT_WORDS) for name in picture.folders if name not in mask.folders]
+    is_named_so = any(said & PICTURE_WORDS and said <= FILLER_WORDS for said in own_names)
+    is_named_so |= mask.folders == picture.folders and mask.stem.startswith(picture.stem)
+    return is_named_so or 0 < _grey_levels(mask) <= MOST_MASK_VALUES < _grey_levels(picture)
+
+
+def _grey_levels(part: Part) -> int:
+    """How many values its first picture has, but for the rare ones that JPEG adds. It is 0 if that cannot be read."""
+    if not (frame := next(part.read(Scaling())).frame):
+        return 0
+    counts = np.sort(np.unique(frame.pixels, return_counts=True)[1])
+    return int((counts.cumsum() > RARE_SHARE * frame.pixels.size).sum())
+
+
+def _length(part: Part) -> int | None:
+    with suppress(OSError, ValueError, TypeError, EOFError):  # reading it will say what is wrong
+        return len(np.load(part.file, mmap_mode="r"))
+    return None
 
 
 def _each_file_once(parts: list[Part]) -> list[Part]:
     """A file under its own path comes before a link to it."""
-    real = {part.file: os.path.realpath(part.file) for part in parts}
-    chosen: dict[tuple[str, str | None, str | None], Part] = {}
-    for part in sorted(
-        parts, key=lambda part: Path(real[part.file]).parts[-len(part.folders) - 1 : -1] != part.folders
-    ):
+    real = {part.file: Path(os.path.realpath(part.file)) for part in parts}
+
+    def is_through_a_link(part: Part) -> bool:
+        return real[part.file].parent.parts[-len(part.folders) :] != part.folders
+
+    chosen: dict[tuple[Path, str | None, str], Part] = {}
+    for part in sorted(parts, key=is_through_a_link):
         chosen.setdefault((real[part.file], part.key, part.split), part)
     return [part for part in parts if chosen[real[part.file], part.key, part.split] is part]
 
 
-def _labelled(parts: list[Part]) -> list[Part]:
-    """The class is the first folder. Among stated splits, it is the first other one that tells pictures apart."""
-    paths = [part.folders for part in parts]
-    if any(part.split for part in parts):
-        paths = [tuple(folder for folder in path if not names.split_named(folder)) for path in paths]
-        shared = len(os.path.commonprefix(paths))
-        paths = [path[shared:] for path in paths]
-        if len({path[:1] for part, path in zip(parts, paths) if part.split == "train"}) < 2:
-            return parts
-    return [replace(part, label="".join(path[:1])) for part, path in zip(parts, paths)]
+def _below_their_splits(parts: list[Part]) -> list[Part]:
+    """Keep only the folders that tell pictures apart, without the one that names a split. The first is the class."""
+    paths = [list(part.folders) for part in parts]
+    named = _names_of_splits(parts) if any(part.split != "train" for part in parts) else {}
+    for path in paths:
+        if names := [name for name in path if name in named]:
+            for _ in range(path[:-1].count(names[0]) or 1):  # an archive may unpack as train/train/
+                path.remove(names[0])
+    shared = len(os.path.commonprefix(paths))
+    return [replace(part, folders=tuple(path[shared:])) for part, path in zip(parts, paths)]
+
+
+def _without_defects_in_validation(parts: list[Part]) -> list[Part]:
+    """If training has only `good/`, the folders beside `val/good/` are not normal, and must calibrate no detector."""
+    trained, validated = ({part.folders[:1] for part in parts if part.split == split} for split in ("train", "val"))
+    if len(trained) > 1 or not trained < validated or () in trained:
+        return parts
+    defects = [part for part in parts if part.split == "val" and part.folders[:1] not in trained]
+    warn(f"Left out of validation, as training has no such class: {_listed(defects)}. They may go into the test split.")
+    return [part for part in parts if part.split != "val" or part.folders[:1] in trained]
 
 
 def _listed(parts: list[Part]) -> str:
-    counts = Counter(part.place for part in parts)
-    return _first_few([f"{place} ({count:,} files)" if count > 1 else place for place, count in counts.items()])
-
-
-def _first_few(items: list[str]) -> str:
+    names = ["/".join(part.telling_names[:3]) or Path(part.file).name for part in parts]
+    counts = Counter(f"{name}[{part.key}]" if part.key else name for name, part in zip(names, parts))
+    items = [f"{name} ({count:,} files)" if count > 1 else name for name, count in counts.items()]
     rest = f" and {len(items) - MOST_NAMED:,} more" if len(items) > MOST_NAMED else ""
     return ", ".join(items[:MOST_NAMED]) + rest

@@ -17,9 +17,9 @@ def add_noise(x: Tensor, sd: float) -> Tensor:
     return low + span * (noisy - noisy_low) / noisy_span.clamp(min=1e-12)
 
 
-def shuffle_pixels(x: Tensor, seed: int = 0) -> Tensor:
+def shuffle_pixels(x: Tensor) -> Tensor:
     """Permute each pixel position across images, on its own. No pixel moves within an image."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     shuffled = x.flatten(2).clone()
     for position in shuffled.unbind(2):
         position.copy_(position[torch.randperm(len(x), generator=generator)])

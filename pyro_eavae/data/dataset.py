@@ -1,46 +1,50 @@
 """A data set, and the settings that make it again."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from pydantic import Field
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pyro_eavae.data.images import Images, LazyImages, batches
-from pyro_eavae.data.intensity import OutOfRange, Range, Scaling
-from pyro_eavae.data.ledger import SPLITS, Ledger, fingerprint
-from pyro_eavae.data.levels import preparation_for
-from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.batching import Images, LazyImages, Subset
+from pyro_eavae.data.preparation import UNIT_RANGE, OutOfRange, Preparation, Range, Scaling, Shape, guess_range
+from pyro_eavae.data.splits import SPLITS, SplitRecord, find_copies
 from pyro_eavae.data.torch_datasets import DatasetImages
-from pyro_eavae.errors import UsageError
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.observations import Observations
 from pyro_eavae.settings import Settings
 
-MEDMNIST = tuple(
-    f"{organ}mnist"
-    for organ in (
-        *("path", "chest", "derma", "oct", "pneumonia", "retina"),
-        *("breast", "blood", "tissue", "organa", "organc", "organs"),
-    )
+Scene = Callable[[], Tensor]  # a picture (C, H, W) that is read on demand, since thousands do not fit in memory
+Inputs = str | Path | ArrayLike | Iterable[Any] | Dataset | LazyImages  # what `score` and `encode` take
+
+MEDMNIST = (
+    *("pathmnist", "chestmnist", "dermamnist", "octmnist", "pneumoniamnist", "retinamnist"),
+    *("breastmnist", "bloodmnist", "tissuemnist", "organamnist", "organcmnist", "organsmnist"),
 )
-# From what a user may give as `like` to the name of a recipe.
-NOISY_PATCHES = "noisy"  # what `restore` learns from: patches in units of their noise
+AUGMENTATION_NOISE = {"cmnist": 0.25, "cfashionmnist": 0.25, "cchestmnist": 0.1}
+# From what a user may give as `like` to the data set whose training defaults it gets.
 LIKES = {
-    **{name: name for name in ("own", "patches", "mnist", "cmnist", "cfashionmnist", "cchestmnist")},
+    **{name: name for name in ("own", "patches", "vectors", "mnist", *AUGMENTATION_NOISE)},
     **dict.fromkeys(("photos", "vanhateren", "paper-patches"), "patches"),
     "fashionmnist": "mnist",
-    NOISY_PATCHES: NOISY_PATCHES,
     **dict.fromkeys(MEDMNIST, "chestmnist"),
 }
 
 
-class Source(Settings):
-    """Which data, and how it is cut. `name` is a data name or an absolute path.
+class MissingData(EavaeError):
+    """The data set is not on this machine."""
 
-    `rules` is the run format whose rules read and split the files.
+
+class Source(Settings):
+    """Which data, and how it is cut. `name` is a data name or an absolute path. `load_data` describes the rest.
+
+    `intensity_range` passes over files of unsigned integers with fewer than `range_from_bits` bits.
     """
 
     name: str
@@ -52,25 +56,63 @@ class Source(Settings):
     colour: bool | None = None
     intensity_range: Range | None = None
     out_of_range: OutOfRange = "refuse"
+    range_from_bits: int = 0
     group_by: str | None = None
-    rules: Literal[1, 2] = 2
 
     @property
     def scaling(self) -> Scaling:
-        return Scaling(self.intensity_range, self.out_of_range, only_from_16_bits=self.rules == 1)
+        return Scaling(self.intensity_range, self.out_of_range, self.range_from_bits)
 
 
 @dataclass(frozen=True)
 class Data:
-    """Prepared images: `train`, `val` and `test` index as float32 tensors (N, C, H, W).
+    """Images or vectors in three splits, ready for `build` and `fit`.
 
-    Each may be given as a tensor, an array or a `torch.utils.data.Dataset`, which is read a batch at a time.
-    `pixel_range` says which of their values are black and white, so that a run can take raw pictures later.
+    No observation is in two splits: a held-out copy of one that training or validation sees is left out. Blank
+    images, and vectors of counts that repeat by chance, do not count as copies.
 
-    `preparation` alone says what the pixels are. `like` only picks the defaults of training: it names a data set that
-    this one resembles, or is `own`. `labels` holds class numbers by split. `test_scenes` says which picture each test
-    patch came from, when whole pictures were held out, and `test_grids` how many rows and columns of patches each
-    picture gave. `ledger` says which of a source's pictures went where.
+    Parameters
+    ----------
+    train, val, test : Tensor, array or torch.utils.data.Dataset
+        Images (N, C, H, W), usually from 0 to 1, or vectors (N, D) in any units, counts included. Each then indexes
+        as a float32 tensor. A Dataset is read a batch at a time.
+    preparation : Preparation, optional
+        How a raw picture becomes such an image. By default it follows from `pixel_range`.
+    like : str, default "own"
+        A named data set whose training defaults to take, such as "mnist" or "patches".
+    labels : dict of Tensor, optional
+        Class numbers (N,) for each split. Only reports use them.
+    covariates : dict of Tensor or array, optional
+        What is known about each observation, for "train", "val" and "test": classes (N,) as integers from 0, or
+        numbers (N, K). The model is conditioned on them.
+    pixel_range : (float, float), optional
+        The values of black and white, so that a run can take raw pictures later. By default it is recognised
+        if it is (0, 1), and guessed if it is (-0.5, 0.5) or (-1, 1).
+    groups : dict of Tensor, optional
+        A number for each observation, or for each of `pictures`, which related ones share. By default none are related.
+    test_is_normal : bool, default False
+        Whether `test` is drawn as `train` is. Only then may it calibrate the outlier detector.
+    pictures : dict of list, optional
+        Set by `load_data`: functions that read pictures at their own resolution. For whole images that were shrunk
+        there is one for each row. For patches there is one for each held-out scene or strip.
+    source : Source, optional
+        Set by `load_data`: the settings that load this data again.
+    split_record : SplitRecord, optional
+        Set by `load_data` and `fit`: which picture went to which split.
+
+    Raises
+    ------
+    EavaeError
+        If the shapes do not agree, if images run from 0 to 255, or if a held-out split is made of copies.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> import torch
+    >>> x, classes = torch.randn(100, 8), torch.arange(100) % 3
+    >>> covariates = {"train": classes[:70], "val": classes[70:80], "test": classes[80:]}
+    >>> ea.Data(x[:70], x[70:80], x[80:], covariates=covariates)
+    Data(tensors, shape=(8,), train=70, val=10, test=20)
     """
 
     train: Images
@@ -79,48 +121,85 @@ class Data:
     preparation: Preparation = field(default_factory=Preparation)
     like: str = "own"
     labels: dict[str, Tensor] = field(default_factory=dict)
-    test_scenes: Tensor | None = None
-    source: Source | None = None
-    test_grids: Tensor | None = None
+    _: KW_ONLY
+    covariates: dict[str, Tensor] = field(default_factory=dict)
     pixel_range: Range | None = None
-    ledger: Ledger | None = None
+    groups: dict[str, Tensor] = field(default_factory=dict)
+    test_is_normal: bool = False
+    pictures: Mapping[str, Sequence[Scene]] = field(default_factory=dict)
+    source: Source | None = None
+    split_record: SplitRecord | None = None
 
     def __post_init__(self) -> None:
+        if any(self.train is held_out for held_out in (self.val, self.test)) and isinstance(self.train, Dataset):
+            raise UsageError("The same Dataset is given for training and as a held-out split. Give each its own.")
+        fields = vars(self)  # the class is frozen, so its arguments are converted through this
         for split in SPLITS:
-            object.__setattr__(self, split, images := _as_images(getattr(self, split), split))
-            shape = tuple(images.shape)
-            if len(shape) != 4 or not all(shape) or shape[1:] != self.shape:
-                raise UsageError(f"Each split needs images (N, C, H, W) of one shape, and {split} is {shape}.")
-        labels = {split: each.cpu() if isinstance(each, Tensor) else each for split, each in self.labels.items()}
-        object.__setattr__(self, "labels", labels)
-        if self.like not in LIKES:
-            raise UsageError(f"like names a data set: one of {', '.join(LIKES)}. This is {self.like!r}.")
-        is_of_patches = self.like == "own" and self.preparation.kind == "patches"
-        object.__setattr__(self, "like", "patches" if is_of_patches else LIKES[self.like])
-        if self.pixel_range is not None or (self.source is None and self.preparation.kind == "images"):
-            stated = Source.checked(name="", intensity_range=self.pixel_range).intensity_range
-            object.__setattr__(self, "preparation", preparation_for(self.train, stated))
+            fields[split] = _as_observations(fields[split], split)
+            shape = tuple(fields[split].shape)
+            if len(shape) not in (2, 4) or not all(shape) or shape[1:] != self.shape:
+                raise UsageError(
+                    f"Each split needs images (N, C, H, W) or vectors (N, D) of one shape, and {split} is {shape}."
+                )
+        fields["labels"] = {split: torch.as_tensor(each).cpu() for split, each in self.labels.items()}
+        fields["covariates"] = _checked_covariates(self)
+        fields["preparation"] = _preparation_for(self)
+        fields["like"] = _defaults_for(self)
+        # Datasets may be slow to read, so they wait for `fit`, which asks for their record.
+        is_in_memory = all(isinstance(fields[split], Tensor) for split in SPLITS)
+        if self.source is None and (is_in_memory or self.split_record):
+            fields.update(_without_copies(self))
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return tuple(self.train.shape[1:])  # type: ignore[return-value]
+    def shape(self) -> Shape:
+        """The shape of one observation, (C, H, W) or (D,)."""
+        return tuple(self.train.shape[1:])
+
+    def observations(self, split: str, rows: slice | Tensor | list[int] = slice(None)) -> Observations:
+        """Some rows of a split, with their covariates.
+
+        Parameters
+        ----------
+        split : {"train", "val", "test"}
+            The split to read.
+        rows : slice, Tensor or list of int, optional
+            Which rows. By default, all.
+
+        Returns
+        -------
+        Observations
+            With `values`, and `covariates` if the data has some.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> data = ea.load_data("photos", size=6, patch_count=1000)
+        >>> data.observations("test", slice(5)).values.shape
+        torch.Size([5, 1, 6, 6])
+        """
+        covariates = self.covariates[split][rows] if self.covariates else None
+        return Observations(getattr(self, split)[rows], covariates=covariates)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{split}={len(getattr(self, split))}" for split in SPLITS)
         return f"Data({self.source.name if self.source else 'tensors'}, shape={self.shape}, {sizes})"
 
 
-def ledger_of(data: Data) -> Ledger | None:
-    """A source's own ledger, or one of the tensors. Images that a Dataset transforms at random are not in it."""
-    if data.source is not None:
-        return data.ledger
-    fingerprints, places = [], []
-    for split in SPLITS:
-        images = getattr(data, split)
-        if isinstance(images, Tensor) or _is_repeatable(images):
-            fingerprints += [fingerprint(image) for batch in batches(images, 64) for image in batch.numpy()]
-            places += [split] * len(images)
-    return Ledger(fingerprints, places)
+def without_leaks(data: Data, earlier: Mapping[int, str] | None = None) -> Data:
+    """A user's tensors or Datasets with their split record, and with nothing held out that training has seen.
+
+    `earlier` is what the model's earlier runs know. Data from a source is left to its loader.
+    """
+    earlier = dict(earlier or {})
+    if data.source or (data.split_record and data.split_record.earlier == earlier):
+        return data
+    return replace(data, split_record=SplitRecord([], [], earlier))
+
+
+def group_numbers(groups: Sequence[Hashable], by_split: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """For each split, a number for the group of each of its rows."""
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+    return {split: torch.tensor([numbers[groups[row]] for row in rows]) for split, rows in by_split.items()}
 
 
 def shuffled_rows(count: int) -> Tensor:
@@ -128,32 +207,87 @@ def shuffled_rows(count: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).permutation(count))
 
 
-def class_numbers(labels: Sequence[np.ndarray], fewest: int = 2) -> dict[str, Tensor]:
-    """Each split's labels as numbers from 0, or nothing if there are too few classes. Numerals sort by value."""
+def class_numbers(labels: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    """Each split's labels as numbers from 0. Numerals sort by value."""
     joined = np.concatenate(labels)
     if joined.dtype.kind == "U" and all(label.isascii() and label.isdigit() for label in set(joined)):
         joined = np.char.zfill(joined, joined.dtype.itemsize)
-    classes, numbers = np.unique(joined, return_inverse=True)
-    return dict(zip(SPLITS, torch.from_numpy(numbers).split(list(map(len, labels))))) if len(classes) >= fewest else {}
+    _, numbers = np.unique(joined, return_inverse=True)
+    return dict(zip(SPLITS, torch.from_numpy(numbers).split(list(map(len, labels)))))
 
 
-def _as_images(images: Any, split: str) -> Images:
-    if isinstance(images, LazyImages):
-        return images
-    if isinstance(images, Dataset) or (hasattr(images, "__getitem__") and not _is_array_like(images)):
-        return DatasetImages(images)
-    try:
-        tensor = torch.as_tensor(np.ascontiguousarray(images) if isinstance(images, np.ndarray) else images)
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{split} must be a tensor, an array or a Dataset. This is {images!r:.60}.") from None
-    if not tensor.is_floating_point():
+def as_covariates(values: Any) -> Tensor:
+    """Classes as int64 (N,), or numbers as float32 (N, K). Floats (N,) are one number for each observation."""
+    covariates = as_tensor(values, "covariates")
+    if covariates.ndim == 1 and not covariates.is_floating_point():
+        if (covariates.long() < 0).any():
+            raise UsageError("Covariates that are integers (N,) are classes, counted from 0. Give numbers as floats.")
+        return covariates.long()
+    if covariates.ndim not in (1, 2) or not covariates.numel() or not covariates.float().isfinite().all():
+        raise UsageError(
+            f"Covariates must be classes (N,) or finite numbers (N, K). These are {tuple(covariates.shape)}."
+        )
+    return covariates.float().reshape(len(covariates), -1)
+
+
+def _checked_covariates(data: Data) -> dict[str, Tensor]:
+    if not isinstance(data.covariates, Mapping | None) or (data.covariates and set(data.covariates) != set(SPLITS)):
+        raise UsageError('covariates must be a dict with "train", "val" and "test".')
+    covariates = {split: as_covariates(each) for split, each in (data.covariates or {}).items()}
+    for split, each in covariates.items():
+        if each.shape != (needed := (len(getattr(data, split)), *covariates["train"].shape[1:])):
+            raise UsageError(f"The covariates of {split} are {tuple(each.shape)}, and should be {needed}.")
+    return covariates
+
+
+def _as_observations(values: Any, split: str) -> Images:
+    if isinstance(values, LazyImages):
+        return values
+    is_array = isinstance(values, Tensor | np.ndarray | list | tuple | str | dict) or hasattr(values, "to_numpy")
+    if isinstance(values, Dataset) or (hasattr(values, "__getitem__") and not is_array):
+        return DatasetImages(values)
+    tensor = as_tensor(values, split)
+    if tensor.dtype == torch.uint8 and tensor.ndim > 2:
         raise UsageError(f"{split} holds {tensor.dtype}. Scale the pixels to floats from 0 to 1.")
-    return tensor.detach().float().cpu()
+    return tensor.float()
 
 
-def _is_array_like(images: Any) -> bool:
-    return isinstance(images, Tensor | np.ndarray | list | tuple | str | dict)
+def as_tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    try:
+        array = np.asarray(values)
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be a tensor or an array of numbers. This is {values!r:.60}.") from None
 
 
-def _is_repeatable(images: LazyImages, trials: int = 32) -> bool:
-    return images[:trials].nan_to_num().equal(images[:trials].nan_to_num())
+def _defaults_for(data: Data) -> str:
+    if data.like not in LIKES:
+        raise UsageError(f"like names a data set: one of {', '.join(LIKES)}. This is {data.like!r}.")
+    kind = data.preparation.kind
+    if data.like != "own" and (data.like == "vectors") != (kind == "vectors"):
+        raise UsageError(f"Observations of shape {data.shape} cannot take the defaults of {data.like}. Leave like out.")
+    return kind if data.like == "own" and kind in ("patches", "vectors") else LIKES[data.like]
+
+
+def _preparation_for(data: Data) -> Preparation:
+    if len(data.shape) == 1:
+        return Preparation("vectors")
+    if data.pixel_range is None and (data.source or data.preparation.kind != "images"):
+        return data.preparation
+    stated = Source.checked(name="", intensity_range=data.pixel_range).intensity_range
+    levels = stated or guess_range(data.train)
+    return Preparation() if levels == UNIT_RANGE else Preparation("own", levels=levels, is_guessed=stated is None)
+
+
+def _without_copies(data: Data) -> dict[str, Any]:
+    """The fields of `data` that change when held-out copies are left out, its split record among them."""
+    values = {split: getattr(data, split) for split in SPLITS}
+    kept, record = find_copies(values, data.split_record.earlier if data.split_record else {})
+    changes: dict[str, Any] = {"split_record": record}
+    for split, rows in kept.items():
+        changes[split] = values[split][rows] if isinstance(values[split], Tensor) else Subset(values[split], rows)
+    for name in ("labels", "covariates", "groups"):
+        changes[name] = {split: each[kept.get(split, slice(None))] for split, each in getattr(data, name).items()}
+    return changes

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,32 +12,32 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pyro_eavae.data.arrays import array_layout, array_stack
-from pyro_eavae.data.dataset import Source
-from pyro_eavae.data.everyday import image_frame, image_layout
-from pyro_eavae.data.files import Picture, explained, pictures_of, read_file
-from pyro_eavae.data.finding import find_files
-from pyro_eavae.data.frames import Layout, Stack
-from pyro_eavae.data.images import LazyImages
-from pyro_eavae.data.intensity import NOT_FINITE, OutOfRange, Range, Scaling
-from pyro_eavae.data.preparation import Preparation, check_channels, conform, cut
+from pyro_eavae.batching import LazyImages, batches
+from pyro_eavae.data.contents import Part, parts_of
+from pyro_eavae.data.dataset import Inputs, Source, as_tensor
+from pyro_eavae.data.formats.arrays import array_stack
+from pyro_eavae.data.formats.frames import Frame, Stack
+from pyro_eavae.data.formats.io import explained
+from pyro_eavae.data.formats.pillow import image_frame, image_layout
+from pyro_eavae.data.pictures import NOT_FINITE, READ_OTHERWISE, Picture, find_files, pictures_of
+from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling, Shape, conform, cut, for_channels
 from pyro_eavae.data.torch_datasets import DatasetImages
+from pyro_eavae.data.vectors import read_vectors
 from pyro_eavae.errors import EavaeError, UsageError, warn
-
-One = str | Path | np.ndarray | Tensor | Image.Image
-Inputs = One | Iterable[One] | Dataset | LazyImages
 
 
 class Prepared(NamedTuple):
-    """`x` is (K, C, H, W): one image, the patches of one picture, or nothing where there is an `error`.
+    """`x` is (K, *shape): one image or vector, the patches of one picture, or nothing where there is an `error`.
 
-    `size` is the picture's own (height, width). It is None for a tensor that was a model input already.
+    `picture` is (C, H, W) from 0 to 1, at its own resolution. It is None for what was a model input already.
+    `covariates` has one row, if the input came from an archive that has some.
     """
 
     path: str
     x: Tensor
     error: str = ""
-    size: tuple[int, int] | None = None
+    picture: Tensor | None = None
+    covariates: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -46,52 +45,63 @@ class Preparer:
     """A run's way from pictures to model inputs of `shape`, with the options of one call. None means as in training."""
 
     preparation: Preparation
-    shape: tuple[int, int, int]
+    shape: Shape
     source: Source | None
     intensity_range: Range | None = None
     out_of_range: OutOfRange | None = None
-    only_cuts: bool = False
+    is_older: bool = False  # whether an earlier release trained the run
 
     def __post_init__(self) -> None:
         Source.checked(name="", intensity_range=self.intensity_range, out_of_range=self.out_of_range)
+        if self.preparation.kind == "vectors" and self.intensity_range:
+            raise UsageError("The run takes vectors as they are, so --intensity-range does not apply.")
 
     def stream(self, inputs: Inputs, may_be_prepared: bool = True) -> Iterator[Prepared]:
         """If they `may_be_prepared`, a batch of floats in the model's shape is taken for model inputs."""
         if isinstance(inputs, Dataset):
             inputs = DatasetImages(inputs)
         if isinstance(inputs, LazyImages):
-            return chain.from_iterable(
-                self._batch(inputs[row : row + 1], may_be_prepared, row) for row in range(len(inputs))
-            )
+            return _numbered(item for one in batches(inputs, 1) for item in self._batch(one, may_be_prepared))
         if isinstance(inputs, np.ndarray | Tensor) and tuple(inputs.shape[1:]) == self.shape and len(inputs):
-            return self._batch(inputs, may_be_prepared)
-        return map(self._prepared, self._pictures(inputs))
+            return _numbered(self._batch(inputs, may_be_prepared))
+        if isinstance(inputs, np.ndarray | Tensor | Image.Image) or hasattr(inputs, "columns"):  # or a DataFrame
+            return self._array("", inputs)
+        if not isinstance(inputs, Iterable | os.PathLike):
+            raise UsageError(f"Give files, folders, arrays or Pillow images. This is {inputs!r:.60}.")
+        items: list[Any] = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+        if not items:
+            raise EavaeError("No inputs were given.")
+        if all(isinstance(item, str | os.PathLike) for item in items):
+            items = find_files(items)
+        return chain.from_iterable(
+            self._file(os.fspath(item)) if isinstance(item, str | os.PathLike) else self._array(f"[{number}]", item)
+            for number, item in enumerate(items)
+        )
 
     def joined(self, pictures: Inputs) -> Tensor:
         """Raw pictures as one batch of model inputs. A picture that cannot be used is an error."""
-        parts = []
-        for item in self.stream(pictures, may_be_prepared=False):
-            if item.error:
-                raise EavaeError(f"{item.path or 'The picture'}: {item.error}")
-            parts.append(item.x)
-        return torch.cat(parts)
+        return torch.cat([item.x for item in self._all(pictures)])
 
     def raw_patches(self, pictures: Inputs) -> Tensor:
         """The patches of `joined`, as they were before whitening."""
-        return replace(self, only_cuts=True).joined(pictures)
+        return torch.cat([cut(item.picture, self.shape) for item in self._all(pictures) if item.picture is not None])
 
-    def _batch(self, batch: np.ndarray | Tensor, may_be_prepared: bool, first: int = 0) -> Iterator[Prepared]:
-        array, scaling = as_array(batch), self._scaling()
+    def _all(self, pictures: Inputs) -> Iterator[Prepared]:
+        for item in self.stream(pictures, may_be_prepared=False):
+            if item.error:
+                raise EavaeError(f"{item.path or 'The input'}: {item.error}")
+            yield item
+
+    def _batch(self, batch: np.ndarray | Tensor, may_be_prepared: bool) -> Iterator[Prepared]:
+        if self.preparation.kind == "vectors":
+            return self._vectors("", batch)
+        array, scaling = _as_array(batch), self._scaling()
         if may_be_prepared and array.dtype.kind == "f" and not self.intensity_range:
             if array.shape[1:] == self.shape and self._holds_model_inputs(array):
-                for row, x in enumerate(array, first):
-                    yield self._as_it_is(f"[{row}]", x)
-                return
+                return (self._as_it_is("", x) for x in array)
             if isinstance(batch, Tensor):  # such as the run's own images, which its stored range has scaled already
                 scaling = scaling._replace(stated=None)
-        pictures = pictures_of("", [array_stack(array, Layout(array.shape, "QCYX"))], scaling)
-        for row, picture in enumerate(pictures, first):
-            yield self._prepared(picture._replace(name=f"[{row}]"))
+        return map(self._prepared, pictures_of("", [array_stack(array, None, "QCYX")], scaling))
 
     def _holds_model_inputs(self, batch: np.ndarray) -> bool:
         """Whitened patches have a mean of 0, so a batch without a negative pixel is raw."""
@@ -101,53 +111,60 @@ class Preparer:
 
     def _as_it_is(self, name: str, pixels: np.ndarray) -> Prepared:
         x = torch.tensor(np.ascontiguousarray(pixels[None]), dtype=torch.float32)
-        return Prepared(name, conform(x, self.shape)) if x.isfinite().all() else self._refused(name, NOT_FINITE)
+        if not x.isfinite().all():
+            return self._refused(name, NOT_FINITE)
+        return Prepared(name, conform(for_channels(x[0], self.shape[0])[None], self.shape))
 
-    def _pictures(self, inputs: Inputs) -> Iterator[Picture]:
-        scaling, channels = self._scaling(), self.shape[0]
-        if isinstance(inputs, np.ndarray | Tensor | Image.Image):
-            yield from pictures_of("", _stacks(inputs, channels), scaling)
-            return
-        if not isinstance(inputs, Iterable | os.PathLike):
-            raise UsageError(f"Give files, folders, arrays or Pillow images. This is {inputs!r:.60}.")
-        items: list[Any] = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-        if not items:
-            raise EavaeError("No images were given.")
-        if all(isinstance(item, str | os.PathLike) for item in items):
-            items = find_files(items)
-        for number, item in enumerate(items):
-            if isinstance(item, str | os.PathLike):
-                yield from read_file(os.fspath(item), scaling, channels)
-            else:
-                yield from pictures_of(f"[{number}]", _stacks(item, channels), scaling)
+    def _array(self, name: str, array: Any) -> Iterator[Prepared]:
+        if self.preparation.kind == "vectors":
+            return self._vectors(name, array)
+        return map(self._prepared, pictures_of(name, _stacks(array, self.shape[0]), self._scaling()))
+
+    def _file(self, file: str) -> Iterator[Prepared]:
+        """Its pictures or vectors, each with its covariates if an archive has some."""
+        try:
+            if self.preparation.kind == "vectors":
+                for part, vectors in read_vectors(file):
+                    yield from _with_covariates(part, self._vectors(part.name, vectors))
+                return
+            for part in parts_of(file):
+                yield from _with_covariates(part, map(self._prepared, part.read(self._scaling(), self.shape[0])))
+        except EavaeError as refusal:
+            yield self._refused(file, str(refusal))
+
+    def _vectors(self, name: str, values: Any) -> Iterator[Prepared]:
+        """One for each row of (N, D), or for a lone vector (D,). They are taken as they are."""
+        vectors = as_tensor(values, "The input").float()
+        if vectors.shape[-1:] != self.shape or vectors.ndim > 2 or not len(vectors):
+            raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
+        for row, x in enumerate(vectors.reshape(-1, 1, *self.shape)):
+            path = f"{name}[{row}]" if vectors.ndim == 2 else name
+            yield Prepared(path, x) if x.isfinite().all() else self._refused(path, NOT_FINITE)
 
     def _scaling(self) -> Scaling:
         """A user's tensors were never checked against a range, so neither are the floats that follow them."""
         usual = self.source.scaling if self.source else Scaling(out_of_range="keep")
         if self.intensity_range:
-            low, high = self.intensity_range
-            usual = Scaling((low, high), usual.out_of_range if self.source else "refuse", usual.only_from_16_bits)
+            usual = Scaling(self.intensity_range, usual.out_of_range if self.source else "refuse", usual.from_bits)
         return usual._replace(out_of_range=self.out_of_range or usual.out_of_range)
 
     def _prepared(self, picture: Picture) -> Prepared:
+        if self.is_older and picture.frame and picture.frame.is_read_otherwise:
+            return self._refused(picture.name, READ_OTHERWISE)
         try:
-            if self._is_in_training_units(picture):
-                assert picture.frame
-                check_channels(len(picture.frame.pixels), self.shape[0])
+            if picture.frame and self._is_in_training_units(picture.frame):
                 return self._as_it_is(picture.name, picture.frame.pixels)
             if picture.pixels is None:
                 raise EavaeError(picture.error)
-            x = (cut if self.only_cuts else self.preparation.apply)(picture.pixels, self.shape)
+            x = self.preparation.apply(picture.pixels, self.shape)
         except EavaeError as refusal:
             return self._refused(picture.name, str(refusal))
-        if doubt := self._doubt():
-            warn(doubt)
-        return Prepared(picture.name, x, size=(picture.pixels.shape[1], picture.pixels.shape[2]))
+        self._warn_of_guesses()
+        return Prepared(picture.name, x, picture=for_channels(picture.pixels, self.shape[0]))
 
-    def _is_in_training_units(self, picture: Picture) -> bool:
+    def _is_in_training_units(self, frame: Frame) -> bool:
         """Floats for a run on a user's tensors are like those tensors, unless they could as well be a picture."""
-        frame = picture.frame
-        if self.preparation.kind != "own" or self.intensity_range or not frame or frame.pixels.dtype.kind != "f":
+        if self.preparation.kind != "own" or self.intensity_range or frame.pixels.dtype.kind != "f":
             return False
         if frame.pixels.min() >= 0 and 0 < frame.pixels.max() <= 1 and self.preparation.levels:
             black, white = self.preparation.levels
@@ -157,18 +174,17 @@ class Preparer:
             )
         return True
 
-    def _doubt(self) -> str:
-        """What is not known about the way from a raw picture to this run's inputs."""
+    def _warn_of_guesses(self) -> None:
+        """Say what is not known about the way from a raw picture to this run's inputs."""
         preparation = self.preparation
         if preparation.kind == "patches" and preparation.whitening is None:
-            return "The run's patches came whitened, and it does not know how. Scores of raw pictures mean little."
-        if preparation.is_guessed or (preparation.kind == "contrast" and self.source is None):
+            warn("The run's patches came whitened, and it does not know how. Scores of raw pictures mean little.")
+        elif preparation.is_guessed or (preparation.kind == "contrast" and self.source is None):
             black, white = preparation.black_and_white()
-            return (
+            warn(
                 f"The run was trained on tensors, whose black is taken to be {black:g} and white {white:g}. To say "
                 "so, or otherwise, train on Data(..., pixel_range=(black, white))."
             )
-        return ""
 
     def _refused(self, name: str, reason: str) -> Prepared:
         return Prepared(name, torch.empty(0, *self.shape, dtype=torch.float32), reason)
@@ -178,11 +194,19 @@ def stack_of(picture: Any, channels: int | None = None) -> Stack:
     """An array, a tensor or a Pillow image as frames in its own units."""
     if isinstance(picture, Image.Image):
         return Stack(image_layout(picture), explained()(lambda _: image_frame(picture)))
-    array = as_array(picture)
-    return array_stack(array, array_layout(array.shape, channels))
+    return array_stack(_as_array(picture), channels)
 
 
-def as_array(images: Any) -> np.ndarray:
+def _numbered(items: Iterable[Prepared]) -> Iterator[Prepared]:
+    return (item._replace(path=f"[{row}]") for row, item in enumerate(items))
+
+
+def _with_covariates(part: Part, items: Iterable[Prepared]) -> Iterator[Prepared]:
+    for row, item in enumerate(items):
+        yield item if part.covariates is None else item._replace(covariates=part.covariates[row : row + 1])
+
+
+def _as_array(images: Any) -> np.ndarray:
     if not isinstance(images, Tensor):
         return np.asarray(images)
     return (images.float() if images.dtype == torch.bfloat16 else images).detach().cpu().numpy()

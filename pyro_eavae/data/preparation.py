@@ -1,23 +1,54 @@
-"""From a picture to what the model sees: resizing, or cutting and whitening patches."""
+"""From a picture to what the model sees: scaling, and then resizing, or cutting and whitening patches."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
+import numpy as np
 import torch
+from pydantic import AfterValidator
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from pyro_eavae.data.images import batches, spread_rows
-from pyro_eavae.errors import EavaeError
+from pyro_eavae.batching import Images, batches, chunk_size, subsample, subsample_rows
+from pyro_eavae.errors import EavaeError, UsageError
 
 LUMA = torch.tensor([0.299, 0.587, 0.114], dtype=torch.float32)
-MOST_TILES = 32  # along each side
+SMALLEST_DEFAULT_SIZE, LARGEST_DEFAULT_SIZE = 32, 64
+MOST_PATCHES_TO_WHITEN = 200_000
+KEPT_COMPONENTS = math.pi / 4  # the share of a square that its inscribed circle covers
 MID_GREY, DARKEST = 0.5, 1 / 65535
 DROPPED_GAIN = 1e-5  # of the whitening's largest: a kept component has at least 3e-4, and a dropped one only rounding
 
+UNIT_RANGE, CENTRED_RANGES = (0.0, 1.0), ((-0.5, 0.5), (-1.0, 1.0))
+STRAY_SHARE = 0.001  # of the pixels at each end, which must not decide the range
+SLACK, NOISE_MARGIN, LEAST_SPAN = 0.02, 0.25, 0.6  # as shares of a range
+BRIGHTEST_SCALED = 100  # past this, pixels are still in a file's units, such as 0 to 255
+MOST_SAMPLED = 256
+
 Shape = tuple[int, ...]
-PixelKind = Literal["images", "contrast", "patches", "own"]
+PixelKind = Literal["images", "contrast", "patches", "own", "vectors"]
+OutOfRange = Literal["refuse", "clip", "keep"]
+
+
+def _ordered(bounds: tuple[float, float]) -> tuple[float, float]:
+    if not bounds[0] < bounds[1]:
+        raise ValueError("LOW must be below HIGH")
+    return bounds
+
+
+Range = Annotated[tuple[float, float], AfterValidator(_ordered)]
+
+
+class Scaling(NamedTuple):
+    """The black and white that the user has `stated`, and what becomes of values beyond them.
+
+    Files of unsigned integers with fewer than `from_bits` bits keep their own black and white.
+    """
+
+    stated: Range | None = None
+    out_of_range: OutOfRange = "refuse"
+    from_bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -25,7 +56,7 @@ class Preparation:
     """What a model's pixels are.
 
     `images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened. A user's `own` tensors have
-    black and white at `levels`, which may be guessed, or unknown.
+    black and white at `levels`, which may be guessed, or unknown. `vectors` are taken as they are.
 
     A new picture for a patch model is multiplied by `gain` (after its logarithm, if `log`): one number for all
     pictures, since their contrast is the signal.
@@ -41,7 +72,7 @@ class Preparation:
     def apply(self, picture: Tensor, shape: Shape) -> Tensor:
         """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""
         if self.kind == "patches":
-            return self.whiten(self._scene(cut(picture, shape)))
+            return self.whiten(self.scene(cut(picture, shape)))
         black, white = self.black_and_white()
         return conform(for_channels(picture, shape[0])[None], shape) * (white - black) + black
 
@@ -58,12 +89,14 @@ class Preparation:
             raise EavaeError("The run's patches came whitened, and it does not know how. They cannot be un-whitened.")
         inverse = torch.linalg.pinv(self.whitening.double(), rtol=DROPPED_GAIN, hermitian=True).float()
         originals = torch.full_like(x, MID_GREY) if originals is None else originals
-        means = self._scene(originals).mean((-3, -2, -1), keepdim=True)
+        means = self.scene(originals).mean((-3, -2, -1), keepdim=True)
         scene = ((x.flatten(-3) @ inverse).reshape(x.shape) + means) / self.gain
         return scene.exp() if self.log else scene
 
     def black_and_white(self) -> tuple[float, float]:
         """Their values in a whole image, as the model sees it."""
+        if self.kind == "vectors":
+            raise EavaeError("The run was trained on vectors, which have no black and white.")
         if self.kind != "own":
             return (-MID_GREY, MID_GREY) if self.kind == "contrast" else (0.0, 1.0)
         if self.levels is None:
@@ -74,44 +107,65 @@ class Preparation:
         return self.levels
 
     def whiten(self, patches: Tensor) -> Tensor:
+        """Take each patch's mean away, and decorrelate what is left."""
         pixels = _centred(patches)
         return (pixels if self.whitening is None else pixels @ self.whitening).reshape(patches.shape)
 
-    def _scene(self, picture: Tensor) -> Tensor:
+    def scene(self, picture: Tensor) -> Tensor:
+        """A picture in [0, 1], in the units that `whiten` takes."""
         return (picture.clamp(min=DARKEST).log() if self.log else picture) * self.gain
 
 
+def guess_range(images: Images) -> Range | None:
+    """The black and white that the pixels suggest, or None if they suggest none, as standardised ones do not."""
+    pixels = subsample(images, chunk_size(math.prod(images.shape[1:]), MOST_SAMPLED)).numpy()
+    if not (pixels := pixels[np.isfinite(pixels)]).size:
+        return UNIT_RANGE
+    least, most = np.quantile(pixels, [STRAY_SHARE, 1 - STRAY_SHARE])
+    if most > BRIGHTEST_SCALED and least >= -NOISE_MARGIN * most:
+        raise UsageError(
+            f"The images' values reach {most:.0f}, and training expects pixels from 0 to 1. Divide them by the value "
+            "of white, such as 255. To take counts as they are, give pixel_range=(0, largest count)."
+        )
+    if least >= -SLACK and most <= 1 + NOISE_MARGIN:
+        return UNIT_RANGE
+    for black, white in CENTRED_RANGES:
+        span = white - black
+        if black - SLACK * span <= least and most <= white + SLACK * span and most - least >= LEAST_SPAN * span:
+            return black, white
+    return UNIT_RANGE if least >= -NOISE_MARGIN and LEAST_SPAN <= most <= 1 + NOISE_MARGIN else None
+
+
+def default_size(side: float) -> int:
+    """The side of a model of whole images, which keeps their own detail up to 64 pixels."""
+    return int(min(max(side, SMALLEST_DEFAULT_SIZE), LARGEST_DEFAULT_SIZE))
+
+
 def fit_whitening(patches: Tensor) -> Tensor:
-    """The matrix that whitens the top π/4 of the principal components and rotates back to pixels."""
-    patches = patches[:200_000]
+    """The matrix that whitens the top π/4 of the principal components and rotates back to pixels (ZCA).
+
+    The rest lie in the corners of the frequency plane, where only diagonal gratings exist.
+    """
+    patches = patches[:MOST_PATCHES_TO_WHITEN]
     covariance = torch.zeros(2 * [patches[0].numel()], dtype=torch.float64)
     for batch in map(_centred, batches(patches, 8192)):
         covariance += batch.T @ batch / len(patches)
     variances, axes = torch.linalg.eigh(covariance)
     if variances[-1] < 1e-12:
         raise EavaeError("Every training patch is blank, so there is nothing to whiten or to learn.")
-    kept = int(len(variances) * math.pi / 4)
+    kept = int(len(variances) * KEPT_COMPONENTS)
     variances, axes = variances[-kept:].clamp(min=1e-7 * variances[-1]), axes[:, -kept:]
     return (axes * variances.rsqrt() @ axes.T).float()
 
 
-def cut(picture: Tensor, shape: Shape) -> Tensor:
-    """A picture's patches for a model of `shape`, still raw."""
-    return tiles(for_channels(picture, shape[0]), shape[-1])
-
-
-def tiles(scene: Tensor, size: int) -> Tensor:
-    """The patches of `tile_grid`, row by row."""
-    return tile_grid(scene, size).flatten(0, 1)
-
-
-def tile_grid(scene: Tensor, size: int) -> Tensor:
-    """Patches (rows, columns, C, size, size) that cover the scene (C, H, W), thinned evenly if there are too many."""
-    if min(scene.shape[1:]) < size:
-        raise EavaeError(f"It is {scene.shape[2]}×{scene.shape[1]}, smaller than the model's {size}×{size} patch.")
-    grid = scene.unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
-    rows, columns = (spread_rows(count, MOST_TILES) for count in grid.shape[:2])
-    return grid[rows[:, None], columns]
+def cut(picture: Tensor, shape: Shape, most: int | None = None) -> Tensor:
+    """The raw patches that cover a picture (C, H, W), row by row, thinned evenly to `most` along each side."""
+    channels, _, size = shape
+    if min(picture.shape[1:]) < size:
+        raise EavaeError(f"It is {picture.shape[2]}×{picture.shape[1]}, smaller than the model's {size}×{size} patch.")
+    grid = for_channels(picture, channels).unfold(1, size, size).unfold(2, size, size).permute(1, 2, 0, 3, 4)
+    rows, columns = (subsample_rows(count, most or count) for count in grid.shape[:2])
+    return grid[rows[:, None], columns].flatten(0, 1)
 
 
 def for_channels(picture: Tensor, wanted: int) -> Tensor:

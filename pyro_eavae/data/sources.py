@@ -1,112 +1,138 @@
-"""The table of data names, and `load_data`."""
+"""`load_data`, and the way from a data name or a path to its loader.
+
+Loaders are imported when they are called, so that training on tensors imports no file format.
+"""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile, is_zipfile
 
-from pyro_eavae.data import labelled, natural
-from pyro_eavae.data.augmented import DRAWS, ContrastAugmented, contrast_augmented
-from pyro_eavae.data.corruptions import shuffle_pixels
-from pyro_eavae.data.dataset import MEDMNIST, SPLITS, Data, Source
-from pyro_eavae.data.download import MissingData
-from pyro_eavae.data.finding import READABLE, suffix_of
-from pyro_eavae.data.folders import own_images
-from pyro_eavae.data.labelled import ConvertedImages
-from pyro_eavae.data.ledger import OtherData, Past
-from pyro_eavae.errors import UsageError, warn
+from pyro_eavae.batching import LazyImages
+from pyro_eavae.data.dataset import AUGMENTATION_NOISE, MEDMNIST, Data, MissingData, Source
+from pyro_eavae.data.datasets import natural
+from pyro_eavae.data.preparation import OutOfRange, Range
+from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState
+from pyro_eavae.errors import UsageError
+from pyro_eavae.files import holds_run
 
-Loader = Callable[[Source, Past], Data]
-
-SHUFFLED = "shuffled-"
-AUGMENTATION_NOISE = {"cmnist": 0.25, "cfashionmnist": 0.25, "cchestmnist": 0.1}
-NO_PAST = Past()
+SHUFFLED, NAMED = "shuffled-", "named:"
+PATCH_SETS = {"photos": natural.photos, "vanhateren": natural.vanhateren, "paper-patches": natural.paper_patches}
+TORCHVISION_SETS = {"mnist": "MNIST", "fashionmnist": "FashionMNIST"}
+NAMES = (*PATCH_SETS, *TORCHVISION_SETS, *MEDMNIST, *AUGMENTATION_NOISE)
+NEW_RUN = ResumeState()
 
 
-def _augmented(name: str, source: Source, past: Past) -> Data:
-    return contrast_augmented(SOURCES[name[1:]](source, past), name, AUGMENTATION_NOISE[name])
+def load_data(
+    name: str | Path = "photos",
+    root: str | Path | None = None,
+    *,
+    size: int | None = None,
+    patches: bool = False,
+    patch_count: int = 100_000,
+    colour: bool | None = None,
+    intensity_range: Range | None = None,
+    out_of_range: OutOfRange = "refuse",
+    group_by: str | None = None,
+    substitute: str | Path | None = None,
+) -> Data:
+    """Load a data set by its name, or your own folder or file by its path.
 
+    Your own data is split 70/10/20, unless it has folders or arrays called `train`, `val` or `test`.
 
-PATCH_SOURCES: dict[str, Loader] = {
-    "photos": natural.photos,
-    "vanhateren": natural.vanhateren,
-    "paper-patches": natural.paper_patches,
-}
-SOURCES: dict[str, Loader] = {
-    **PATCH_SOURCES,
-    "mnist": lambda source, _: labelled.torchvision_set("MNIST", source),
-    "fashionmnist": lambda source, _: labelled.torchvision_set("FashionMNIST", source),
-    **{name: partial(labelled.medmnist_set, name) for name in MEDMNIST},
-    **{name: partial(_augmented, name) for name in AUGMENTATION_NOISE},
-}
+    Parameters
+    ----------
+    name : str or Path, default "photos"
+        A data name such as "photos" or "mnist", a folder of pictures, or one file. A `.npy` or `.npz` of 2-D arrays
+        holds vectors (N, D). "shuffled-" in front gives the set with its pixels shuffled between images. Where a
+        folder is called as a data set is, write "./photos" for the folder and "named:photos" for the set.
+    root : str or Path, optional
+        The folder of the named sets. By default, the variable `EAVAE_DATA`, or else `data/`.
+    size : int, optional
+        The side of the images or patches. By default, 12 for patches, and the images' own within 32 to 64.
+    patches : bool, default False
+        Cut your pictures into whitened patches, in place of resizing them.
+    patch_count : int, default 100000
+        How many patches train and validate. A tenth as many test.
+    colour : bool, optional
+        Whether to train in colour or in grey. By default, as the pictures are.
+    intensity_range : (float, float), optional
+        Black and white in the files' own units. By default, the range of their format.
+    out_of_range : {"refuse", "clip", "keep"}, default "refuse"
+        What becomes of values past black or white.
+    group_by : str, optional
+        What stays in one split: "file", "folder", "patient", "picture" (no grouping), or a regular expression on the
+        relative path. By default, the frames of a file, a DICOM patient, and each of more than 10 subfolders.
+    substitute : str or Path, optional
+        A file to read in place of a named set's own.
+
+    Returns
+    -------
+    Data
+        The three splits, ready for `build` and `fit`.
+
+    Raises
+    ------
+    EavaeError
+        If the data is missing or cannot be used, or if an option does not suit it.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> ea.load_data("photos", size=6, patch_count=1000)
+    Data(photos, shape=(1, 6, 6), train=800, val=200, test=100)
+    """
+    cutting = {"size": size, "patches": patches, "patch_count": patch_count, "group_by": group_by}
+    reading = {"colour": colour, "intensity_range": intensity_range, "out_of_range": out_of_range}
+    return load_source(describe_source(name, root, substitute=substitute, **cutting, **reading))
 
 
 def data_root(root: str | Path | None = None, otherwise: str = "data") -> str:
     return os.path.abspath(root or os.environ.get("EAVAE_DATA") or otherwise)
 
 
-def load_data(name: str | Path = "photos", root: str | Path | None = None, **options: Any) -> Data:
-    """Load a data set by name, or a user's folder or file by path. Put `shuffled-` first for its shuffled version.
-
-    `root` holds the named sets; it defaults to `EAVAE_DATA`, then `data/`. The options are `size`, `patches`,
-    `patch_count`, `colour`, `intensity_range`, `out_of_range`, `group_by` and `substitute` (a file to read in place
-    of a named set's).
-    """
-    return load_source(describe_source(name, root, **options))
-
-
 def describe_source(name: str | Path, root: str | Path | None = None, **options: Any) -> Source:
-    prefix, base = _split_prefix(name) if isinstance(name, str) else ("", str(name))
-    if base.lower() in SOURCES and not os.path.exists(base):
-        base = base.lower()
-    if isinstance(name, str) and base in SOURCES and os.path.isdir(base) and data_root(root) != os.getcwd():
-        warn(f"{base} is a data name, and that set is used. For the folder of that name, write ./{base}")
-    if base not in SOURCES or isinstance(name, Path):
-        if not os.path.exists(base):
-            raise UsageError(f"{base!r} is neither a path nor a data name. The names are: {', '.join(SOURCES)}.")
+    """The source for what a user typed. A `Path` is never a data name."""
+    prefix, base = _split_prefix(name) if isinstance(name, str) else ("", os.path.abspath(name))
+    is_the_sets_own = base in ("vanhateren", *TORCHVISION_SETS) and data_root(root) == os.getcwd()
+    if base in NAMES and os.path.isdir(base) and not (is_the_sets_own or holds_run(Path(base))):
+        raise UsageError(
+            f"{base} is a data name, and also a folder here. Write ./{base} for the folder, or {NAMED}{base} for the "
+            "named set."
+        )
+    named = base.removeprefix(NAMED).lower()
+    if base in NAMES or (named in NAMES and not os.path.exists(base)):
+        base = named
+    elif os.path.exists(base):
         base = os.path.abspath(base)
+    else:
+        raise UsageError(f"{base!r} is neither a path nor a data name. The names are: {', '.join(NAMES)}.")
     if substitute := options.get("substitute"):
         options["substitute"] = os.path.abspath(substitute)
     return Source.checked(name=prefix + base, root=data_root(root), **options)
 
 
-def load_source(source: Source, past: Past = NO_PAST) -> Data:
+def load_source(source: Source, resume: ResumeState = NEW_RUN) -> Data:
     prefix, name = _split_prefix(source.name)
-    data = _loader(name, source)(source.model_copy(update={"name": name}), past)
+    if source.substitute and name not in (*MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
+        raise UsageError(f"--substitute stands in for a MedMNIST set's file, and {name} reads none.")
+    data = (_load_named if name in NAMES else _load_path)(source.model_copy(update={"name": name}), resume)
     return replace(_shuffled(data) if prefix else data, source=source)
 
 
-def reload_source(source: Source, root: str | Path | None, past: Past) -> Data:
-    """A run's data, from the first place that holds its pictures."""
-    *others, last = _whereabouts(source, root)
+def reload_source(source: Source, root: str | Path | None, resume: ResumeState) -> Data:
+    """A run's data, from the first location that holds its pictures."""
+    *others, last = _locations(source, root)
     for candidate in others:
         with suppress(OtherData):
-            return load_source(candidate, past)
-    return load_source(last, past)
+            return load_source(candidate, resume)
+    return load_source(last, resume)
 
 
 def relocated(source: Source, root: str | Path | None) -> Source:
     """A saved source under today's root. A file or folder that has gone is looked for there."""
-    return _whereabouts(source, root)[0]
-
-
-def _whereabouts(source: Source, given_root: str | Path | None) -> list[Source]:
-    """Where the data was, its name under the root, and the given root itself: those that exist, or else the first."""
-    root = data_root(given_root, source.root)
-    field = "substitute" if source.substitute else "name"
-    prefix, path = _split_prefix(getattr(source, field))
-    here = source.model_copy(update={"root": root})
-    if not os.path.isabs(path):
-        return [here]
-    found = {place: root for place in (path, os.path.join(root, os.path.basename(path))) if os.path.exists(place)}
-    was_a_file = suffix_of(path) in (*READABLE, ".pkl")
-    if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
-        found[root] = data_root(None, source.root)
-    return [source.model_copy(update={field: prefix + place, "root": its}) for place, its in found.items()] or [here]
+    return _locations(source, root)[0]
 
 
 def is_a_path(source: Source) -> bool:
@@ -115,47 +141,75 @@ def is_a_path(source: Source) -> bool:
 
 def gives_patches(source: Source) -> bool:
     name = _split_prefix(source.name)[1]
-    return source.patches or name in PATCH_SOURCES or bool(natural.scene_files(Path(name)))
+    return source.patches or name in PATCH_SETS or bool(natural.scene_files(Path(name)))
 
 
 def _split_prefix(name: str) -> tuple[str, str]:
     base = name.removeprefix(SHUFFLED)
-    return (SHUFFLED, base) if base != name and (base in SOURCES or not os.path.exists(name)) else ("", name)
+    return (SHUFFLED, base) if base != name and (base in NAMES or not os.path.exists(name)) else ("", name)
 
 
-def _loader(name: str, source: Source) -> Loader:
-    path = Path(name)
-    if source.substitute and name not in (*MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
-        raise UsageError(f"--substitute stands in for a MedMNIST set's file, and {name} reads none.")
-    if name in SOURCES:
-        if source.group_by or (source.patches and name not in PATCH_SOURCES):
-            raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
-        return SOURCES[name]
+def _locations(source: Source, given_root: str | Path | None) -> list[Source]:
+    """Where the data was, its name under the root, and the given root itself: those that exist, or else the first."""
+    root = data_root(given_root, source.root)
+    field = "substitute" if source.substitute else "name"
+    prefix, path = _split_prefix(getattr(source, field))
+    here = source.model_copy(update={"root": root})
+    if not os.path.isabs(path):
+        return [here]
+    from pyro_eavae.data.formats.io import READABLE, suffix_of
+
+    roots = {each: root for each in (path, os.path.join(root, os.path.basename(path))) if os.path.exists(each)}
+    was_a_file = suffix_of(path) in (*READABLE, ".pkl")
+    if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
+        roots[root] = data_root(None, source.root)
+    return [source.model_copy(update={field: prefix + each, "root": its}) for each, its in roots.items()] or [here]
+
+
+def _load_named(source: Source, resume: ResumeState) -> Data:
+    name = source.name
+    if source.group_by or (source.patches and name not in PATCH_SETS):
+        raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
+    if name in PATCH_SETS:
+        return PATCH_SETS[name](source, resume)
+    from pyro_eavae.data.datasets import labelled
+
+    if name in AUGMENTATION_NOISE:
+        base = _load_named(source.model_copy(update={"name": name.removeprefix("c")}), resume)
+        return labelled.contrast_augmented(base, name, AUGMENTATION_NOISE[name])
+    if name in TORCHVISION_SETS:
+        return labelled.torchvision_set(TORCHVISION_SETS[name], source)
+    return labelled.medmnist_set(name, source, resume)
+
+
+def _load_path(source: Source, resume: ResumeState) -> Data:
+    from pyro_eavae.data import folders, vectors
+    from pyro_eavae.data.datasets import labelled
+
+    path, as_substitute = Path(source.name), source.model_copy(update={"substitute": source.name})
     if not path.exists():
         raise MissingData(
             f"The data is no longer at {path}. Give its new path, or the folder that holds it, as --data-root."
         )
     if path.suffix.lower() == ".pkl":
-        return lambda source, past: natural.paper_patches(source.model_copy(update={"substitute": name}), past)
+        return natural.paper_patches(as_substitute, resume)
     if natural.scene_files(path):
-        return lambda source, past: natural.vanhateren(source.model_copy(update={"substitute": name}), past)
-    if _has_medmnist_layout(path) and not (source.patches or source.group_by):
-        return partial(labelled.medmnist_layout, path)
-    return own_images
-
-
-def _has_medmnist_layout(path: Path) -> bool:
-    if path.suffix.lower() != ".npz" or not is_zipfile(path):
-        return False
-    with ZipFile(path) as archive:
-        return all(f"{split}_images.npy" in archive.namelist() for split in SPLITS)
+        return natural.vanhateren(as_substitute, resume)
+    if not source.patches and vectors.holds_vectors(path):
+        return vectors.own_vectors(source, resume)
+    if not (source.patches or source.group_by) and labelled.has_medmnist_layout(path):
+        return labelled.medmnist_layout(path, source, resume)
+    return folders.own_images(source, resume)
 
 
 def _shuffled(data: Data) -> Data:
     """A contrast-augmented set gives one draw of each image, since shuffling needs them all at once."""
+    from pyro_eavae.data.corruptions import shuffle_pixels
+    from pyro_eavae.data.datasets.labelled import DRAWS
+
+    is_augmented = data.preparation.kind == "contrast"
+    if len(data.shape) == 1 or (isinstance(data.train, LazyImages) and not is_augmented):
+        raise UsageError("Shuffling is for images, and needs them all in memory. Lower --size.")
     splits = [getattr(data, split) for split in SPLITS]
-    if isinstance(data.train, ConvertedImages):
-        raise UsageError("At this size the set does not fit in memory, as shuffling needs it to. Lower --size.")
-    whole = (images[: len(images) // (DRAWS if isinstance(images, ContrastAugmented) else 1)] for images in splits)
-    train, val, test = map(shuffle_pixels, whole)
-    return replace(data, train=train, val=val, test=test, labels={}, test_scenes=None, test_grids=None)
+    train, val, test = (shuffle_pixels(x[: len(x) // (DRAWS if is_augmented else 1)]) for x in splits)
+    return replace(data, train=train, val=val, test=test, labels={}, covariates={}, groups={}, pictures={})

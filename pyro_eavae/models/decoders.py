@@ -1,13 +1,18 @@
-"""Decoders: f(z), from (..., units) to (..., C, H, W)."""
+"""Decoders: f(z), from (N, units) to images (N, C, H, W) or vectors (N, D). Covariates c make it f(z, c)."""
 
+import inspect
 import math
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, embedding
 
-Shape = tuple[int, int, int]
+from pyro_eavae.models.config import Architecture
+
+Shape = tuple[int, ...]
+RIDGE = 1e-3
 
 
 def coarsest_grid(shape: Shape, depth: int) -> tuple[int, int]:
@@ -15,10 +20,11 @@ def coarsest_grid(shape: Shape, depth: int) -> tuple[int, int]:
     return math.ceil(shape[1] / 2**depth), math.ceil(shape[2] / 2**depth)
 
 
-def decode_any(decoder: nn.Module, z: Tensor) -> Tensor:
+def decode_any(decoder: nn.Module, z: Tensor, *others: Tensor) -> Tensor:
     """f(z) for any leading dimensions. The decoder sees one, as torch's convolutions and batch norms need."""
-    images = decoder(z.reshape(-1, z.shape[-1]))
-    return images.reshape(*z.shape[:-1], *images.shape[1:])
+    leading = z.shape[:-1]
+    outputs = decoder(*(each.reshape(math.prod(leading), *each.shape[len(leading) :]) for each in (z, *others)))
+    return outputs.reshape(*leading, *outputs.shape[1:])
 
 
 class LinearDecoder(nn.Linear):
@@ -42,9 +48,8 @@ class Upsample(nn.ConvTranspose2d):
             return super().forward(x)
         # torch's kernel is slow for an image's few channels. This is the same map, as one 2×2 convolution for each
         # of the four phases of the output, interleaved.
-        phases = (
-            self.weight.unflatten(2, (2, 2)).unflatten(4, (2, 2)).flip(2, 4).permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
-        )
+        taps = self.weight.unflatten(2, (2, 2)).unflatten(4, (2, 2)).flip(2, 4)
+        phases = taps.permute(1, 3, 5, 0, 2, 4).flatten(0, 2)
         phases = phases.contiguous(memory_format=torch.channels_last)  # or the gradient comes back in a slow layout
         assert self.bias is not None
         planes = conv2d(x, phases, self.bias.repeat_interleave(4), padding=1).unflatten(1, (-1, 2, 2))
@@ -55,15 +60,67 @@ class Upsample(nn.ConvTranspose2d):
 class ConvDecoder(nn.Module):
     """A linear layer, then transposed convolutions that mirror the encoder's."""
 
-    def __init__(self, units: int, shape: Shape, channels: tuple[int, ...]) -> None:
+    def __init__(self, units: int, shape: Shape, channels: tuple[int, ...], covariates: int = 0) -> None:
         super().__init__()
         self.shape, self.grid = shape, (channels[-1], *coarsest_grid(shape, len(channels)))
-        self.project = nn.Linear(units, math.prod(self.grid))
+        self.project = nn.Linear(units + covariates, math.prod(self.grid))
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise((*reversed(channels), shape[0])):
             self.layers.extend([nn.ReLU(inplace=True), Upsample(inputs, outputs)])
 
-    def forward(self, z: Tensor) -> Tensor:
-        features = self.project(z).reshape(-1, *self.grid).contiguous(memory_format=torch.channels_last)
+    def forward(self, z: Tensor, regressors: Tensor | None = None) -> Tensor:
+        inputs = z if regressors is None else torch.cat([z, regressors], -1)
+        features = self.project(inputs).reshape(-1, *self.grid).contiguous(memory_format=torch.channels_last)
         images = self.layers(features)[..., : self.shape[1], : self.shape[2]]
         return images.to(z.dtype).reshape(*z.shape[:-1], *self.shape)
+
+
+def takes_covariates(module: nn.Module) -> bool:
+    """Whether a user's decoder or encoder asks for them, by an argument of that name."""
+    return "covariates" in inspect.signature(module.forward).parameters
+
+
+class Regression(nn.Module):
+    """Turns covariates into regressors (N, K), which are one-hot classes or standardised numbers.
+
+    Our convolutional decoder takes the regressors beside z, and a user's may take the covariates as they were given.
+    To the output of any other decoder, a linear `effect` of the regressors is added.
+    """
+
+    def __init__(self, settings: Architecture, decoder: nn.Module) -> None:
+        super().__init__()
+        self.shape, self.classes = settings.shape, settings.classes
+        self.mean, self.sd = nn.Buffer(torch.zeros(settings.covariates)), nn.Buffer(torch.ones(settings.covariates))
+        is_added = not (isinstance(decoder, ConvDecoder) or takes_covariates(decoder))
+        self.effect = nn.Linear(settings.covariates, math.prod(self.shape), bias=False) if is_added else None
+
+    def forward(self, covariates: Tensor) -> Tensor:
+        if self.classes:
+            return embedding(covariates, self.sd.diag())  # one-hot, without the wait for a GPU that `one_hot` has
+        return (covariates.to(self.mean) - self.mean) / self.sd
+
+    def usual(self, count: int) -> Tensor:
+        """Valid covariates for `count` observations: the first class, or the mean numbers."""
+        if self.classes:
+            return self.mean.new_full((count,), self.classes[0], dtype=torch.long)
+        return self.mean.expand(count, -1)
+
+    def decode(self, decoder: nn.Module, z: Tensor, covariates: Tensor) -> Tensor:
+        """f(z, c), for z (..., N, units)."""
+        regressors = self(covariates)
+        if self.effect is not None:
+            return decode_any(decoder, z) + self.effect(regressors).to(z.dtype).unflatten(-1, self.shape)
+        leading = np.broadcast_shapes(z.shape[:-1], regressors.shape[:-1])
+        given = regressors if isinstance(decoder, ConvDecoder) else covariates
+        return decode_any(decoder, z.expand(*leading, -1), given.expand(*leading, *given.shape[1:]))
+
+    def init_from_data(self, covariates: Tensor, signal: Tensor) -> None:
+        """Start the effect at the ridge regression of a sample's signal, (N, ...), on its covariates."""
+        if not self.classes:
+            sd = covariates.std(0, correction=0)
+            self.mean.copy_(covariates.mean(0))
+            self.sd.copy_(sd.where(sd > 0, 1))
+        if self.effect is not None:
+            regressors = self(covariates).double()
+            gram = regressors.T @ regressors + RIDGE * torch.eye(regressors.shape[1], device=regressors.device)
+            self.effect.weight.copy_(torch.linalg.solve(gram, regressors.T @ signal.flatten(1).double()).T)

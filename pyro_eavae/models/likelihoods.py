@@ -1,89 +1,85 @@
-"""Likelihoods: from the signal s · f(z) to a distribution of single pixels. Each answers for itself."""
+"""Likelihoods: from the signal s · f(z) to the distribution of single pixels, or of a vector's single values."""
 
 import math
-from typing import Literal, Self
+from typing import Literal
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
+from torch.nn.functional import softplus
 
+from pyro_eavae.distributions.helpers import centre_of, noise_sd
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.models.architecture import Architecture
-from pyro_eavae.models.distributions import centre_of, moments_of
+from pyro_eavae.models.config import Architecture
 
 # What exp(log p(x)) is. Only values of one kind can be compared.
 Measure = Literal["density", "probability", "pseudo-likelihood"]
 LEAST_SIGMA = 1e-4
 ROUNDING = 1e-6
-WIDEST_USUAL_PIXELS = 20  # their root mean square
+SMALL_SIGNAL = 0.05
+
+SOFTPLUS_OF_ONE = math.log(math.e - 1)  # the number whose softplus is 1
+SOFTPLUS_SLOPE = 1 - 1 / math.e  # at that point
+LEAST_RATE = 1e-6
+COUNTS_IN_8_BITS, COUNTS_IN_16_BITS = 255, 65_535
+WHOLE_WITHIN = 0.02
 
 
 class Likelihood(nn.Module):
-    """Only `forward` is needed. The other answers are found by trying it, unless a subclass knows them."""
+    """A subclass needs only `forward`. The other methods find their answers by trying it, unless it knows better."""
 
     has_sigma = False
-    shape: tuple[int, ...]  # of one image; set by `build`
+    measure: Measure | None = None  # by default, it follows from the support
 
-    @classmethod
-    def from_settings(cls, _settings: Architecture) -> Self:
-        return cls()
+    def __init__(self, settings: Architecture) -> None:
+        super().__init__()
+        self.settings, self.shape = settings, settings.shape
 
     def forward(self, signal: Tensor) -> Distribution:
+        """The distribution of each single value, with the signal's shape as its batch shape."""
         raise NotImplementedError
 
-    def adapt(self, images: Tensor) -> None:
-        """Set buffers from a sample of the training images, once, in `build`."""
+    def link(self, output: Tensor) -> Tensor:
+        """f(z), from the decoder's output. A likelihood that needs a positive signal makes it so here."""
+        return output
 
-    def check(self, images: Tensor) -> None:
-        """Refuse training images that this likelihood cannot have made."""
+    def init_from_data(self, x: Tensor) -> None:
+        """Set buffers from a sample of the training data. `build` calls this once."""
 
-    def seen(self, x: Tensor) -> Tensor | None:
-        """Which pixels count, where the image itself says so. None means all."""
-        return None
+    def check(self, x: Tensor) -> None:
+        """Refuse values, in any shape, that this likelihood cannot have made."""
 
-    @property
-    def measure(self) -> Measure:
-        return "probability" if self._at(0.0).support.is_discrete else "density"  # type: ignore[union-attr]
+    def at(self, signal: float) -> Distribution:
+        """The distribution of one observation whose signal is the same everywhere."""
+        like = next(self.parameters(), next(self.buffers(), torch.zeros(())))
+        return self(torch.full((1, *self.shape), signal, device=like.device))
 
     @property
     def background(self) -> Tensor | float:
-        """The image that s = 0 draws."""
-        return centre_of(self._at(0.0)).detach()
-
-    @property
-    def noise_level(self) -> float:
-        """The sd of the noise on the background."""
-        pixels = self._at(0.0)
-        moments = moments_of(pixels)
-        if moments is not None and moments[1].isfinite().all():
-            return float(moments[1].detach().mean())
-        return float(getattr(pixels, "scale", torch.ones(())).detach().mean())
+        """The observation that s = 0 draws."""
+        return centre_of(self.at(0.0)).detach()
 
     def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Images (N, C, H, W) as a noisy reading of a small signal, and the sd of that noise."""
+        """Approximate the likelihood as y = signal + Normal noise, and give y and the sd of that noise."""
         slope = self.slope()
-        return (x - self.background) / slope, x.new_full((), self.noise_level / slope)
+        return (x - self.background) / slope, x.new_full((), noise_sd(self.at(0.0)) / abs(slope))
 
     def slope(self) -> float:
-        """How far pixels move with a small signal."""
-        rise = (centre_of(self._at(0.05)) - centre_of(self._at(-0.05))).detach().mean()
-        return float(rise / 0.1) or 1.0
+        """How far the observation moves with a small signal."""
+        rise = (centre_of(self.at(SMALL_SIGNAL)) - centre_of(self.at(-SMALL_SIGNAL))).detach().mean()
+        return float(rise / (2 * SMALL_SIGNAL)) or 1.0
 
     def describe(self) -> str:
         return f"{type(self).__name__} likelihood"
 
-    def _at(self, signal: float) -> Distribution:
-        like = next(self.parameters(), next(self.buffers(), torch.zeros(())))
-        return self(torch.full((1, *self.shape), signal, device=like.device))
-
 
 class OwnLikelihood(Likelihood):
-    """Answers for a user's plain module."""
+    """A user's plain module, with the methods of a `Likelihood`."""
 
-    def __init__(self, module: nn.Module, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.module, self.shape = module, shape
+    def __init__(self, module: nn.Module, settings: Architecture) -> None:
+        super().__init__(settings)
+        self.module = module
 
     def forward(self, signal: Tensor) -> Distribution:
         return self.module(signal)
@@ -93,68 +89,72 @@ class OwnLikelihood(Likelihood):
 
 
 class AddedNoise(Likelihood):
-    """Noise of sd σ around `background + signal`."""
+    """Noise of sd σ around `mean(signal)`. A subclass gives the family in `forward`, and a `label` for reports.
+
+    Vectors come in any units. So for them the signal is added to each dimension's median, and is measured in the power
+    of ten that is nearest to the data's spread.
+    """
 
     has_sigma = True
-    measure: Measure = "density"
-    background = 0.0
     label: str
 
-    def __init__(self, sigma: float, learn: bool = False, background: float = 0.0) -> None:
-        super().__init__()
-        self.background = background
-        log_sigma = torch.tensor(math.log(sigma))
-        self.log_sigma: Tensor = nn.Parameter(log_sigma) if learn else nn.Buffer(log_sigma)
-
-    @classmethod
-    def from_settings(cls, settings: Architecture) -> Self:
-        return cls(settings.sigma, settings.learn_sigma, settings.background)
+    def __init__(self, settings: Architecture) -> None:
+        super().__init__(settings)
+        is_of_vectors = len(settings.shape) == 1
+        log_sigma = torch.tensor(math.log(settings.sigma))
+        self.log_sigma: Tensor = nn.Parameter(log_sigma) if settings.learn_sigma else nn.Buffer(log_sigma)
+        self.offset = nn.Buffer(torch.zeros(settings.shape)) if is_of_vectors else settings.background or 0.0
+        self.unit = nn.Buffer(torch.ones(())) if is_of_vectors else None
 
     @property
     def sigma(self) -> Tensor:
-        # The floor stops a learned σ from chasing zero on noise-free images.
-        return self.log_sigma.exp().clamp(min=LEAST_SIGMA)
+        # The floor stops a learned σ from chasing zero on noise-free data.
+        return self.log_sigma.exp().clamp(min=LEAST_SIGMA if self.unit is None else LEAST_SIGMA * self.unit)
 
     @property
-    def noise_level(self) -> float:
-        return float(self.sigma.detach())
+    def background(self) -> Tensor | float:
+        return self.offset
 
-    def adapt(self, images: Tensor) -> None:
-        size = float(images.double().square().nanmean().sqrt())
-        if size > WIDEST_USUAL_PIXELS * max(1, self.noise_level):
-            warn(
-                f"The pixels run up to {float(images.abs().max()):.3g}, and the networks and σ start "
-                "out for values near 1. Scale the images to the range 0 to 1, or training will go badly."
-            )
+    def mean(self, signal: Tensor) -> Tensor:
+        return self.offset + (signal if self.unit is None else self.unit * signal)
+
+    def init_from_data(self, x: Tensor) -> None:
+        if isinstance(self.offset, Tensor) and self.unit is not None:
+            stated = self.settings.background
+            self.offset.copy_(x.median(0).values if stated is None else torch.tensor(stated))
+            spread = float((x - self.offset).double().square().mean().sqrt()) or 1.0
+            self.unit.fill_(10.0 ** round(math.log10(spread)))
 
     def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return x - self.background, self.sigma
+        if self.unit is None:
+            return x - self.offset, self.sigma
+        return (x - self.offset) / self.unit, self.sigma / self.unit
 
     def describe(self) -> str:
-        return f"{self.label} noise of σ {self.noise_level:.3g}"
+        return f"{self.label} noise of σ {self.sigma.item():.3g}"
 
 
-class NormalPixels(AddedNoise):
+class NormalNoise(AddedNoise):
     label = "Normal"
 
     def forward(self, signal: Tensor) -> Distribution:
-        return dist.Normal(signal + self.background, self.sigma)
+        return dist.Normal(self.mean(signal), self.sigma)
 
 
-class LaplacePixels(AddedNoise):
+class LaplaceNoise(AddedNoise):
     label = "Laplace"
 
     def forward(self, signal: Tensor) -> Distribution:
-        return dist.Laplace(signal + self.background, self.sigma * 0.5**0.5)
+        return dist.Laplace(self.mean(signal), self.sigma * 0.5**0.5)
 
 
-class StudentPixels(AddedNoise):
+class StudentNoise(AddedNoise):
     label = "Student-t"
     degrees = 4.0
 
     def forward(self, signal: Tensor) -> Distribution:
         scale = self.sigma * math.sqrt((self.degrees - 2) / self.degrees)
-        return dist.StudentT(torch.full_like(scale, self.degrees), signal + self.background, scale)
+        return dist.StudentT(torch.full_like(scale, self.degrees), self.mean(signal), scale)
 
 
 class BernoulliPixels(Likelihood):
@@ -162,16 +162,15 @@ class BernoulliPixels(Likelihood):
 
     measure: Measure = "pseudo-likelihood"
     background = 0.5
-    noise_level = 0.0
 
     def forward(self, signal: Tensor) -> Distribution:
         return dist.Bernoulli(logits=signal, validate_args=False)
 
-    def check(self, images: Tensor) -> None:
-        low, high = float(images.min()), float(images.max())
+    def check(self, x: Tensor) -> None:
+        low, high = float(x.min()), float(x.max())
         if low < -ROUNDING or high > 1 + ROUNDING:
             raise UsageError(
-                f"The Bernoulli likelihood needs pixels from 0 to 1, and these run from {low:.3g} to {high:.3g}. "
+                f"The Bernoulli likelihood needs values from 0 to 1, and these run from {low:.3g} to {high:.3g}. "
                 "Use --likelihood normal."
             )
 
@@ -181,3 +180,114 @@ class BernoulliPixels(Likelihood):
 
     def describe(self) -> str:
         return "Bernoulli pixels"
+
+
+class ScaledPoisson(dist.TorchDistribution):
+    """A Poisson count divided by `per_unit`, the count that a value of 1 stands for.
+
+    Between whole counts, the factorial is the gamma function.
+    """
+
+    arg_constraints = {"expected": constraints.positive}
+    support = constraints.nonnegative
+
+    def __init__(self, expected: Tensor, per_unit: Tensor) -> None:
+        self.expected, self.per_unit = expected, per_unit
+        super().__init__(expected.shape, validate_args=False)
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "ScaledPoisson":
+        return ScaledPoisson(self.expected.expand(batch_shape), self.per_unit)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.expected
+
+    @property
+    def variance(self) -> Tensor:
+        return self.expected / self.per_unit
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self._counts().sample(sample_shape) / self.per_unit
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._counts().log_prob(value * self.per_unit)
+
+    def _counts(self) -> Distribution:
+        return dist.Poisson(self.expected * self.per_unit, validate_args=False)
+
+
+class PoissonCounts(Likelihood):
+    """Counts about a baseline, `level`, that is the training data's mean. s acts in one of two ways.
+
+    As a gain, the rate is s · level · softplus(f(z)), and each dimension has a level of its own.
+    As a contrast, the rate is level · softplus(s · f(z)), with one level for all pixels.
+    """
+
+    def __init__(self, settings: Architecture) -> None:
+        super().__init__(settings)
+        self.level = nn.Buffer(torch.ones(settings.shape if settings.has_gain else ()))
+        self.per_unit, self.is_whole = nn.Buffer(torch.ones(())), nn.Buffer(torch.tensor(True))
+
+    def link(self, output: Tensor) -> Tensor:
+        return softplus(output + SOFTPLUS_OF_ONE) if self.settings.has_gain else output
+
+    def forward(self, signal: Tensor) -> Distribution:
+        factor = signal if self.settings.has_gain else softplus(signal + SOFTPLUS_OF_ONE)
+        return ScaledPoisson(self.level * (factor + LEAST_RATE), self.per_unit)
+
+    def init_from_data(self, x: Tensor) -> None:
+        """One count is the step between the data's values: 1 for whole numbers, and 1/255 for 8-bit files."""
+        self.check(x)
+        steps = x.unique().diff()
+        by_finest_step = round(1 / float(steps.min())) if len(steps) else 1
+        candidates = (1, COUNTS_IN_8_BITS, by_finest_step, COUNTS_IN_16_BITS)
+        fitting = [each for each in candidates if 1 <= each <= COUNTS_IN_16_BITS and _is_whole(x.double() * each)]
+        self.per_unit.fill_(fitting[0] if fitting else COUNTS_IN_8_BITS if x.max() <= 1 else 1)
+        self.is_whole.fill_(bool(fitting))
+        if self.settings.has_gain:  # the added count leaves room for a dimension that the sample never shows
+            self.level.copy_((x.sum(0) + 1 / self.per_unit) / len(x))
+        else:
+            self.level.fill_(x.mean().clamp(min=LEAST_RATE))
+        if not fitting:
+            warn(
+                f"The pixels are no whole counts, as happens when pictures are resized. A value of 1 is taken as "
+                f"{float(self.per_unit):g} photons, and log p(x) is a pseudo-likelihood."
+            )
+
+    def check(self, x: Tensor) -> None:
+        if (low := float(x.min())) < 0:
+            raise UsageError(f"The Poisson likelihood needs counts, and these values go down to {low:.3g}.")
+        blank = 2 * LEAST_RATE * float(self.level.max())  # up to here, a value is the mean that s = 0 draws
+        if len(self.shape) == 1 and not _is_whole(x[x > blank]):
+            raise UsageError("The Poisson likelihood needs unscaled counts, and these vectors hold fractions.")
+
+    @property
+    def measure(self) -> Measure:  # type: ignore[override]
+        return "probability" if self.is_whole else "pseudo-likelihood"
+
+    @property
+    def background(self) -> Tensor | float:
+        return 0.0 if self.settings.has_gain else self.level
+
+    def relative_total(self, x: Tensor) -> Tensor:
+        """Each observation's total count over the usual one, (N, 1). It is an estimate of the gain."""
+        one_count = 1 / self.per_unit
+        return (x.flatten(1).sum(1, keepdim=True) + one_count) / (self.level.sum() + one_count)
+
+    def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A gain is divided out first, so that what remains is the decoder's output."""
+        if self.settings.has_gain and self.settings.scale_count:
+            x = (x.flatten(1) / self.relative_total(x)).reshape(x.shape)
+        slope = self.level * SOFTPLUS_SLOPE
+        return (x - self.level) / slope, ((self.level / self.per_unit).sqrt() / slope).mean()
+
+    def describe(self) -> str:
+        role = "with s as a gain" if self.settings.has_gain else "about their mean"
+        unit = "" if self.per_unit == 1 else f", {float(self.per_unit):g} to a pixel value of 1"
+        return f"Poisson counts {role}{unit}"
+
+
+def _is_whole(counts: Tensor) -> bool:
+    """Values that are all tiny are near the whole number 0, and are still no counts."""
+    is_near = (counts - counts.round()).abs() < WHOLE_WITHIN
+    return bool((is_near & ((counts.round() != 0) | (counts.abs() < ROUNDING))).all())

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
 from pyro_eavae.devices import new_tensors_beside
+from pyro_eavae.distributions.helpers import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, requires_grad
+from pyro_eavae.distributions.summaries import prior_centre, prior_variance
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.adoption import constrained_weights, make_self_contained
-from pyro_eavae.models.distributions import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, tensors_in
-from pyro_eavae.models.prior_facts import prior_centre, prior_variance
+from pyro_eavae.models.params import constrained_weights, make_self_contained
 from pyro_eavae.models.priors import PriorSpec
 
 PriorLike = Distribution | nn.Module
 FIRST_HYPER_SD = 0.1
+FIRST_DIFFERENCE = 0.3  # between several scales' loadings: if they started equal, they would stay so
 
 
 class Prior(nn.Module):
@@ -27,9 +28,14 @@ class Prior(nn.Module):
 
     spec: PriorSpec
 
-    def typical(self) -> Distribution:
-        """The distribution, with any latents of its own at their best guesses."""
+    def at_medians(self) -> Distribution:
+        """The distribution, with any latents of its own at their guides' medians."""
         return self()
+
+    def of_event(self, size: int) -> Distribution:
+        """The distribution of `size` numbers together, whether it describes one number, each of them, or all."""
+        prior = self()
+        return prior if prior.event_shape else prior.expand([size]).to_event(1)
 
     def guide(self) -> None:
         """Sample the prior's own latents. Most priors have none."""
@@ -38,15 +44,15 @@ class Prior(nn.Module):
         """The values that training moves."""
         return {}
 
-    def far_moving_weights(self) -> list[nn.Parameter]:
-        """Those that are a distribution's own parameters, and not a network's. They have further to go in training."""
+    def hyperparameters(self) -> list[nn.Parameter]:
+        """A distribution's own parameters, as opposed to a network's. They need a higher learning rate."""
         return list(self.parameters())
 
 
 class FixedPrior(Prior):
     def __init__(self, distribution: Distribution) -> None:
         super().__init__()
-        self.distribution = distribution
+        self.distribution = map_tensors(distribution, torch.clone)
 
     def forward(self) -> Distribution:
         return self.distribution
@@ -65,8 +71,7 @@ class LearnedPrior(Prior):
 
     def __init__(self, distribution: Distribution, everything: bool) -> None:
         super().__init__()
-        self.family, self.order = type(distribution), list(arguments_of(distribution))
-        self.constraints = dict(distribution.arg_constraints)
+        self.family, self.constraints = type(distribution), dict(distribution.arg_constraints)
         self.free, self.users, self.inner = nn.ParameterDict(), nn.ParameterDict(), nn.ModuleDict()
         self.fixed: dict[str, Any] = {}
         for name, value in arguments_of(distribution).items():
@@ -74,10 +79,8 @@ class LearnedPrior(Prior):
                 self.inner[name] = LearnedPrior(value, everything)
             elif (parameter := _users_parameter(value)) is not None:
                 self.users[name] = parameter
-            elif any(tensor.requires_grad for tensor in tensors_in(value)):
-                raise _cannot_learn(
-                    distribution, f"its {name} was computed from a parameter once, and cannot follow it"
-                )
+            elif requires_grad(value):
+                raise _cannot_learn(distribution, f"its {name} was computed from a parameter, and cannot follow it")
             elif everything and isinstance(value, Tensor) and name in self.constraints:
                 self.free[name] = nn.Parameter(transform_to(self.constraints[name]).inv(value).clone())
             else:
@@ -85,13 +88,12 @@ class LearnedPrior(Prior):
 
     def forward(self) -> Distribution:
         inner = {name: part() for name, part in self.inner.items()}
-        arguments: dict[str, Any] = {**self.fixed, **inner, **self._constrained()}
+        arguments: dict[str, Any] = self.fixed | inner | self._constrained()
         return self.family(**arguments)
 
     def learned(self) -> dict[str, Tensor]:
         inner = {name: value for part in self.inner.values() for name, value in part.learned().items()}  # type: ignore[operator]
-        values = self._constrained()
-        return inner | {name: values[name] for name in self.order if name in values}
+        return inner | self._constrained()
 
     def _constrained(self) -> dict[str, Tensor]:
         values = {name: transform_to(self.constraints[name])(weight) for name, weight in self.free.items()}
@@ -131,7 +133,7 @@ class ModulePrior(Prior):
         with new_tensors_beside(self.anchor):
             return self.module()
 
-    def typical(self) -> Distribution:
+    def at_medians(self) -> Distribution:
         with poutine.block():
             return poutine.condition(self.forward, self._medians())()
 
@@ -159,23 +161,48 @@ class ModulePrior(Prior):
                     module._pyro_samples[name] = map_tensors(prior, fn)  # type: ignore[operator]
         return super()._apply(fn, recurse)
 
-    def far_moving_weights(self) -> list[nn.Parameter]:
+    def hyperparameters(self) -> list[nn.Parameter]:
         return [*self.module.parameters(recurse=False), *self.locations, *self.log_sds]
 
     def _medians(self) -> dict[str, Tensor]:
         return {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}
 
 
-class NormalStandIn(nn.Module):
-    """The Normal that an encoder takes a prior for. Where the prior learns, so does this."""
+class Scale(nn.Module):
+    """The prior of s, and how s reaches the units of z. A plain VAE has no prior, and a `count` of 0.
+
+    The paper has one scale, (N,). With several, s is (N, count), and unit j of a linear decoder has the gain
+    Π_k s_k ^ loadings[k, j].
+    """
+
+    def __init__(self, prior: Prior | None, count: int, units: int) -> None:
+        super().__init__()
+        self.prior, self.count = prior, count
+        if count > 1:  # together they start as one scale whose logarithm varies as much as the prior's
+            self.loadings = nn.Parameter((1 + FIRST_DIFFERENCE * torch.randn(count, units)) / count**0.5)
+
+    def gains(self, s: Tensor | None) -> Tensor | float:
+        """What each unit of z is multiplied by, as (..., 1) or (..., units)."""
+        if s is None or self.count < 2:
+            return 1.0 if s is None else s[..., None]
+        with torch.autocast(s.device.type, enabled=False):  # a posterior can be narrower than a bf16 step
+            return (s.log() @ self.loadings).exp()
+
+    def overall(self, s: Tensor) -> Tensor:
+        """One scale for the whole observation, (...): the geometric mean of the gains."""
+        return s if self.count < 2 else (s.log() * self.loadings.mean(1)).sum(-1).exp()
+
+
+class GaussianApproximation(nn.Module):
+    """The Normal with a prior's centre and variance, for an encoder's formulas. If the prior learns, so does this."""
 
     centre: Tensor
     log_variance: Tensor
 
     def __init__(self, prior: Prior) -> None:
         super().__init__()
-        typical, learns = prior.typical(), bool(list(prior.parameters()))
-        for name, value in (("centre", prior_centre(typical)), ("log_variance", prior_variance(typical)[0].log())):
+        fixed, learns = prior.at_medians(), bool(list(prior.parameters()))
+        for name, value in (("centre", prior_centre(fixed)), ("log_variance", prior_variance(fixed)[0].log())):
             setattr(self, name, nn.Parameter(value.clone()) if learns else nn.Buffer(value.clone(), persistent=False))
 
 
@@ -183,24 +210,21 @@ def as_part(prior: PriorLike, learn: bool = False) -> Prior:
     """A prior that holds an `nn.Parameter` learns it. With `learn`, all of a distribution's parameters are learned."""
     if isinstance(prior, Prior):
         return prior
-    part: Prior
-    if not isinstance(prior, nn.Module | dist.torch_distribution.TorchDistributionMixin):
+    part: Prior | None = ModulePrior(prior) if isinstance(prior, nn.Module) else None
+    distribution = prior if part is None else part.at_medians()
+    if not isinstance(distribution, dist.torch_distribution.TorchDistributionMixin):
         raise UsageError(
-            f"{type(prior).__name__} cannot be a prior: pass an instance of a class from pyro.distributions, or a "
-            "module whose forward() returns one."
+            f"{type(distribution).__name__} cannot be a prior: pass an instance of a class from pyro.distributions, "
+            "or a module whose forward() returns one."
         )
-    if isinstance(prior, nn.Module):
-        part = ModulePrior(prior)
-    elif learn or any(tensor.requires_grad for tensor in tensors_in(prior)):
-        part = LearnedPrior(prior, everything=learn)
-        _check_rebuilt(part, prior)
-    else:
-        part = FixedPrior(prior)
+    if part is None:
+        part = _learned_prior(distribution, learn) if learn or requires_grad(distribution) else FixedPrior(distribution)
     part.spec = PriorSpec.of(prior)
     return part.cpu().float()  # as new networks are, even if it comes from a model on a GPU
 
 
-def _check_rebuilt(part: Prior, original: Distribution) -> None:
+def _learned_prior(original: Distribution, everything: bool) -> Prior:
+    part = LearnedPrior(original, everything)
     if not list(part.parameters()):
         raise _cannot_learn(original, "it has no parameters")
     values = original.sample((8,))
@@ -210,6 +234,7 @@ def _check_rebuilt(part: Prior, original: Distribution) -> None:
         is_same = False
     if not is_same:
         raise _cannot_learn(original, "it cannot be made again from its parameters")
+    return part
 
 
 def _users_parameter(value: Any) -> nn.Parameter | None:

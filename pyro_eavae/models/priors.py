@@ -9,13 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
+from pyro_eavae.distributions.helpers import arguments_of, requires_grad
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.distributions import arguments_of, tensors_in
 from pyro_eavae.settings import Settings
 
 
 class SoftplusLaplace(dist.TransformedDistribution):
-    """The softplus of a Laplace variable. Pyro's `SoftLaplace` is another distribution."""
+    """The softplus of a Laplace variable, log(1 + exp(u)). Pyro's `SoftLaplace` is another distribution.
+
+    Parameters
+    ----------
+    loc : float or Tensor
+        The location of the Laplace variable u.
+    scale : float or Tensor
+        Its scale, which is positive and broadcasts with `loc`.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> bool(ea.SoftplusLaplace(0.0, 1.0).sample((100,)).min() > 0)
+    True
+    """
 
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support = constraints.positive
@@ -27,6 +41,25 @@ class SoftplusLaplace(dist.TransformedDistribution):
         super().__init__(base, torch.distributions.SoftplusTransform(cache_size=1))
 
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> "SoftplusLaplace":
+        """The same distribution with a larger batch shape, as a plate needs.
+
+        Parameters
+        ----------
+        batch_shape : torch.Size
+            The shape to broadcast `loc` and `scale` to.
+        _instance : None
+            Part of torch's interface, and not used.
+
+        Returns
+        -------
+        SoftplusLaplace
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> ea.SoftplusLaplace(0.0, 1.0).expand([3]).batch_shape
+        torch.Size([3])
+        """
         return SoftplusLaplace(self.loc.expand(batch_shape), self.scale.expand(batch_shape))
 
 
@@ -61,7 +94,7 @@ class PriorSpec(Settings):
     @classmethod
     def of(cls, prior: Distribution | nn.Module) -> "PriorSpec":
         name = type(prior).__name__
-        if isinstance(prior, nn.Module) or any(tensor.requires_grad for tensor in tensors_in(prior)):
+        if isinstance(prior, nn.Module) or requires_grad(prior):
             return cls(name=name, own=True)  # its numbers move, and are among the weights
         arguments = arguments_of(prior)
         numbers = {key: _as_written(value) for key, value in arguments.items() if _is_one_number(value)}

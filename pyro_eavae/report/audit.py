@@ -2,15 +2,27 @@
 
 import xarray as xr
 
-from pyro_eavae.checks.audit import AuditSettings
-from pyro_eavae.checks.simulation import FEWEST_USABLE
-from pyro_eavae.checks.verdict import LEAST_ESS, MOST_R_HAT, RULE, in_words, overall
+from pyro_eavae.diagnostics import audit
+from pyro_eavae.diagnostics.audit import CORRUPTED, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
+from pyro_eavae.diagnostics.calibration import FEWEST_USABLE
 from pyro_eavae.report.page import Report, Section
 from pyro_eavae.report.panels import Curve, Dots, Histogram
 from pyro_eavae.report.subjects import data_name, describe, settings_of
 from pyro_eavae.runs.run import Run
 
-AGREEMENT = ("coverage_90", "coverage_50", "sd_ratio", "mean_error")
+BANDS = (
+    "90% intervals hold {0[0]:.0%} to {0[1]:.0%} of the true mass, its 50% intervals hold {1[0]:.0%} to {1[1]:.0%}, "
+    "and its median sd is {2[0]:g} to {2[1]:g} times the true one"
+)
+RULE = (
+    f"A group passes if, for z, the guide's {BANDS.format(*audit.FOR_Z.values())}; and if, for any other site, its "
+    f"{BANDS.format(*audit.FOR_OTHER_SITES.values())}. It is unknown unless {audit.LEAST_CONVERGED:.0%} of its members "
+    f"reach R-hat below {MOST_R_HAT} and an effective sample size above {LEAST_ESS}, and the sampler agrees with NUTS."
+)
+NO_SIMULATIONS = (
+    "There is nothing to rank: the prior draws data too large for floating point, or the model has a second observed "
+    "site, whose simulated values cannot be given back to it."
+)
 
 
 def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Report:
@@ -20,13 +32,12 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     def part(*names: str) -> dict[str, xr.Dataset]:
         return {run.name: result[[name for name in names if name in result]]}
 
-    overflow = ["The prior draws images too large for floating point, so there is nothing to rank."]
     pseudo = ["Cross-entropy on grey pixels is no density, so log p(x) is a pseudo-likelihood here."]
     sections = [
         Section(
             "coverage",
             f"The {subject} against the true posterior",
-            part("verdict", "group_contrast", *(f"{site}_{figure}" for site in sites for figure in AGREEMENT)),
+            part("verdict", "group_contrast", *(f"{site}_{figure}" for site in sites for figure in audit.OF_SITES)),
             [
                 Dots(f"{site}_{figure}", levels={"right": right})
                 for figure, right in (("coverage_90", 0.9), ("coverage_50", 0.5), ("sd_ratio", 1))
@@ -34,25 +45,31 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             ],
             notes=["Points below the line mean an overconfident guide; z means the informative units.", RULE],
             tabled=["group"],
+            question="Are the error bars the right size?",
+            terms="Coverage is how much of the true posterior, as a sampler finds it, lies inside a claimed interval.",
         ),
         Section(
             "convergence",
             "Can the reference be trusted?",
             part("converged", "r_hat", "ess", "nuts_sd_ratio", "nuts_mean_error"),
             [Histogram("r_hat", marks={"at most": MOST_R_HAT}), Histogram("ess", marks={"at least": LEAST_ESS})],
-            "on a few images, the many-image sampler's sds are {nuts_sd_ratio} times those of Pyro's NUTS.",
+            "on a few observations, the batched sampler's sds are {nuts_sd_ratio} times those of Pyro's NUTS.",
             tabled=["group"],
+            question="Did the sampler find the true posterior?",
+            terms="R-hat is near 1 when separate chains agree. The effective sample size counts independent draws.",
         ),
         Section(
             "calibration",
             "Simulation-based calibration",
             part("ranks", "simulations", *(f"{site}_rank_p" for site in sites)),
             [Curve("ranks", levels={"right": 1})],
-            "on the model's own images, the p-value of uniform ranks is {z_rank_p} for z; it is {s_rank_p} for s.",
+            "on the model's own draws, the p-value of uniform ranks is {z_rank_p} for z; it is {s_rank_p} for s.",
             [
                 "Flat is right. A cup means a guide that is too narrow, a hump too wide, and a slope biased.",
-                *(overflow if result["simulations"] < FEWEST_USABLE else []),
+                *([NO_SIMULATIONS] if result["simulations"] < FEWEST_USABLE else []),
             ],
+            question="On data that the model drew itself, is the truth where the guide expects it?",
+            terms="The rank is the share of the guide's draws that lie below the latents that made the data.",
         ),
         Section(
             "evidence",
@@ -62,19 +79,51 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             notes=[
                 "The gap is the KL from the guide to the true posterior, in nats. Above a k̂ of 0.7 the guide is no "
                 "safe importance proposal, which is why log p(x) comes from annealed importance sampling.",
-                *(pseudo if run.vae.pixels.measure == "pseudo-likelihood" else []),
+                *(pseudo if run.vae.measure == "pseudo-likelihood" else []),
             ],
             tabled=["group"],
+            question="How much of log p(x) does the guide lose?",
+            terms="The ELBO is the lower bound on log p(x) that training raises. k̂ measures the weights' tail.",
         ),
     ]
     plan = run.settings.plan
-    betas = (plan.beta_z.end, plan.beta_s.end if run.vae.scale.count else 1.0)
-    facts = {"verdict": overall(result), "settings": settings.model_dump(), "runs": settings_of({run.name: run})}
-    summary = [*in_words(result, betas, settings.refine), *_about_global_sites(result), *describe({run.name: run})]
+    betas = (plan.beta_z.end, plan.beta_s.end if run.vae.architecture.scale_count else 1.0)
+    facts = {"verdict": audit.overall(result), "settings": settings.model_dump(), "runs": settings_of({run.name: run})}
+    summary = [*in_words(result, betas, settings.refine, run.vae.guide_is_accurate), *describe({run.name: run})]
     return Report(f"Audit of {run.name} on {data_name(run)}", summary, sections, facts=facts)
 
 
-def _about_global_sites(result: xr.Dataset) -> list[str]:
-    if not (held := result.attrs["global_sites"]):
-        return []
-    return [f"Global sites ({held}) belong to no image, and are not audited. They are held at their guides' medians."]
+def in_words(result: xr.Dataset, betas: tuple[float, float], refined: bool, is_default: bool) -> list[str]:
+    """The verdict, and what to do about it. `is_default` says that the default posterior is the guide's."""
+    subject = "refined posterior" if refined else "guide"
+    verdicts = dict(zip(result["group"].values, result["verdict"].values))
+    corrupted = "; ".join(f"{group}: {verdicts.pop(group)}" for group in CORRUPTED if group in verdicts)
+    faults = "; ".join(f"{group}: {word}" for group, word in verdicts.items() if word != PASS)
+    verdict = audit.overall(result)
+    if verdict == PASS:
+        finding = f"In every contrast group, the {subject}'s sds and intervals are the right size."
+    elif verdict != UNKNOWN:
+        finding = f"The {subject}'s uncertainty is not the true posterior's ({faults}). {_advice(refined, is_default)}"
+    elif audit.agrees_with_nuts(result):
+        finding = f"The reference chains did not converge ({faults}). Try more --draws."
+    else:
+        finding = "The reference sampler and Pyro's NUTS disagree. Try more --draws."
+    sentences = [f"Verdict: {verdict}. {finding}"]
+    if corrupted:
+        sentences.append(f"On corrupted data, {corrupted}.")
+    if betas != (1, 1) and not refined:
+        sentences.append(
+            f"Training ended with β = {betas[0]:g} for z and {betas[1]:g} for s, so the guide aimed at a tempered "
+            "posterior, not at the true one that it is compared with here."
+        )
+    if fixed := result.attrs["global_sites"]:
+        sentences.append(f"Global sites ({fixed}) are not audited. They are fixed at their guides' medians.")
+    return sentences
+
+
+def _advice(refined: bool, is_default: bool) -> str:
+    if refined:
+        return "No Gaussian fits these posteriors well. Where their intervals matter, run Pyro's NUTS on `vae.model`."
+    if is_default:
+        return "This guide answers by default, so pass refine=True or --refine, and check that with audit --refine."
+    return "That affects only refine=False, since the default is refined. Check the default with audit --refine."

@@ -4,12 +4,11 @@ import io
 import math
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 GAP_COLOUR = (255, 255, 255)
 LEAST_WIDTH = 512
 STRAY_SHARE, OVERSHOOT = 0.0025, 0.25  # a few pixels may be anywhere, and the rest a little past [0, 1]
-MARK = "pyro-eavae"
 
 
 def mosaic(images: np.ndarray, each: bool = False) -> np.ndarray:
@@ -40,7 +39,6 @@ def mosaic(images: np.ndarray, each: bool = False) -> np.ndarray:
 def as_png(grid: np.ndarray, least_width: int = LEAST_WIDTH) -> bytes:
     """Enlarged by a whole factor, so that pixels stay sharp."""
     zoom = math.ceil(least_width / grid.shape[1])
-    content, notes = io.BytesIO(), PngImagePlugin.PngInfo()
-    notes.add_text("Software", MARK)
-    Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1)).save(content, "PNG", pnginfo=notes)
+    content = io.BytesIO()
+    Image.fromarray(grid.repeat(zoom, 0).repeat(zoom, 1)).save(content, "PNG")
     return content.getvalue()

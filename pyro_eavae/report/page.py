@@ -4,26 +4,39 @@ import base64
 import io
 import json
 import re
+import tomllib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pyro_eavae import __version__
-from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.outputs import check_output, write_output
-from pyro_eavae.report import kinds
+from pyro_eavae.files import (
+    FIGURES_FOLDER,
+    PAGE_FILE,
+    RESULTS_FILE,
+    RUN_REPORT,
+    Outputs,
+    WriteError,
+    has_unrecorded_report,
+    is_our_output,
+    locked,
+    remove_run_report,
+)
 from pyro_eavae.report.panels import STYLE, Panel, label_of
-from pyro_eavae.report.questions import QUESTIONS
+from pyro_eavae.results import LEAST_P_VALUE
 
 LARGEST_JSON_ARRAY = 500
-LEAST_P_VALUE = 1e-15
+QUESTIONS = tomllib.loads(Path(__file__).with_name("questions.toml").read_text("utf-8"))
 
 
 class Table(NamedTuple):
@@ -61,8 +74,8 @@ class Section:
     terms: str = ""
 
     def __post_init__(self) -> None:
-        if not self.question:
-            self.question, self.terms = QUESTIONS.get(self.name, ("", ""))
+        if not self.question and self.name in QUESTIONS:
+            self.question, self.terms = QUESTIONS[self.name]["question"], QUESTIONS[self.name]["terms"]
 
     def readings(self) -> list[str]:
         """One sentence per run. A clause is left out if the run lacks one of its numbers."""
@@ -117,9 +130,34 @@ class Section:
 
 @dataclass(eq=False)
 class Report:
-    """What `analyze`, `ppc`, `audit` and `reproduce` return. It shows itself in a notebook.
+    """What `analyze`, `compare`, `ppc`, `audit` and `reproduce` return. It shows itself in a notebook.
 
-    `report["contrast"]` is a section, and `report["contrast"].results[run]` an `xarray.Dataset`.
+    `report["contrast"]` is a section, and `report["contrast"].results[run.name]` an `xarray.Dataset`.
+
+    Parameters
+    ----------
+    title : str
+        The page's heading.
+    summary : list of str
+        The findings, a paragraph each. `print(report)` shows them.
+    sections : list of Section
+        One for each question, with its results and figures.
+    skipped : list of str, optional
+        What was not run, and why.
+    facts : dict, optional
+        Plain values for programs to read, such as an audit's `verdict`.
+    lead : list of Table, optional
+        Tables that the page shows before its sections.
+    table : pandas.DataFrame, optional
+        From `compare`: one row for each run.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> report = ea.Report("A title", ["A finding."], [])
+    >>> print(report)
+    A title
+    A finding.
     """
 
     title: str
@@ -127,7 +165,8 @@ class Report:
     sections: list[Section]
     skipped: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
-    lead: Table | None = None
+    lead: Sequence[Table] = ()
+    table: pd.DataFrame | None = None
 
     def __getitem__(self, name: str) -> Section:
         return {section.name: section for section in self.sections}[name]
@@ -136,59 +175,151 @@ class Report:
         return "\n".join([self.title, *self.summary])
 
     def html(self) -> str:
+        """The whole page, which needs no other file and no network.
+
+        Returns
+        -------
+        str
+            The page's HTML.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> "<h1>A title</h1>" in ea.Report("A title", [], []).html()
+        True
+        """
         return _template().render(report=self, version=__version__)
 
-    def save(self, out: str | Path) -> Path:
-        """Write `report.html`, `results.json` and `figures/*.svg` into the folder, and return the page's path.
+    def save(self, out: str | Path, overwrite: bool = False) -> Path:
+        """Write `report.html`, `results.json` and `figures/*.svg` into a folder.
 
-        An earlier report there is replaced, unless it is a run's own. Any other file of those names is an error.
+        Parameters
+        ----------
+        out : str or Path
+            The folder. It is made if need be.
+        overwrite : bool, default False
+            Whether to replace another report there.
+
+        Returns
+        -------
+        Path
+            The page's path.
+
+        Raises
+        ------
+        UsageError
+            If the folder holds another report, or files of those names that pyro-eavae did not write.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> ea.Report("A title", [], []).save("out").name
+        'report.html'
         """
-        return self._save(Path(out), is_run_report=False)
+        with report_folder(out, self.html(), overwrite) as outputs:
+            self.write(out, outputs)
+        return Path(out, PAGE_FILE)
 
     def save_with_run(self, folder: Path) -> Path:
-        """Save this as the run's own report, which only another such report may replace."""
-        return self._save(folder, is_run_report=True)
+        """Save this as a run's own report, in place of any that the run had. No other report can replace it.
 
-    def _save(self, folder: Path, is_run_report: bool) -> Path:
+        Parameters
+        ----------
+        folder : Path
+            The run's folder.
+
+        Returns
+        -------
+        Path
+            The page's path.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> import pyro_eavae as ea
+        >>> ea.Report("A title", [], []).save_with_run(Path("run")).is_file()
+        True
+        """
+        with locked(folder):
+            remove_run_report(folder)
+            self.write(folder, Outputs(RUN_REPORT))
+        return folder / PAGE_FILE
+
+    def write(self, folder: str | Path | None, outputs: Outputs, others: Iterable[tuple[str, bytes]] = ()) -> None:
+        """Write the report among a command's other outputs. A file that cannot be written does not stop the rest.
+
+        Parameters
+        ----------
+        folder : str, Path or None
+            A folder that the caller has locked. With None, nothing is written.
+        outputs : Outputs
+            The command's outputs, which say what may be replaced.
+        others : iterable of (str, bytes), optional
+            The names and contents of further files. Each is written before the next is asked for.
+
+        Raises
+        ------
+        EavaeError
+            If a file may not be replaced, or cannot be written.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> from pyro_eavae.report.page import report_folder
+        >>> with report_folder("out", ["a command", "its options"], overwrite=False) as outputs:
+        ...     ea.Report("A title", [], []).write("out", outputs)
+        """
+        if folder is None:
+            return
         content = {
             "title": self.title,
             "summary": self.summary,
             **self.facts,
-            "is_run_report": is_run_report,
             "skipped": self.skipped,
             "results": {section.name: section.as_json() for section in self.sections},
         }
-        results, page = json.dumps(content, indent=1, allow_nan=False) + "\n", self.html()
-        images = (image for section in self.sections for image in section.images)
-        figures = {folder / kinds.FIGURES_FOLDER / f"{image.name}.svg": image.content for image in images}
-        check_report_folder(folder, is_run_report=is_run_report)
-        for path in figures:
-            check_output(path, kinds.FIGURE)
-        for path, figure in figures.items():
-            write_output(path, kinds.FIGURE, figure)
-        write_output(folder / kinds.RESULTS_FILE, kinds.RESULTS, results)
-        write_output(folder / kinds.PAGE_FILE, kinds.REPORT_PAGE, page)
-        return folder / kinds.PAGE_FILE
+        images = [image for section in self.sections for image in section.images]
+        files: dict[str, str | bytes] = {
+            PAGE_FILE: self.html(),
+            RESULTS_FILE: json.dumps(content, indent=1, allow_nan=False) + "\n",
+            **{f"{FIGURES_FOLDER}/{image.name}.svg": image.content for image in images},
+        }
+        paths = [Path(folder, name) for name in files]
+        outputs.check(*paths)
+        for figure in Path(folder, FIGURES_FOLDER).glob("*.svg"):
+            if figure not in paths and is_our_output(figure):  # it belongs to the report that this one replaces
+                figure.unlink()
+        failures = []
+        for name, text in chain(files.items(), others):
+            try:
+                outputs.write(Path(folder, name), text)
+            except WriteError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def _repr_html_(self) -> str:
         return _template().module.body(self)  # type: ignore[attr-defined]
 
 
-def check_report_folder(out: str | Path | None, netcdf: Iterable[str] = (), *, is_run_report: bool = False) -> None:
-    """Fail before the long work, not after it. `netcdf` names the `.nc` files that will be saved beside the report."""
+@contextmanager
+def report_folder(
+    out: str | Path | None, origin: Any, overwrite: bool, others: Iterable[str] = ()
+) -> Iterator[Outputs]:
+    """Lock `out` for a report and for the `others` files beside it. It fails before the long work, not after it."""
+    outputs = Outputs(origin, overwrite=overwrite)
     if out is None:
+        yield outputs
         return
-    folder = Path(out)
-    if kinds.holds_run_report(folder) and not is_run_report:
-        raise UsageError(f"{folder} holds a run, whose own report this would replace. Give another --out.")
-    check_output(folder / kinds.PAGE_FILE, kinds.REPORT_PAGE)
-    check_output(folder / kinds.RESULTS_FILE, kinds.RESULTS)
-    for name in netcdf:
-        check_output(folder / name, kinds.DRAWS)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise EavaeError(f"Cannot write a report into {out}: {error.strerror}. Give another --out.") from None
+    with locked(Path(out)):
+        outputs.check(*(Path(out, name) for name in (PAGE_FILE, RESULTS_FILE, *others)))
+        yield outputs
+
+
+def check_run_report(folder: Path) -> None:
+    """Refuse, before training, a folder in which the run's report would replace something else."""
+    if not has_unrecorded_report(folder):
+        Outputs(RUN_REPORT).check(folder / PAGE_FILE, folder / RESULTS_FILE)
 
 
 def file_name(text: str) -> str:
@@ -209,8 +340,7 @@ def _numbers(result: xr.Dataset) -> dict[str, Any]:
 
 
 def _number(value: xr.DataArray) -> Any:
-    """A p-value is never 0, though it may be too small for floating point."""
-    is_vanishing = "p-value" in label_of(value) and value.item() < LEAST_P_VALUE
+    is_vanishing = "p-value" in label_of(value) and value.item() <= LEAST_P_VALUE
     return f"below {LEAST_P_VALUE:g}" if is_vanishing else value.item()
 
 
@@ -219,6 +349,7 @@ def _plain(array: xr.Variable) -> Any:
     return (np.where(np.isfinite(values), values, None) if values.dtype.kind == "f" else values).tolist()  # type: ignore[call-overload]
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True)
     environment.filters["show"] = show

@@ -1,23 +1,23 @@
 """The page of `restore`: before, after, the error map and what was removed, and the checks of the last."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from pyro_eavae.analysis.arrays import labelled
 from pyro_eavae.report.mosaic import as_png
 from pyro_eavae.report.page import Image, Report, Section, Table, show
-from pyro_eavae.restoration.residue import CHECKS
+from pyro_eavae.restoration.residuals import CHECKS
 from pyro_eavae.restoration.result import Restoration
+from pyro_eavae.results import labelled
 
 SHOWN_SIDE = 208
+MOST_SHOWN = 16  # of the pictures with warnings, and again of those without
 REMOVED_REACH = 3  # the sds of noise that are black and white
 VIEWS = ("before", "after", "sd", "removed")
-HEADER = ("picture", *VIEWS)
 READING = (
     f"Each row shows the middle of a picture, up to {SHOWN_SIDE} pixels each way. Missing pixels are magenta. In the "
     "sd, bright is uncertain. What was removed should be featureless noise: anything you can recognise in it was lost."
@@ -26,81 +26,84 @@ CAUTION = "A restored picture is an estimate, and no basis for a diagnosis."
 MISSING_COLOUR = (255, 0, 255)
 
 
-class Entry(NamedTuple):
-    """What the page keeps of a restoration, so that the picture itself can be let go. Not all have a `row`."""
+class Page:
+    """It keeps a few numbers and thumbnails of each restoration, so that the picture itself can be let go."""
 
-    name: str
-    error: str | None
-    doubts: list[str]
-    numbers: dict[str, float]
-    row: list[Any] | None
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.numbers: list[dict[str, Any]] = []
+        self.skipped: list[str] = []
+        self.rows: dict[bool, list[list[Any]]] = {True: [], False: []}  # by whether they have warnings
 
+    def add(self, result: Restoration) -> None:
+        if result.error:
+            self.skipped.append(f"{result.name}: {result.error}")
+            return
+        picture, noises, _, std = result.restored
+        self.names.append(result.name)
+        self.numbers.append(
+            {
+                "noise sd": result.sigma,
+                "noise variance per unit of brightness": np.median([n.slope for frame in result.noise for n in frame]),
+                "spectrum": "white" if all(noise.is_white for noise in noises) else "correlated",
+                "share missing": 1 - picture.seen.mean(),
+                "hot or dead pixels": picture.faulty,
+                "mean sd": float(np.nanmean(std)),
+                **result.checks,
+                "warnings": "; ".join(result.doubts),
+            }
+        )
+        if len(rows := self.rows[bool(result.doubts)]) < MOST_SHOWN:
+            rows.append(_row(result))
 
-def entry_of(result: Restoration, is_shown: bool) -> Entry:
-    if result.error:
-        return Entry(result.name, result.error, [], {}, None)
-    picture, _, std, _ = result.restored
-    numbers = {
-        "noise sd": result.sigma,
-        "noise variance per unit of brightness": np.median([noise.slope for frame in result.noise for noise in frame]),
-        "share missing": 1 - picture.seen.mean(),
-        "mean sd": np.nanmean(std),
-        **result.checks,
-    }
-    numbers = {name: float(value) for name, value in numbers.items()}
-    return Entry(result.name, None, result.doubts, numbers, _row(result) if is_shown else None)
+    def summary(self) -> list[str]:
+        summary = [f"Restored {len(self.names):,} of {len(self.names) + len(self.skipped):,} pictures."]
+        unchecked = sum(math.isnan(numbers["size"]) for numbers in self.numbers)
+        if warned := sum(bool(numbers["warnings"]) for numbers in self.numbers):
+            summary.append(f"There are warnings about {warned:,}, whose pixels and error bars deserve less trust.")
+        elif unchecked < len(self.names):
+            summary.append("What was removed looks like the noise that the model assumed.")
+        if unchecked:
+            summary.append(f"{unchecked:,} had too few usable pixels to check what was removed.")
+        if faulty := sum(numbers["hot or dead pixels"] for numbers in self.numbers):
+            summary.append(f"{faulty:,} lone hot or dead pixels were taken as missing.")
+        return summary
 
-
-def summary_of(entries: Sequence[Entry]) -> list[str]:
-    failed, doubted = sum(bool(entry.error) for entry in entries), sum(bool(entry.doubts) for entry in entries)
-    checked = sum(not math.isnan(entry.numbers.get("size", math.nan)) for entry in entries)
-    summary = [f"Restored {len(entries) - failed:,} of {len(entries):,} pictures."]
-    if doubted:
-        summary.append(f"There are warnings about {doubted:,}, whose pixels and error bars deserve less trust.")
-    elif checked:
-        summary.append("What was removed looks like the noise that the model assumed.")
-    if unchecked := len(entries) - failed - checked:
-        summary.append(f"{unchecked:,} had too few usable pixels for the check.")
-    return summary
-
-
-def restoration_report(entries: Sequence[Entry], facts: dict[str, Any]) -> Report:
-    restored = [entry for entry in entries if not entry.error]
-    rows = [entry.row for entry in sorted(restored, key=lambda entry: not entry.doubts) if entry.row]
-    columns = {name: [entry.numbers[name] for entry in restored] for name in (restored[0].numbers if restored else ())}
-    table = {name: labelled(np.array(values), name, "picture") for name, values in columns.items()}
-    table["doubts"] = labelled(["; ".join(entry.doubts) for entry in restored], "warnings", "picture")
-    checks = Section(
-        "checks",
-        "The noise, and what was removed",
-        {"all pictures": xr.Dataset(table, {"picture": [entry.name for entry in restored]})},
-        notes=[
-            f"{name}: white noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
-        ],
-        tabled=["picture"],
-    )
-    skipped = [f"{entry.name}: {entry.error}" for entry in entries if entry.error]
-    summary = [*summary_of(entries), READING, CAUTION]
-    return Report("Restored pictures", summary, [checks], skipped, facts, Table("", HEADER, rows))
+    def report(self, facts: dict[str, Any]) -> Report:
+        columns = pd.DataFrame(self.numbers).to_dict("list")
+        table = {name: labelled(np.array(values), str(name), "picture") for name, values in columns.items()}
+        checks = Section(
+            "checks",
+            "The noise, and what was removed",
+            {"all pictures": xr.Dataset(table, {"picture": self.names})},
+            notes=[
+                f"{name}: noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
+            ],
+            tabled=["picture"],
+            question="Was it only noise that was removed?",
+            terms="Each check is a ratio, for one picture.",
+        )
+        lead = [Table("", ("picture", *VIEWS), self.rows[True] + self.rows[False])]
+        return Report("Restored pictures", [*self.summary(), READING, CAUTION], [checks], self.skipped, facts, lead)
 
 
 def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
     """The four pictures as RGB bytes, and the sd that is brightest. Of a stack, the middle frame."""
-    picture, means, stds, _ = result.restored
+    picture, _, means, stds = result.restored
     frame = len(means) // 2
     top, left = (max(0, length - SHOWN_SIDE) // 2 for length in means.shape[2:])
     channels = slice(3 if means.shape[1] >= 3 else 1)
     window = (frame, channels, slice(top, top + SHOWN_SIDE), slice(left, left + SHOWN_SIDE))
     seen, mean, std = picture.seen[window], np.nan_to_num(means[window]), np.nan_to_num(stds[window]).mean(0)
+    has_data = np.isfinite(stds[window])
     before = np.where(seen, picture.pixels[window], mean)
-    black, white = np.quantile(mean, [0.001, 0.999])
+    black, white = np.quantile(mean[has_data] if has_data.any() else mean, [0.001, 0.999])
     widest = float(np.quantile(std, 0.995))
     greys = [(each - black) / ((white - black) or 1) for each in (before, mean)]
     if picture.frames[frame].is_inverted:
         greys = [1 - each for each in greys]
-    noises = result.noise[frame]
-    removed = [noise.stabilise(noisy) - noise.mean_reading(clean) for noise, noisy, clean in zip(noises, before, mean)]
-    views = [_as_rgb(each) for each in (*greys, 0.5 + seen * np.stack(removed) / (2 * REMOVED_REACH))]
+    removed = (before - mean) / result.sigma
+    views = [_as_rgb(each) for each in (*greys, 0.5 + removed / (2 * REMOVED_REACH))]
     views[0][~seen.all(0)] = MISSING_COLOUR
     views.insert(2, matplotlib.colormaps["viridis"](std / (widest or 1), bytes=True)[..., :3])
     return views, widest
@@ -109,8 +112,8 @@ def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
 def _row(result: Restoration) -> list[Any]:
     views, widest = views_of(result)
     images = [Image(name, as_png(view, SHOWN_SIDE // 2 + 1), "png") for name, view in zip(VIEWS, views)]
-    doubts = f" Warning: {'; '.join(result.doubts)}." if result.doubts else ""
-    return [f"{result.name}. Noise sd {show(result.sigma)}. The sd's scale ends at {show(widest)}.{doubts}", *images]
+    warning = f" Warning: {'; '.join(result.doubts)}." if result.doubts else ""
+    return [f"{result.name}. Noise sd {show(result.sigma)}. The sd's scale ends at {show(widest)}.{warning}", *images]
 
 
 def _as_rgb(values: np.ndarray) -> np.ndarray:

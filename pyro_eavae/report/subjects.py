@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pyro_eavae.distributions.summaries import prior_variance
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.prior_facts import prior_variance
-from pyro_eavae.runs.manifest import learned_priors
+from pyro_eavae.infer.guide_check import GuideCheck
 from pyro_eavae.runs.run import Run
 
 WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
@@ -25,7 +25,7 @@ def label_runs(runs: Run | Sequence[Run]) -> dict[str, Run]:
 
 def data_name(run: Run) -> str:
     if (source := run.settings.data.source) is None:
-        return "the given images"
+        return "the given data"
     name = Path(source.name).name
     return f"{Path(source.substitute).name} (standing in for {name})" if source.substitute else name
 
@@ -43,23 +43,35 @@ def _describe_one(label: str, run: Run) -> str:
     scales = f" of which {settings.scales} are scales" if settings.scales > 1 else ""
     model = "an EA-VAE" if run.vae.scale.count else "a plain VAE"
     kind = "images" if run.preparation.whitening is None else "whitened patches"
+    shape = settings.shape
+    observations = f"vectors of {shape[0]} dimensions" if len(shape) == 1 else f"{shape[2]}×{shape[1]} {kind}"
     sentences = [
-        f"{label}: {model} of {settings.shape[2]}×{settings.shape[1]} {kind} from {data_name(run)}, "
-        f"{settings.latents} latents{scales}, {run.vae.pixels.describe()}, {settings.encoder} encoder, "
-        f"{settings.preset} preset, {int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
+        f"{label}: {model} of {observations} from {data_name(run)}, {settings.latents} latents{scales}, "
+        f"{run.vae.observation_model.describe()}, {settings.encoder} encoder, {settings.preset} preset, "
+        f"{int(run.metrics['step'].iloc[-1]):,} steps, seed {plan.seed}."
     ]
+    if run.settings.data.covariates:
+        sentences.append("It is conditioned on covariates.")
     if plan.fading:
-        sentences.append("Its encoder was also trained on faded images.")
-    if parts := run.settings.own_code():
+        sentences.append("Its encoder was also trained on faded observations.")
+    if parts := run.settings.own_parts:
         sentences.append(f"Your own code: {', '.join(f'{part} {name}' for part, name in parts.items())}.")
-    for site, values in learned_priors(run.vae).items():
+    for site, values in run.settings.learned_priors.items():
         listed = "; ".join(f"{name} {value}" for name, value in values.items())
-        sentences.append(f"Learned prior of {site}: {run.vae.priors[site].spec.name} with {listed}.")
-    if not prior_variance(run.vae.latent.typical())[1]:
-        sentences.append(
-            "Its latent prior has no finite variance, so that of the Normal with the same quartiles stands in."
-        )
-    return " ".join(sentences)
+        sentences.append(f"The learned prior of {site} has {listed}.")
+    if not prior_variance(run.vae.prior_of("z"))[1]:
+        sentences.append("Its latent prior has no variance, so that of the Normal with the same quartiles stands in.")
+    return " ".join([*sentences, _describe_guide(run.settings.guide_check)])
+
+
+def _describe_guide(check: GuideCheck | None) -> str:
+    if check is None or not check.coverage:
+        return "No guide check could vouch for its guide, so each posterior is refined by default."
+    held = " and ".join(f"{share:.0%} ({site})" for site, share in check.coverage.items())
+    found = f"the guide's own 90% intervals hold an estimated {held} of the true posterior"
+    if check.passed:
+        return f"Its guide passed the guide check: {found}."
+    return f"Its guide did not pass the guide check: {found}. So each posterior is refined by default."
 
 
 def settings_of(runs: dict[str, Run]) -> dict[str, Any]:

@@ -1,20 +1,19 @@
 """The reproduction's page: the verdicts, our own measurements, and then each study's figures."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import xarray as xr
-
-from pyro_eavae.analysis.arrays import labelled
-from pyro_eavae.report.page import Report, Section, Table
+from pyro_eavae.data.sources import NAMED
+from pyro_eavae.report.page import Report, Table
 from pyro_eavae.reproduction.rules import Verdict
 from pyro_eavae.reproduction.studies import ORIGINALS
 
-Row = dict[str, Any]
-COLUMNS = ("experiment", "claim", "study", "model", "place", "paper", "ours", "verdict", "rule", "control")
 BESIDE = "conditional_encoder"
+COLUMNS = ("experiment", "claim", "study", "model", "place", "paper", "ours", "verdict", "rule", "control", BESIDE)
+EXTRAS_COLUMNS = ("claim", "study", "ours", "verdict", "control", BESIDE)
 OUTCOMES = {
     Verdict.HOLDS: "hold",
     Verdict.SMALL: "show a small effect",
@@ -27,10 +26,9 @@ OUTCOMES = {
 
 def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[str, Any]) -> Report:
     """`facts` has the rows of `claims` and `extras`, and the `preset`, `steps`, `seeds` and `substitutes`."""
-    columns = (*COLUMNS, BESIDE)
-    rows = [[row[key] for key in columns] for row in facts["claims"]]
-    table = Table("The paper's claims", [key.replace("_", " ") for key in columns], rows)
-    sections = _extras([row for row in facts["extras"] if row["ours"]])
+    tables, sections = [_table("The paper's claims", COLUMNS, facts["claims"])], []
+    if extras := [row for row in facts["extras"] if row["ours"]]:
+        tables.append(_table("Our own measurements, not counted among the claims", EXTRAS_COLUMNS, extras))
     for study, (first, *_) in reports.items():
         for index, section in enumerate(first.sections):
             notes = [*(first.summary if index == 0 else []), *section.notes]
@@ -39,7 +37,7 @@ def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[
             )
         skipped = [*skipped, *(line for line in first.skipped if "needs a scale latent" not in line)]
     title = "The Explaining-Away VAE paper, redone"
-    return Report(title, _summary(facts), sections, list(dict.fromkeys(skipped)), facts, table)
+    return Report(title, _summary(facts), sections, list(dict.fromkeys(skipped)), facts, tables)
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:
@@ -49,21 +47,16 @@ def _summary(facts: dict[str, Any]) -> list[str]:
     ]
     shortened = f", cut to {facts['steps']} steps" if facts["steps"] else ""
     medians = f"Figures in the tables are medians over seeds {', '.join(map(str, seeds))}. " if seeds[1:] else ""
+    stand_ins = {name: Path(path.removeprefix(NAMED)).name for name, path in facts["substitutes"].items()}
     return [
         f"Of {counts.total()} claims, {'; '.join(outcomes)}.",
         f"Preset {facts['preset']}{shortened}. {medians}The plots show seed {seeds[0]}. Verdicts come from plain "
         "mean-field encoders, as in the paper: the conditional encoder has divisive normalisation built in. The "
         "control is the same pair of models after one step of training.",
-        *(f"{Path(path).name} stands in for {ORIGINALS[name]}." for name, path in facts["substitutes"].items()),
+        *(f"{stand_in} stands in for {ORIGINALS[name]}." for name, stand_in in stand_ins.items()),
     ]
 
 
-def _extras(rows: list[Row]) -> list[Section]:
-    if not rows:
-        return []
-    columns = {
-        key: labelled([row[key] or "–" for row in rows], key.replace("_", " "), "measurement")
-        for key in ("study", "ours", "verdict", "control", BESIDE)
-    }
-    table = xr.Dataset(columns, {"measurement": [row["claim"] for row in rows]})
-    return [Section("extras", "Our own measurements", {"Not counted among the claims": table}, tabled=["measurement"])]
+def _table(caption: str, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> Table:
+    header = [key.replace("_", " ") for key in columns]
+    return Table(caption, header, [[row[key] for key in columns] for row in rows])

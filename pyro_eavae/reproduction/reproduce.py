@@ -2,31 +2,33 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
-from tqdm import tqdm
 
-from pyro_eavae.data.dataset import Data, Source
-from pyro_eavae.data.download import MissingData
-from pyro_eavae.data.natural import PAPER_FILE, scene_files
-from pyro_eavae.data.sources import data_root, load_source
+from pyro_eavae.api.analyze import analyze_labelled, make_evaluation
+from pyro_eavae.api.build import build
+from pyro_eavae.api.fit import fit
+from pyro_eavae.api.launch import source_for
+from pyro_eavae.api.sweep import sweep
+from pyro_eavae.data.dataset import Data, MissingData, Source
+from pyro_eavae.data.datasets.natural import PAPER_FILE, scene_files
+from pyro_eavae.data.sources import NAMED, data_root, load_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.report.page import Report, check_report_folder
-from pyro_eavae.reproduction.extras import EXTRAS
-from pyro_eavae.reproduction.image_claims import IMAGE_CLAIMS
+from pyro_eavae.experiments.evaluation import Evaluation
+from pyro_eavae.report.experiments import EXPERIMENTS, select, split_choices
+from pyro_eavae.report.page import Report, report_folder
+from pyro_eavae.reproduction.claims import CLAIMS
 from pyro_eavae.reproduction.page import make_page
-from pyro_eavae.reproduction.patch_claims import PATCH_CLAIMS
 from pyro_eavae.reproduction.studies import ORIGINALS, STUDIES, Study
-from pyro_eavae.reproduction.trainer import Trainer
-from pyro_eavae.reproduction.verdicts import judge
-from pyro_eavae.workflow.analyze import analyze_labelled
-from pyro_eavae.workflow.experiments import select, split_choices
-from pyro_eavae.workflow.launch import source_for
+from pyro_eavae.reproduction.verdicts import Control, judge
 
 log = logging.getLogger(__name__)
-CLAIMS = sorted([*PATCH_CLAIMS, *IMAGE_CLAIMS], key=lambda claim: claim.experiment)
+
+MOST_SEEDS = 100
 
 
 def reproduce(
@@ -35,64 +37,121 @@ def reproduce(
     preset: str = "quick",
     only: Iterable[str | int] | str | None = None,
     seeds: int | Sequence[int] = 1,
+    jobs: int | None = None,
     root: str | Path | None = None,
     substitutes: Mapping[str, str] | None = None,
     device: str = "auto",
     steps: int | None = None,
+    overwrite: bool = False,
 ) -> Report:
-    """Redo the paper in `out`. Finished runs there are reused, and unfinished ones resumed.
+    """Redo the paper: train each study's models as a sweep, run the experiments, and judge each claim.
 
-    `only` takes studies, such as `mnist`, and experiments by name or number. `seeds` is a count or a list.
-    `substitutes` may name other data for `patches`, `chestmnist` and `chestmnist-64`. `steps` shortens every run.
+    Parameters
+    ----------
+    out : str or Path, default "runs/reproduction"
+        Holds the page and the runs. Finished runs there are reused, and unfinished ones resumed.
+    preset : {"quick", "long", "paper"}, default "quick"
+        How large the models are, and how long they train.
+    only : str or list, optional
+        Studies, such as "mnist", and experiments by name or number. The default is all.
+    seeds : int or list of int, default 1
+        How many seeds, or which.
+    jobs : int, optional
+        How many runs train at once, as in `sweep`.
+    root : str or Path, optional
+        Holds the named data sets. The default is `$EAVAE_DATA`, or "data".
+    substitutes : dict, optional
+        Other data to stand in for "patches", "chestmnist" or "chestmnist-64".
+    device : str, default "auto"
+        Where to train.
+    steps : int, optional
+        Cut every run to this many steps, for a dry run.
+    overwrite : bool, default False
+        Whether to replace a page in `out` that was made with other options. Runs are never replaced.
+
+    Returns
+    -------
+    Report
+        `report.facts["claims"]` has a row for each claim, with its figures and its verdict.
+
+    Raises
+    ------
+    UsageError
+        If a study, an experiment or a preset is unknown, or `out` holds another result.
+
+    Examples
+    --------
+    Without van Hateren's scenes or the paper's patches, the patch study is not run:
+
+    >>> import warnings
+    >>> import pyro_eavae as ea
+    >>> with warnings.catch_warnings(action="ignore"):
+    ...     report = ea.reproduce("out", only="patches", root="no-data")
+    >>> {row["verdict"] for row in report.facts["claims"]}
+    {'not run'}
     """
     if preset not in ("quick", "long", "paper"):
         raise UsageError(f"reproduce takes the preset quick, long or paper, not {preset!r}.")
-    if not 0 < (seeds if isinstance(seeds, int) else len(seeds)) <= 100:
-        raise UsageError("--seeds takes a count from 1 to 100, or a list such as 0,1,2.")
+    if not 0 < (seeds if isinstance(seeds, int) else len(seeds)) <= MOST_SEEDS:
+        raise UsageError(f"--seeds takes a count from 1 to {MOST_SEEDS}, or a list such as 0,1,2.")
     seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
     studies, root = _chosen(only, preset), data_root(root)
     stand_ins = _stand_ins(substitutes or {}, root)
     pick_device(device)
-    check_report_folder(out)
-    loaded: dict[Source, Data] = {}
-    trainers, skipped = {}, []
-    for study in studies:
-        try:
-            source = _source(study, preset, root, stand_ins)
-            loaded[source] = loaded.get(source) or load_source(source)
-        except MissingData as error:
-            skipped.append(f"{study.name}: {error} Or name a --substitute.")
-            warn(skipped[-1])
-            continue
-        trainers[study.name] = Trainer(study, loaded[source], Path(out), preset, seeds, device, steps, stand_ins)
-    _announce(trainers)
-    reports = {
-        name: [analyze_labelled(trainer.runs(seed), select(trainer.study.experiments), stand_ins) for seed in seeds]
-        for name, trainer in trainers.items()
-    }
-
-    def control(study: str, label: str, experiment: int) -> xr.Dataset:
-        return trainers[study].control(label, experiment)
-
-    facts = {
-        "preset": preset,
-        "steps": steps,
-        "seeds": seeds,
-        "substitutes": stand_ins,
-        "claims": [judge(claim, reports, preset, control) for claim in CLAIMS],
-        "extras": [judge(claim, reports, preset, control) | {"place": None, "paper": None} for claim in EXTRAS],
-    }
-    report = make_page(reports, skipped, facts)
-    report.save(out)
+    facts: dict[str, Any] = {"preset": preset, "steps": steps, "seeds": seeds, "substitutes": stand_ins}
+    training = {"device": device, "fading": 0, "detector": False}
+    with report_folder(out, ["reproduce", facts, studies, root], overwrite) as outputs:
+        data_sets, skipped = _load(studies, preset, root, stand_ins)
+        reports: dict[str, list[Report]] = {}
+        for study in (study for study in studies if study.name in data_sets):
+            log.info("The study %s.", study.name)
+            variants, folder = study.variants(preset), Path(out, "runs", preset, study.name)
+            runs = sweep(data_sets[study.name], variants, seeds=seeds, jobs=jobs, out=folder, steps=steps, **training)
+            if failed := [label for label in variants if len(runs.get(label, ())) < len(seeds)]:
+                skipped.append(f"{study.name}: {' and '.join(failed)} failed in training.")
+                continue
+            by_seed = [dict(zip(runs, of_one_seed)) for of_one_seed in zip(*runs.values())]
+            reports[study.name] = [analyze_labelled(each, select(study.experiments), stand_ins) for each in by_seed]
+        control = _controls(data_sets, preset, seeds[0], stand_ins, training)
+        for kind, is_extra in (("claims", False), ("extras", True)):
+            facts[kind] = [judge(claim, reports, preset, control) for claim in CLAIMS if claim.is_extra == is_extra]
+        report = make_page(reports, skipped, facts)
+        report.write(out, outputs)
     return report
 
 
-def _announce(trainers: Mapping[str, Trainer]) -> None:
-    if log.isEnabledFor(logging.INFO):
-        seconds = {name: trainer.seconds_left() for name, trainer in trainers.items()}
-        each = "".join(f"; {name} {tqdm.format_interval(left)}" for name, left in seconds.items() if left)
-        total = tqdm.format_interval(sum(seconds.values()))
-        log.info("Estimated training still to do: %s in all%s. The experiments come on top.", total, each)
+def _load(
+    studies: Sequence[Study], preset: str, root: str, stand_ins: dict[str, str]
+) -> tuple[dict[str, Data], list[str]]:
+    """Each study's data, and what is missing. It comes first, so that the user hears of that before the training."""
+    load_once, data_sets, missing = cache(load_source), {}, []
+    for study in studies:
+        try:
+            data_sets[study.name] = load_once(_source(study, preset, root, stand_ins))
+        except MissingData as error:
+            missing.append(f"{study.name}: {error} Or name a --substitute.")
+            warn(missing[-1])
+    return data_sets, missing
+
+
+def _controls(
+    data_sets: dict[str, Data], preset: str, seed: int, stand_ins: dict[str, str], training: dict[str, Any]
+) -> Control:
+    """Results of models that have learned nothing: they have any warm start, and then one step of training."""
+
+    @cache
+    def untrained(name: str, label: str) -> Evaluation:
+        log.info("%s: the control of %s.", name, label)
+        study, data = next(study for study in STUDIES if study.name == name), data_sets[name]
+        vae = build(data=data, seed=seed, **study.variants(preset)[label])
+        return make_evaluation(fit(vae, data, steps=1, seed=seed, **training).vae, data, stand_ins)
+
+    @cache
+    def control(name: str, label: str, number: int) -> xr.Dataset:
+        evaluation, experiment = untrained(name, label), EXPERIMENTS[number - 1]
+        return xr.Dataset() if experiment.unmet(evaluation) else experiment.compute(evaluation)
+
+    return control
 
 
 def _chosen(only: Iterable[str | int] | str | None, preset: str) -> list[Study]:
@@ -116,13 +175,13 @@ def _stand_ins(substitutes: Mapping[str, str], root: str) -> dict[str, str]:
         if name != "patches" and not Path(path).is_file():
             raise UsageError(f"The substitute {path} is not a file.")
     has_only_scenes = not Path(root, PAPER_FILE).is_file() and scene_files(Path(root, "vanhateren"))
-    return ({"patches": "vanhateren"} if has_only_scenes else {}) | dict(substitutes)
+    return ({"patches": NAMED + "vanhateren"} if has_only_scenes else {}) | dict(substitutes)
 
 
 def _source(study: Study, preset: str, root: str, stand_ins: dict[str, str]) -> Source:
     if study.data == "patches":
-        return source_for(preset, stand_ins.get("patches", "paper-patches"), root)
+        return source_for(preset, stand_ins.get("patches", NAMED + "paper-patches"), root)
     if study.data == "chestmnist-64":
-        return source_for(preset, "chestmnist", root, size=64, substitute=stand_ins.get(study.data))
+        return source_for(preset, NAMED + "chestmnist", root, size=64, substitute=stand_ins.get(study.data))
     substitute = stand_ins.get("chestmnist") if study.data.endswith("chestmnist") else None
-    return source_for(preset, study.data, root, substitute=substitute)
+    return source_for(preset, NAMED + study.data, root, substitute=substitute)

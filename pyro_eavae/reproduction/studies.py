@@ -20,6 +20,12 @@ class Study(NamedTuple):
     options: dict[str, Any] = {}
     is_slow: bool = False  # the quick preset leaves it out, unless it is asked for
 
+    def variants(self, preset: str) -> dict[str, dict[str, Any]]:
+        """The options of `build` for each model and twin, by its label."""
+        models = {model: {"model": model} for model in self.models} | dict(twin(model, preset) for model in self.models)
+        shared = {"preset": preset, "reads_contrast": False, **self.options}  # the paper's encoders are plain networks
+        return {label: options | shared for label, options in models.items()}
+
 
 STUDIES = [
     Study("patches", "patches", PATCH_MODELS, PATCH_EXPERIMENTS, {"encoder": "mean-field"}),

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pyro_eavae.report.page import Report, show
+from pyro_eavae.report.experiments import EXPERIMENTS
+from pyro_eavae.report.page import Report
 from pyro_eavae.reproduction.claims import Claim
 from pyro_eavae.reproduction.rules import Verdict
 from pyro_eavae.reproduction.studies import twin
-from pyro_eavae.workflow.experiments import EXPERIMENTS
 
 Figures = list[float]  # empty where a model collapsed
 Control = Callable[[str, str, int], xr.Dataset]  # from a study, a model's label and an experiment
@@ -24,7 +24,7 @@ def judge(claim: Claim, reports: Mapping[str, list[Report]], preset: str, contro
     by_seed = _by_seed(claim, reports.get(claim.study, []), labels)
     verdict, untrained = over_seeds(claim, by_seed), None
     if verdict in IN_FAVOUR:
-        untrained = _measure(claim, [control(claim.study, label, claim.experiment) for label in labels])
+        untrained = claim.figures(*(control(claim.study, label, claim.experiment) for label in labels))
         if _ruling(claim, untrained) in IN_FAVOUR:
             verdict = Verdict.UNTESTED
     return {
@@ -32,8 +32,8 @@ def judge(claim: Claim, reports: Mapping[str, list[Report]], preset: str, contro
         "study": claim.study,
         "model": claim.model,
         "claim": claim.text,
-        "place": claim.place,
-        "paper": claim.paper,
+        "place": None if claim.is_extra else claim.place,
+        "paper": None if claim.is_extra else claim.paper,
         "ours": _in_words(claim, by_seed),
         "verdict": verdict and verdict.value,
         "rule": claim.rule and getdoc(claim.rule),
@@ -69,20 +69,13 @@ def _by_seed(claim: Claim, reports: list[Report], labels: Sequence[str]) -> list
     for report in reports:
         if name in report.facts["experiments"]:
             results = next((section.results for section in report.sections if section.name == name), {})
-            figures = _measure(claim, [results.get(label, xr.Dataset()) for label in labels])
+            figures = claim.figures(*(results.get(label, xr.Dataset()) for label in labels))
             if figures or set(labels) & set(report.facts["collapsed"]):
                 by_seed.append(figures)
     return by_seed
 
 
-def _measure(claim: Claim, pair: Sequence[xr.Dataset]) -> Figures:
-    try:
-        return [float(value) for value in claim.measure(*pair)]
-    except KeyError:
-        return []
-
-
 def _in_words(claim: Claim, by_seed: list[Figures]) -> str | None:
     if not all(by_seed):
         return "a model collapsed"
-    return claim.ours.format(*(show(float(value)) for value in np.median(by_seed, 0))) if by_seed else None
+    return claim.in_words(np.median(by_seed, 0).tolist()) if by_seed else None

@@ -1,14 +1,28 @@
-"""Estimate a channel's noise from the noisy picture alone."""
+"""Estimate how a channel's noise grows with brightness, from the flattest blocks of the noisy picture.
 
+The line is fitted with allowance for clipping, as by Foi, Trimeche, Katkovnik and Egiazarian (2008).
+"""
+
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import maximum_filter, minimum_filter
 from scipy.optimize import nnls
 from scipy.stats import norm
 
-from pyro_eavae.restoration.blocks import Blocks
+from pyro_eavae.models.guides.wiener import cosine_basis
 from pyro_eavae.restoration.noise import Noise
+
+BLOCK, MOST_BLOCKS = 8, 16_000
+SMOOTH_SHARE = 36 / 64  # of a block's dimensions: the frequencies on one side of the diagonal
+CONSTANT_SIDE = 7  # of a constant square that is taken for padding or saturation
+FEWEST_SEEN = 12  # pixels in a block
+FLAT_ENOUGH = 1.15  # smooth power over rough power; four blocks of pure noise in five stay below it
+LEAST_FLAT_SHARE, FEWEST_FLAT = 0.04, 16
 
 MOST_BINS, BLOCKS_PER_BIN = 24, 150
 MOST_CLIPPED = 0.6  # the share of clipped pixels past which a bin tells too little
@@ -18,10 +32,38 @@ BIN_ERROR, BLOCK_ERROR, TEXTURE_ERROR = 0.03, 0.5, 0.5
 REWEIGHTINGS = 8
 SAMPLED_VALUES = 100_003
 COST_OF_A_SLOPE = 6.0  # how much better a line must fit than a constant, in units of `Line.misfit`
-LEAST_SD_SHARE = 1e-4  # of the picture's usual range, for floats without any noise
 COST_OF_A_LOST_BIN = 1.0  # a little more than a bin that fits adds to it
+LEAST_SD_SHARE = 1e-4  # of the picture's usual range, for floats without any noise
 ROUNDING_VARIANCE = 1 / 12
-FAINTEST_BIN = 0.1  # of the floor
+FAINTEST_BIN = 0.1  # of the least variance
+LEAST_ZEROS = 0.01  # their share among counts of few photons
+EXACT_STEP, ROUNDED_STEP = 1.15, 1.75  # the factors by which one photon may differ from the first step above zero
+
+
+class Blocks(NamedTuple):
+    """`pixels` and `seen` are (N, BLOCK²). The powers (N,) are per dimension, so white noise makes them equal.
+
+    Under such noise they are also independent: choosing blocks by one does not bias the other.
+    """
+
+    pixels: np.ndarray
+    seen: np.ndarray
+    mean: np.ndarray
+    smooth_power: np.ndarray
+    rough_power: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Blocks":
+        return Blocks(*(field[rows] for field in self))
+
+    def by_brightness(self, count: int) -> list["Blocks"]:
+        return [self.take(rows) for rows in np.array_split(np.argsort(self.mean, kind="stable"), count)]
+
+    def flattest(self) -> "Blocks":
+        """Those that look like noise alone, or else the few that come nearest."""
+        order = np.argsort(self.smooth_power, kind="stable")
+        noise_so_far = np.cumsum(self.rough_power[order]) / np.arange(1, len(order) + 1)
+        flat = np.count_nonzero(self.smooth_power[order] <= FLAT_ENOUGH * noise_so_far)
+        return self.take(order[: max(flat, FEWEST_FLAT, int(LEAST_FLAT_SHARE * len(order)))])
 
 
 class Bins(NamedTuple):
@@ -40,24 +82,34 @@ class Line(NamedTuple):
     intercept: float
 
 
-def estimate_noise(values: np.ndarray, blocks: Blocks) -> Noise:
-    """From a channel's seen `values` and its blocks: a variance that is constant, or a line in the brightness."""
-    least, most = float(values.min()), float(values.max())
+def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = False) -> tuple[Noise, bool]:
+    """The noise of a channel's frames (F, H, W), and whether they had any block to measure it in.
+
+    Correlated noise hardly shows at the finest frequencies, so it is measured on every second pixel. The result is
+    then right up to a factor, which the spectrum supplies.
+    """
+    values = pixels[seen]
+    if not values.size or values.min() == values.max():
+        return Noise.blank(float(values[0]) if values.size else 0.0), True
+    least, most, level = float(values.min()), float(values.max()), float(values.mean(dtype=np.float64))
     floor = ROUNDING_VARIANCE if values.dtype.kind in "biu" else (LEAST_SD_SHARE * usual_range(values)) ** 2
-    level = float(values.mean(dtype=np.float64))
-    noise = Noise(floor, 0.0, level, least, most, _piles_up(values, least), _piles_up(values, most))
-    if not len(blocks.mean):
-        return noise
-    bins = _by_brightness(blocks, noise)
-    bins = bins._replace(level=bins.level - level, variance=np.maximum(bins.variance, FAINTEST_BIN * floor))
+    noise = Noise(floor, 0.0, level, least, most, _is_clipped_at(values, least), _is_clipped_at(values, most))
+    blocks = _cut_blocks(pixels, seen & varies(pixels), 2) if is_correlated else _cut_blocks(pixels, seen, 1)
+    if blocks is None:
+        return noise, False
+    step = float(values[values > least].min()) - least
+    if np.mean(values == least) > LEAST_ZEROS and (photon := _photon(blocks, least, step)):
+        return replace(noise, variance=photon * (level - least), slope=photon, clips_below=True), True
+    bins = _binned(blocks, noise, is_correlated)
     # A pile of zeros may be clipped noise, or counts of no photon. Only the first has lost variance.
-    readings = [_unclipped(bins), _unclipped(bins._replace(below=np.zeros_like(bins.below)))]
-    lines = [_constant(readings[0]), *map(_sloped, readings)]
-    line = min((line for line in lines if line.intercept > 0), key=lambda line: line.misfit)
-    # Counts are whole numbers without any rounding, so their variance may lie below the floor.
+    unclipped = [_unclipped(bins), _unclipped(bins._replace(below=np.zeros_like(bins.below)))]
+    lines = [_constant(unclipped[0]), *map(_sloped, unclipped)]
+    # Texture in the shadows is easily taken for correlated noise that falls with brightness, so that may only grow.
+    lines = [line for line in lines if line.intercept > 0 and (line.slope >= 0 or not is_correlated)]
+    line = min(lines, key=lambda line: line.misfit)
     if line.intercept + max(line.slope * (end - level) for end in (least, most)) < floor:
-        return noise
-    return replace(noise, variance=line.intercept, slope=line.slope)
+        return noise, True
+    return replace(noise, variance=line.intercept, slope=line.slope), True
 
 
 def usual_range(values: np.ndarray) -> float:
@@ -68,7 +120,46 @@ def usual_range(values: np.ndarray) -> float:
     return (float(np.ptp(np.quantile(between, [0.001, 0.999]))) if between.size else 0.0) or most - least
 
 
-def _piles_up(values: np.ndarray, end: float) -> bool:
+def varies(frames: np.ndarray) -> np.ndarray:
+    """False in the constant places of (F, H, W), such as outside a scanner's field, which would pass for quiet."""
+    square = (1, CONSTANT_SIDE, CONSTANT_SIDE)
+    is_uneven = maximum_filter(frames, square) > minimum_filter(frames, square)
+    return minimum_filter(is_uneven, square)
+
+
+def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks | None:
+    """The most complete blocks, of pixels `spacing` apart. Constant ones are left out."""
+    stride, side = max(BLOCK // 4, math.ceil(math.sqrt(channel.size / MOST_BLOCKS))), BLOCK * spacing
+    views = (sliding_window_view(array, (side, side), (1, 2)) for array in (channel, seen))
+    pixels, seen = (view[:, ::stride, ::stride, ::spacing, ::spacing].reshape(-1, BLOCK**2) for view in views)
+    pixels = np.where(seen, pixels, 0).astype(np.float64)
+    is_uneven = pixels.max(1, where=seen, initial=-np.inf) > pixels.min(1, where=seen, initial=np.inf)
+    counts = seen.sum(1)
+    usable = is_uneven & (counts >= FEWEST_SEEN)
+    if not usable.any():
+        return None
+    fewest = int(np.quantile(counts[usable], 0.75))
+    kept = usable & (counts >= fewest)
+    return _with_powers(pixels[kept], seen[kept], int(SMOOTH_SHARE * fewest))
+
+
+def _with_powers(pixels: np.ndarray, seen: np.ndarray, smooth_dimensions: int) -> Blocks:
+    """Split each block into the least-squares fit of the smoothest cosines, and the rough rest."""
+    mean = pixels.sum(1) / seen.sum(1)
+    centred = torch.from_numpy((pixels - mean[:, None]) * seen)
+    smooth = cosine_basis(BLOCK)[:, :smooth_dimensions]
+    if seen.all():
+        fitted, rank = centred @ smooth @ smooth.T, np.array(smooth_dimensions)
+    else:
+        smooth = smooth * torch.from_numpy(seen)[:, :, None]
+        solved = torch.linalg.lstsq(smooth, centred[:, :, None], rcond=1e-9)
+        fitted, rank = (smooth @ solved.solution)[:, :, 0], solved.rank.numpy()
+    smooth_power = fitted.square().sum(1).numpy() / (rank - 1)
+    rough_power = (centred - fitted).square().sum(1).numpy() / (seen.sum(1) - rank)
+    return Blocks(pixels, seen, mean, smooth_power, rough_power)
+
+
+def _is_clipped_at(values: np.ndarray, end: float) -> bool:
     """Noise thins out towards its extremes, unless something cut it off there."""
     others = values[values != end]
     count = values.size - others.size
@@ -78,17 +169,32 @@ def _piles_up(values: np.ndarray, end: float) -> bool:
     return bool(count > np.count_nonzero(others == neighbour))
 
 
-def _by_brightness(blocks: Blocks, noise: Noise) -> Bins:
-    count = int(np.clip(len(blocks.mean) // BLOCKS_PER_BIN, 1, MOST_BINS))
-    rows = []
-    for members in np.array_split(np.argsort(blocks.mean, kind="stable"), count):
-        flat = blocks.take(members).flattest()
-        variance = flat.rough_power.mean()
-        texture = max(0.0, flat.smooth_power.mean() / max(variance, noise.variance) - 1)
-        error = np.sqrt(BIN_ERROR**2 + BLOCK_ERROR**2 / len(flat.mean) + (TEXTURE_ERROR * texture) ** 2)
-        clipped = [np.mean(flat.pixels[flat.seen] == limit) for limit in noise.limits]
-        rows.append([flat.mean.mean(), variance, error, *clipped])
-    return Bins(*np.transpose(rows))
+def _photon(blocks: Blocks, zero: float, step: float) -> float:
+    """The value of one photon, or 0 if these are no counts.
+
+    For counts it is the variance over the mean, in darker and in brighter blocks alike. It is also the first `step`
+    above zero, unless the file has rounded that.
+    """
+    halves = blocks.by_brightness(min(2, len(blocks.mean)))
+    ratios = np.array([np.median(half.rough_power / (step * (half.mean - zero))) for half in halves])
+    mismatch = np.maximum(ratios, 1 / ratios).max()
+    if mismatch < EXACT_STEP:
+        return step
+    return step * float(ratios[-1]) if mismatch < ROUNDED_STEP else 0.0
+
+
+def _binned(blocks: Blocks, noise: Noise, is_correlated: bool) -> Bins:
+    """Levels are counted from the noise's own. A bin's error grows with the texture that its flattest blocks show."""
+    groups = blocks.by_brightness(int(np.clip(len(blocks.mean) // BLOCKS_PER_BIN, 1, MOST_BINS)))
+    flats = [group.flattest() for group in groups]
+    level, smooth, rough = np.transpose([[f.mean.mean(), f.smooth_power.mean(), f.rough_power.mean()] for f in flats])
+    below, above = ([np.mean(flat.pixels[flat.seen] == limit) for flat in flats] for limit in noise.limits)
+    smoothness = smooth / np.maximum(rough, noise.variance)
+    texture = np.maximum(0, smoothness / (np.quantile(smoothness, 0.25) if is_correlated else 1) - 1)
+    counts = np.array([len(flat.mean) for flat in flats])
+    error = np.sqrt(BIN_ERROR**2 + BLOCK_ERROR**2 / counts + (TEXTURE_ERROR * texture) ** 2)
+    variance = np.maximum(rough, FAINTEST_BIN * noise.variance)
+    return Bins(level - noise.level, variance, error, np.array(below), np.array(above))
 
 
 def _unclipped(bins: Bins) -> Bins:
@@ -127,7 +233,7 @@ def _robust_fit(design: np.ndarray, bins: Bins) -> tuple[float, np.ndarray]:
     weights = np.ones(len(target))
     for _ in range(REWEIGHTINGS):
         coefficients = nnls(scaled_design * weights[:, None], target * weights)[0]
-        surprise = 1 + (scaled_design @ coefficients - target) ** 2
-        weights = surprise**-0.5
+        misfits = 1 + (scaled_design @ coefficients - target) ** 2
+        weights = misfits**-0.5
     lost = np.count_nonzero(bins.below + bins.above > MOST_CLIPPED)
-    return float(np.log(surprise).sum() + COST_OF_A_LOST_BIN * lost), coefficients * unit
+    return float(np.log(misfits).sum() + COST_OF_A_LOST_BIN * lost), coefficients * unit

@@ -1,16 +1,23 @@
-"""A camera's noise, and the change of units that makes it the same at every brightness."""
+"""How a channel's noise grows with brightness, and the change of units that makes it the same everywhere.
 
-from dataclasses import dataclass
+The change is the generalised Anscombe transform (Murtagh, Starck and Bijaoui, 1995). The way back is its exact
+unbiased inverse (Mäkitalo and Foi, 2013), which here allows for clipping too.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import gammaln, softmax
 
 ANSCOMBE = 3 / 8  # in squared photons: it keeps the variance near 1 down to a few of them
+FEWEST_PHOTONS = 2  # below this no transform makes the noise Gaussian
 MOST_PHOTONS = 1e6  # so many that their count is Normal
+# The mean reading of each of TABLE_LEVELS clean values is a sum over counts near that value.
 NODES_PER_SD, SDS_COVERED = 8, 6
 TABLE_LEVELS = 2048
 SDS_PAST_CLIPPING = 3  # further out, every pixel is clipped, and all levels look the same
+NEAR_SATURATION = 0.3  # sds
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,6 @@ class Noise:
     """One channel's noise, in the picture's units: its variance is `variance + slope · (value − level)`.
 
     The picture's values run from `least` to `most`. Either end may be where the sensor or the file clipped them.
-    If the user stated the noise, `measured_sd` is what an estimate gave.
     """
 
     variance: float
@@ -28,7 +34,6 @@ class Noise:
     most: float
     clips_below: bool = False
     clips_above: bool = False
-    measured_sd: float | None = None
 
     @classmethod
     def blank(cls, value: float) -> "Noise":
@@ -51,6 +56,19 @@ class Noise:
     def variance_at(self, values: np.ndarray) -> np.ndarray:
         return np.maximum(self.variance + self.slope * (values - self.level), 0)
 
+    def photons_at(self, values: np.ndarray) -> np.ndarray:
+        """The mean of the Poisson count whose noise is as skewed as this. It is infinite for Gaussian noise."""
+        return self.variance_at(values) / self.slope**2 if self.slope > 0 else np.full(values.shape, np.inf)
+
+    def is_saturated(self, pixels: np.ndarray, mean: np.ndarray) -> np.ndarray:
+        """Where the sensor was full, and not just pushed there by noise. `mean` is the restored picture."""
+        nearly_full = self.most - NEAR_SATURATION * np.sqrt(self.variance_at(np.array(self.most)))
+        return (pixels == self.limits[1]) & (mean >= nearly_full)
+
+    def times(self, factor: float) -> "Noise":
+        """With its variance multiplied by `factor`, at every brightness."""
+        return replace(self, variance=factor * self.variance, slope=factor * self.slope)
+
     def stabilise(self, values: np.ndarray) -> np.ndarray:
         """To units in which the noise's sd is 1: Anscombe's transform, in a form that also holds for no slope."""
         values = np.asarray(values, np.float64)
@@ -58,12 +76,8 @@ class Noise:
         mean_sd = (np.sqrt(self.variance_at(values) + margin) + np.sqrt(self.variance + margin)) / 2
         return (values - self.level) / mean_sd
 
-    def mean_reading(self, values: np.ndarray) -> np.ndarray:
-        """The mean of the noisy, clipped and stabilised readings of these clean values."""
-        return np.interp(values, *self._expected_readings)
-
     def unstabilise(self, means: np.ndarray) -> np.ndarray:
-        """The inverse of `mean_reading`. That of `stabilise` would be biased in dark and clipped places."""
+        """The clean values whose readings have these means. The inverse of `stabilise` is biased where it is dark."""
         values, expected = self._expected_readings
         return np.interp(means, expected, values)
 

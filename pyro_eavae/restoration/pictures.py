@@ -1,57 +1,66 @@
-"""A user's picture or stack, whole and in its own units, with the pixels that were seen and their noise."""
+"""What a user hands to `restore`: files, folders and arrays, with their masks. Each is read whole, in its own units."""
 
 import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from pyro_eavae.data.frames import VALUE_LIMIT, Frame, Layout, Stack
-from pyro_eavae.errors import EavaeError
-from pyro_eavae.restoration.blocks import cut_blocks
-from pyro_eavae.restoration.estimation import estimate_noise, usual_range
-from pyro_eavae.restoration.frames import NoisyFrame
-from pyro_eavae.restoration.learning import SIDE
-from pyro_eavae.restoration.noise import Noise
+from pyro_eavae.data.formats.frames import VALUE_LIMIT, Frame, Layout, Stack
+from pyro_eavae.data.formats.io import explained, read_stacks
+from pyro_eavae.data.inputs import stack_of
+from pyro_eavae.data.pictures import find_files
+from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.restoration.missing import hot_and_dead
+from pyro_eavae.restoration.patches import SIDE
+from pyro_eavae.restoration.planes import Camera, FrameNoise, NoisyFrame, measure_noise, stabilised
 
-FEWEST_FOR_NOISE = 24**2  # pixels
-WIDEST_RANGE = 1e6  # in sds of the noise, which float32 must still resolve
-ENOUGH_FOR_NOISE = 128**2  # smaller frames of a stack share one estimate
+ENOUGH_FOR_NOISE = 128**2  # pixels: smaller frames of a stack share one estimate
+MASK_RULE = "a mask is True, or white, where a pixel was seen"
 
 
 @dataclass(frozen=True)
 class Picture:
-    """`pixels` and `seen` are (F, C, H, W). `frames` have what else the file said of each, such as its padding."""
+    """A picture or stack. `pixels` and `seen` are (F, C, H, W), and `frames` have what else the file said of each.
+
+    `masked_share` is the share of the pixels that a mask hides, and `faulty` the number that are hot or dead.
+    """
 
     name: str
     pixels: np.ndarray
     seen: np.ndarray
     layout: Layout
     frames: list[Frame]
-    key: str = ""
+    masked_share: float = 0.0
+    faulty: int = 0
 
     @classmethod
     def of(cls, name: str, stack: Stack) -> "Picture":
         if (values := math.prod(stack.layout.shape)) > VALUE_LIMIT:
             raise EavaeError(f"It has {values:,} values, past the limit of {VALUE_LIMIT // 10**6} million. Split it.")
-        frames = [stack.frame(number) for number in range(len(stack))]
+        frames = list(stack.frames())
         if len({frame.pixels.shape for frame in frames}) != 1:
             raise EavaeError("It holds no frames, or frames of different shapes.")
         pixels = np.stack([frame.pixels for frame in frames])
-        if min(pixels.shape[2:]) < SIDE:
-            raise EavaeError(
-                f"It is too small: {pixels.shape[3]}×{pixels.shape[2]}, and each side needs {SIDE} pixels."
-            )
+        height, width = pixels.shape[2:]
+        if min(height, width) < SIDE:
+            raise EavaeError(f"It is too small: {width}×{height}, and each side needs {SIDE} pixels.")
         if pixels.dtype.kind == "b":
             raise EavaeError("It has only black and white, so its noise cannot be measured.")
         seen = np.isfinite(pixels)
         for its_seen, frame in zip(seen, frames):
-            if frame.padding is not None:
-                its_seen &= ~frame.padding
-        frames = [replace(frame, pixels=own) for frame, own in zip(frames, pixels)]
-        full_name = f"{name}[{stack.key}]" if stack.key else name
-        return cls(full_name, pixels, seen, _layout(stack.layout, pixels.shape), frames, stack.key)
+            if frame.missing is not None:
+                its_seen &= ~frame.missing
+        frames = [replace(frame, pixels=own) for frame, own in zip(frames, pixels)]  # one copy is enough
+        # A palette, alpha or a rotation makes the frames differ from what the file stores.
+        layout = stack.layout if stack.layout.frame_shape == pixels.shape[1:] else Layout.interleaved(*pixels.shape)
+        return cls(f"{name}[{stack.key}]" if stack.key else name, pixels, seen, layout, frames)
 
-    def without(self, mask: np.ndarray) -> "Picture":
+    def masked(self, mask: np.ndarray) -> "Picture":
         """`mask` is False where pixels are missing. It has the shape of the picture, or of its frames or channels."""
         count, _, height, width = self.pixels.shape
         if mask.shape in ((height, width), (count, height, width)) and mask.shape != self.layout.shape:
@@ -61,49 +70,135 @@ class Picture:
             seen = np.stack([self.layout.channels_first(whole[self.layout.index(number)]) for number in range(count)])
         else:
             raise EavaeError(f"Its shape is {self.layout.shape}, and that of its mask is {mask.shape}.")
-        return replace(self, seen=self.seen & seen)
+        return replace(self, seen=self.seen & seen, masked_share=1 - float(seen.mean()))
 
-    def noises(self, sigma: float | None) -> list[list[Noise]]:
-        """For each channel of each frame."""
+    def without_faulty_pixels(self, noises: Sequence[FrameNoise]) -> "Picture":
+        """A pixel that is hot or dead in one channel is missing in all, so that they can be restored together."""
+        faulty = np.zeros_like(self.seen[:, :1])
+        for found, (pixels, seen, noise) in zip(faulty, self.noisy_frames(noises)):
+            for readings, its_seen in zip(stabilised(pixels, seen, noise.channels).numpy(), seen):
+                found |= hot_and_dead(readings) & its_seen
+        return replace(self, seen=self.seen & ~faulty, faulty=int(faulty.sum()))
+
+    def noises(self, camera: Camera | None) -> list[FrameNoise]:
+        """Of each frame."""
         count, _, height, width = self.pixels.shape
         if not self.seen.any():
-            raise EavaeError("Every pixel is missing. A mask is True, or white, where a pixel was seen.")
-        groups = np.array_split(np.arange(count), max(1, count // math.ceil(ENOUGH_FOR_NOISE / (height * width))))
+            raise EavaeError(f"Every pixel is missing ({MASK_RULE}).")
+        groups = max(1, count // math.ceil(ENOUGH_FOR_NOISE / (height * width)))
         noises = []
-        for group in groups:
-            pixels, seen = (array[group[0] : group[-1] + 1].swapaxes(0, 1) for array in (self.pixels, self.seen))
-            noises += [[_noise(*channel, sigma) for channel in zip(pixels, seen)]] * len(group)
-        if all(noise.is_blank for frame in noises for noise in frame):
+        for pixels, seen in zip(np.array_split(self.pixels, groups), np.array_split(self.seen, groups)):
+            noises += [measure_noise(pixels, seen, camera)] * len(pixels)
+        if all(noise.is_blank for noise in noises):
             raise EavaeError("It is blank: every pixel has the same value, so there is nothing to restore.")
         return noises
 
-    def noisy_frames(self, noises: list[list[Noise]]) -> list[NoisyFrame]:
+    def noisy_frames(self, noises: Sequence[FrameNoise]) -> list[NoisyFrame]:
         return [NoisyFrame(*parts) for parts in zip(self.pixels, self.seen, noises)]
 
 
-def _noise(pixels: np.ndarray, seen: np.ndarray, sigma: float | None) -> Noise:
-    values = pixels[seen]
-    if not values.size or values.min() == values.max():
-        return Noise.blank(float(values[0]) if values.size else 0.0)
-    blocks = cut_blocks(pixels, seen)
-    noise = estimate_noise(values, blocks)
-    can_be_measured = values.size >= FEWEST_FOR_NOISE and len(blocks.mean) > 0
-    if sigma is None and not can_be_measured:
-        raise EavaeError("It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma.")
-    if sigma is not None:
-        noise = replace(noise, variance=sigma**2, slope=0.0, measured_sd=noise.sd if can_be_measured else None)
-    if noise.most - noise.least > WIDEST_RANGE * min(noise.sd, usual_range(values)):
-        raise EavaeError(
-            f"Its values run from {noise.least:g} to {noise.most:g}, over a million times its noise. "
-            "If one of them stands for missing data, make it NaN, or give a mask."
-        )
-    return noise
+@dataclass(frozen=True)
+class Source:
+    """One file or array. `relative` is the path of its output. It is read twice, so that only one need be in memory."""
+
+    content: Any
+    name: str
+    relative: Path
+    mask: Any = None
+
+    def read(self) -> list[Picture]:
+        if is_path(self.content):
+            pictures = [Picture.of(self.name, stack) for stack in read_stacks(self.content)]
+        else:
+            is_colour_first = getattr(self.content, "shape", ())[:-2] == (3,)  # as torch has it
+            with explained():
+                pictures = [Picture.of(self.name, stack_of(self.content, 3 if is_colour_first else None))]
+        if np.ma.is_masked(self.content):
+            pictures = [picture.masked(~np.ma.getmaskarray(self.content)) for picture in pictures]
+        if self.mask is None:
+            return pictures
+        return [picture.masked(_read_mask(self.mask, picture)) for picture in pictures]
 
 
-def _layout(stored: Layout, shape: tuple[int, ...]) -> Layout:
-    """The file's own, unless a palette, alpha or a rotation has changed the frames' shape."""
-    count, channels, height, width = shape
-    if stored.frame_shape == shape[1:]:
-        return stored
-    sizes = {axis: size for axis, size in zip("QYXS", (count, height, width, channels)) if size > 1}
-    return Layout(tuple(sizes.values()), "".join(sizes))
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def find_sources(pictures: Any, masks: Any, out: Path | None) -> list[Source]:
+    """In the order given. A folder's files are in the order of their names."""
+    items = [pictures] if _is_single(pictures) else list(pictures)
+    if not items:
+        raise UsageError("There are no pictures to restore.")
+    mask_files = find_files([masks]) if is_path(masks) else []
+    taken = set(map(os.path.realpath, mask_files))
+    paths = [Path(os.path.abspath(item)) for item in items if is_path(item)]
+    folders = [path if path.is_dir() else path.parent for path in paths]
+    root = os.path.commonprefix([folder.parts for folder in folders])
+    found: list[tuple[Any, str, Path]] = []
+    for number, item in enumerate(items):
+        if is_path(item):
+            files = [file for file in find_files([item], without=out) if os.path.realpath(file) not in taken]
+            found += [(file, file, path_below(root, Path(os.path.abspath(file)))) for file in files]
+        else:
+            found.append((item, f"picture {number}", Path(f"picture-{number}.npy")))
+    if not found:
+        raise UsageError("Every picture is also a mask. Keep the masks in a folder of their own.")
+    if is_path(masks) and os.path.isdir(masks):
+        masks = _masks_by_name([relative for *_, relative in found], mask_files, masks)
+    elif masks is None or _is_single(masks):
+        masks = [masks] * len(found)
+    if len(masks := list(masks)) != len(found):
+        raise UsageError(f"There are {len(found)} pictures and {len(masks)} masks. Give None for one that has none.")
+    return [Source(*each, mask) for each, mask in zip(found, masks)]
+
+
+def path_below(root: Sequence[str], file: PurePath) -> Path:
+    """A file's path without the parts of `root`. Files on two drives share none, and each drive becomes a folder."""
+    drive = "".join(filter(str.isalnum, file.drive))
+    return Path(*[drive, *file.parts[1:]][len(root) :])
+
+
+def _is_single(value: Any) -> bool:
+    return is_path(value) or hasattr(value, "shape") or isinstance(value, Image.Image) or not np.iterable(value)
+
+
+def _masks_by_name(pictures: list[Path], files: list[str], folder: str | Path) -> list[str | None]:
+    """A mask has its picture's relative path, with any suffix."""
+    relatives = {Path(os.path.relpath(file, folder)): file for file in files}
+    stems = {relative.with_suffix(""): file for relative, file in relatives.items()}
+    masks = [relatives.get(name) or stems.get(name) or stems.get(name.with_suffix("")) for name in pictures]
+    if not any(masks):
+        raise UsageError(f"No mask in {folder} is named as a picture is, such as {pictures[0]}.")
+    if lacking := [name for name, mask in zip(pictures, masks) if mask is None]:
+        warn(f"{len(lacking)} pictures have no mask in {folder}, and are taken as whole. The first is {lacking[0]}.")
+    return masks
+
+
+def _read_mask(mask: Any, picture: Picture) -> np.ndarray:
+    """True where a pixel was seen."""
+    if not is_path(mask) and not isinstance(mask, Image.Image):
+        values = np.asarray(mask)
+        return _two_valued(values, values != 0)
+    try:
+        with explained():
+            stacks = read_stacks(mask) if is_path(mask) else [stack_of(mask)]
+            frames = next(list(stack.frames()) for stack in stacks)
+    except EavaeError as error:
+        raise EavaeError(f"Its mask, {mask}, is of no use. {error}") from None
+    seen = np.stack([_seen_in(frame) for frame in frames])
+    if (seen == seen[:, :1]).all():
+        return seen[0, 0] if len(seen) == 1 else seen[:, 0]
+    return picture.layout.stored(seen) if seen.shape == picture.pixels.shape else seen
+
+
+def _seen_in(mask: Frame) -> np.ndarray:
+    """A mask with transparent holes may show anything elsewhere, unless it is drawn in black and white as well."""
+    if mask.alpha is not None and not mask.alpha.all() and len(np.unique(mask.pixels[:, mask.alpha[0] > 0])) != 2:
+        return mask.alpha > 0
+    return _two_valued(mask.pixels, ~mask.is_black)
+
+
+def _two_valued(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "buif" or len(np.unique(values[seen])) > 1:
+        raise EavaeError("Its mask must hold only two values: 0 where a pixel is missing, and one other elsewhere.")
+    return seen

@@ -1,6 +1,5 @@
 """A restored picture."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,34 +7,63 @@ import numpy as np
 
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.restoration.doubts import doubts_about
-from pyro_eavae.restoration.frames import Restorer
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.pictures import Picture
-from pyro_eavae.restoration.residue import doubts_from, summarise
+from pyro_eavae.restoration.pipeline import Progress, restore_frame, standard_draw
+from pyro_eavae.restoration.planes import FrameNoise
+from pyro_eavae.restoration.residuals import check_residuals, warnings_about
 from pyro_eavae.runs.run import Run
+
+BEARABLE_ROUNDING = 0.1  # the share by which rounding may add to the expected squared error: 0.4 dB
 
 
 class Restored(NamedTuple):
-    """A picture, with its posterior's `mean` and `std` as (F, C, H, W)."""
+    """A picture, the noise of each frame, and the posterior's `mean` and `std` as (F, C, H, W)."""
 
     picture: Picture
+    noises: list[FrameNoise]
     mean: np.ndarray
     std: np.ndarray
-    restorer: Restorer
+
+    @property
+    def needs_floats(self) -> bool:
+        """Whether rounding to the values that the file can store would lose a real share of the gain."""
+        rounding_variance = max(frame.step for frame in self.picture.frames) ** 2 / 12
+        is_measured = self.picture.seen & (self.std > 0)
+        return bool(rounding_variance > BEARABLE_ROUNDING * np.mean(np.square(self.std), where=is_measured))
 
 
 @dataclass(frozen=True, eq=False)
 class Restoration:
-    """One picture or stack. `mean` and `std` are floats, shaped like it and in its units.
+    """What `restore` returns for one picture or stack.
 
-    `noise[frame][channel]` is the noise that was assumed, `checks` measures what was removed, and `doubts` says in
-    words which checks failed. If the picture could not be restored, `error` says why, and `mean` and `std` raise it.
+    Parameters
+    ----------
+    name : str
+        The file's path, or "picture 0" for the first array.
+    run : Run
+        The model that restored it. Pass it to `restore` as `run` to restore more pictures without training.
+    checks : dict of str to float, optional
+        Measures of what was removed: its "size", and the "stripes" and the strongest "wave" in it. Noise gives about 1.
+    doubts : list of str, optional
+        Warnings: the reasons, if any, to trust the result and its error bars less.
+    error : str, optional
+        Why the picture could not be restored, or written. If it was not restored, `mean` and `std` raise this.
+    _restored : Restored, optional
+        What the properties read. `restore` fills it in.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pyro_eavae as ea
+    >>> noisy = np.random.default_rng(0).normal(np.arange(80), 5, (64, 80))
+    >>> (result,) = ea.restore([noisy], steps=20)
+    >>> result.mean.shape, round(result.sigma)
+    ((64, 80), 5)
     """
 
     name: str
     run: Run = field(repr=False)
-    noise: list[list[Noise]] = field(default_factory=list, repr=False)
     checks: dict[str, float] = field(default_factory=dict, repr=False)
     doubts: list[str] = field(default_factory=list)
     error: str | None = None
@@ -43,45 +71,81 @@ class Restoration:
 
     @property
     def restored(self) -> Restored:
+        """The picture as it was read, and the posterior by frame and channel."""
         if self._restored is None:
             raise EavaeError(f"{self.name} was not restored. {self.error}")
         return self._restored
 
     @property
     def mean(self) -> np.ndarray:
+        """The posterior mean, as floats of the picture's shape and in its units. No-data values stay as they were."""
         return self.restored.picture.layout.stored(self.restored.mean)
 
     @property
     def std(self) -> np.ndarray:
+        """The posterior sd of each pixel, shaped like `mean`. It is NaN at no-data values."""
         return self.restored.picture.layout.stored(self.restored.std)
 
     @property
+    def noise(self) -> list[list[Noise]]:
+        """How the noise grows with brightness, as `noise[frame][channel]`."""
+        return [frame.channels for frame in self._restored.noises] if self._restored else []
+
+    @property
     def sigma(self) -> float:
-        """The noise's sd at the picture's mean level: the median over its frames and channels."""
+        """The noise's sd at the picture's mean level, as the median over its frames and channels."""
         sds = [noise.sd for frame in self.noise for noise in frame if not noise.is_blank]
         return float(np.median(sds)) if sds else np.nan
 
     def draws(self, count: int = 1, seed: int = 0) -> np.ndarray:
-        """Pictures (count, ...) that the noisy one could have come from. They have this `mean` and `std`."""
+        """Draw clean pictures that the noisy one could have come from.
+
+        Parameters
+        ----------
+        count : int, default 1
+            How many.
+        seed : int, default 0
+            It fixes the draws.
+
+        Returns
+        -------
+        numpy.ndarray
+            (count, ...), with this `mean` and `std`. Pixels are correlated over one patch.
+
+        Raises
+        ------
+        EavaeError
+            If `count` is below 1, `seed` is negative, or the picture was not restored.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import pyro_eavae as ea
+        >>> noisy = np.random.default_rng(0).normal(np.arange(80), 5, (64, 80))
+        >>> ea.restore([noisy], steps=20)[0].draws(3).shape
+        (3, 64, 80)
+        """
         if count < 1 or seed < 0:
             raise UsageError(f"count must be at least 1, and seed at least 0 (got {count} and {seed}).")
-        picture, mean, std, restorer = self.restored
-        frames = picture.noisy_frames(self.noise)
+        picture, noises, mean, std = self.restored
+        frames = picture.noisy_frames(noises)
         with seeded(seed):
-            fields = (np.stack([restorer.standard_draw(frame) for frame in frames]) for _ in range(count))
-            return np.stack([picture.layout.stored(mean + std * each) for each in fields])
+            fields = (np.stack([standard_draw(self.run.vae, frame) for frame in frames]) for _ in range(count))
+            return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
 
 
 def restore_picture(
-    picture: Picture, noises: list[list[Noise]], run: Run, second_pass: bool, progress: Callable[[int], object]
+    picture: Picture, noises: list[FrameNoise], run: Run, second_pass: bool, progress: Progress
 ) -> Restoration:
-    restorer = Restorer(run.vae, second_pass)
-    mean, std = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
+    picture = picture.without_faulty_pixels(noises)
     frames = picture.noisy_frames(noises)
-    checks = summarise([restorer.restore(*each, progress) for each in zip(frames, mean, std)])
-    for frame, its_mean, its_std in zip(picture.frames, mean, std):
-        if frame.padding is not None:  # outside the scanned field there is nothing to guess
-            np.copyto(its_mean, frame.pixels, where=frame.padding)
-            np.copyto(its_std, 0, where=frame.padding)
-    doubts = [*doubts_from(checks), *doubts_about(picture, noises, mean, run.vae, not np.isnan(checks["size"]))]
-    return Restoration(picture.name, run, noises, checks, doubts, None, Restored(picture, mean, std, restorer))
+    mean, std = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
+    for number, frame in enumerate(frames):
+        mean[number], std[number] = restore_frame(run.vae, frame, second_pass, progress)
+    checks = check_residuals(frames, mean, std)
+    warnings = warnings_about(picture, noises, mean, checks, run.vae)
+    for stored, its_mean, its_std in zip(picture.frames, mean, std):
+        if stored.missing is not None:  # outside the measured field there is nothing to guess
+            np.copyto(its_mean, stored.pixels, where=stored.missing)
+            np.copyto(its_std, np.nan, where=stored.missing)
+    return Restoration(picture.name, run, checks, warnings, None, Restored(picture, noises, mean, std))

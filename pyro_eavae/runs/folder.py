@@ -1,228 +1,188 @@
-"""The files of a run folder. Every write is atomic, and no read runs code."""
+"""What the files of a run folder hold. Every write is atomic, and no read runs code."""
 
 import io
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 import safetensors.torch
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from torch import Tensor
 
-from pyro_eavae.atomic import PARTIAL, write_atomically
-from pyro_eavae.data.dataset import NOISY_PATCHES, SPLITS, Data
-from pyro_eavae.data.ledger import Ledger
+from pyro_eavae import files
+from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.preparation import Preparation
+from pyro_eavae.data.splits import SPLITS, ResumeState, SplitRecord
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.outputs import (
-    CHECKPOINT,
-    DETECTOR,
-    KEPT_DATA,
-    MANIFEST,
-    METRICS,
-    PREPARATION,
-    RUN_FILES,
-    SPLIT_RECORD,
-    WEIGHTS,
-    Kind,
-    holds_run,
-    is_replaceable,
-    start_of,
-)
+from pyro_eavae.files import CHECKPOINT, DETECTOR, KEPT_DATA, MANIFEST, METRICS, PREPARATION, SPLIT_RECORD, WEIGHTS
+from pyro_eavae.runs import migrate
+from pyro_eavae.runs.directory import RunDirectory
 from pyro_eavae.runs.manifest import FORMAT_VERSION, Manifest
 from pyro_eavae.settings import explain
 from pyro_eavae.training.loop import Checkpoint
 
-LOCK, SUCCESSOR = ".lock", ".next-run"
+Tensors = dict[str, Tensor]
 CHECKPOINT_PARTS = ("weights", "best", "optimiser")
 
 
-class RunFolder:
-    """A run that is to replace this one trains in a hidden folder inside it, the successor, until it is finished."""
+class Provenance(NamedTuple):
+    """A run without its weights: its settings, how its data was prepared and split, and where it lies.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    A trained model carries its run's, so that further training keeps the whitening and the held-out pictures.
+    """
 
-    def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
+    settings: Manifest
+    preparation: Preparation
+    split_record: SplitRecord | None
+    path: Path | None = None
+
+    def __deepcopy__(self, memo: dict) -> "Provenance":
+        return self  # it never changes, and a split record can be large
+
+    def has_other_pictures(self, other: SplitRecord | None) -> bool:
+        return bool(self.split_record and other and not self.split_record.has_same_pictures(other))
 
     @property
-    def successor(self) -> "RunFolder":
-        return RunFolder(self.path / SUCCESSOR)
+    def reloading(self) -> ResumeState:
+        """What a loader needs to make this run's own data again."""
+        shape, is_older = self.settings.architecture.shape, migrate.is_older(self.settings)
+        return ResumeState(self.preparation, self.split_record, shape, True, migrate.split_record_of_format_1, is_older)
 
-    def in_training(self) -> "RunFolder":
-        """Where training writes, and what it resumes."""
-        return self.successor if self.successor.has(MANIFEST) else self
 
-    def in_use(self) -> "RunFolder":
-        """What to load. It is the successor only if a kill came while that was being moved up."""
-        return self.successor if self.successor.is_finished() else self
-
+class RunFolder(RunDirectory):
     def is_finished(self) -> bool:
-        return self.has(MANIFEST) and self.read_manifest().checks is not None
+        return self.has(MANIFEST) and self.read_manifest().is_finished
 
     def require_no_foreign_files(self) -> None:
         """Refuse a folder in which training would replace a file that no run wrote."""
-        is_run = holds_run(self.path)
-        for name in (*RUN_FILES, LOCK):
-            if not is_replaceable(self.path / name, Kind("", lambda file: is_run and _is_a_runs(file))):
+        for name in files.RUN_FILES:
+            if self.has(name) and (self.path / name).stat().st_size and not self._wrote(name):
                 raise UsageError(
                     f"{self.path / name} exists, and no run wrote it. It was left as it is: move it, or give another "
                     "--out."
                 )
 
-    def is_vacant(self) -> bool:
-        return not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*")))
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other writers out. The system frees the lock when its holder dies."""
-        self.require_no_foreign_files()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / LOCK, timeout=0).acquire()
-        except Timeout:
-            raise EavaeError(
-                f"Another process is training in {self.path}. Wait for it, or give another --out."
-            ) from None
-        except OSError as error:
-            raise EavaeError(f"Cannot use {self.path} as a run folder: {error.strerror}.") from None
-        with lock:
-            for name in RUN_FILES:
-                for leftover in self.path.glob(f".{name}.*{PARTIAL}"):
-                    leftover.unlink()
-            yield
-
-    def start(self, manifest: Manifest, preparation: Preparation, ledger: Ledger | None) -> None:
+    def start(self, run: Provenance, data: Data, state: Checkpoint) -> None:
         """The manifest comes first, and marks the files that follow as a run's."""
-        self.write_manifest(manifest)
-        if preparation.whitening is not None:
-            self.write_tensors(PREPARATION, {"whitening": preparation.whitening})
-        if ledger is not None:
-            self.write_tensors(SPLIT_RECORD, ledger.as_tensors())
+        self.write_manifest(run.settings)
+        if run.preparation.whitening is not None:
+            self.write_tensors(PREPARATION, {"whitening": run.preparation.whitening})
+        if run.split_record is not None:
+            self.write_tensors(SPLIT_RECORD, run.split_record.as_tensors())
+        if run.settings.data.has_file:
+            splits = {split: getattr(data, split)[:] for split in SPLITS} if run.settings.data.is_kept else {}
+            self.write_tensors(KEPT_DATA, splits | _joined(labels=data.labels, covariates=data.covariates))
+        self.write_checkpoint(state)
 
-    def take_successor(self) -> None:
-        """Copy a finished successor up, manifest last. Until its own manifest is gone, it is the one that loads."""
-        for name in RUN_FILES:
-            if self.successor.has(name):
-                write_atomically(self.path / name, (self.successor.path / name).read_bytes())
-            else:
-                (self.path / name).unlink(missing_ok=True)
-        self.drop_successor()
-
-    def drop_successor(self) -> None:
-        (self.successor.path / MANIFEST).unlink(missing_ok=True)
-        shutil.rmtree(self.successor.path, ignore_errors=True)
-
-    def finish(self, manifest: Manifest, state: Checkpoint, detector: dict[str, Tensor]) -> None:
+    def finish(self, run: Provenance, state: Checkpoint, detector: Tensors) -> None:
+        """The manifest comes last, and marks the run as finished."""
         self.write_tensors(WEIGHTS, state.best)
         self.write_tensors(DETECTOR, detector)
-        self._write_metrics(state)
-        self.write_manifest(manifest)
+        if run.split_record is not None and not self.has(SPLIT_RECORD):  # a run that an early release began
+            self.write_tensors(SPLIT_RECORD, run.split_record.as_tensors())
+        self.write_metrics(pd.DataFrame(state.history).to_csv(index=False))
+        self.write_manifest(run.settings)
         (self.path / CHECKPOINT).unlink(missing_ok=True)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.path / MANIFEST, json.dumps(manifest.model_dump(), indent=2) + "\n")
+        files.write_atomically(self.path / MANIFEST, json.dumps(manifest.model_dump(), indent=2) + "\n")
 
     def read_manifest(self) -> Manifest:
         if not self.has(MANIFEST):
             raise EavaeError(f"{self.path} is not a run folder: it has no {MANIFEST}. Make one with `svi --out`.")
         try:
-            content = json.loads((self.path / MANIFEST).read_bytes())
+            content = json.loads(self.read(MANIFEST))
             if content["format_version"] > FORMAT_VERSION:
                 raise EavaeError(
                     f"{self.path} has format version {content['format_version']}, and this pyro-eavae reads up to "
                     f"{FORMAT_VERSION}. Upgrade pyro-eavae."
                 )
-            return Manifest.model_validate(content)
+            return Manifest.model_validate(migrate.manifest(content))
         except ValidationError as error:
             raise self.damaged(MANIFEST, explain(error)) from None
         except (ValueError, KeyError, TypeError) as error:
             raise self.damaged(MANIFEST, error) from None
 
-    def write_checkpoint(self, state: Checkpoint) -> None:
-        """One file, so that its parts cannot disagree after a kill."""
-        tensors = {f"{part}:{name}": value for part in CHECKPOINT_PARTS for name, value in getattr(state, part).items()}
-        self.write_tensors(CHECKPOINT, tensors, {"history": json.dumps(state.history)})
-        if state.history:
-            self._write_metrics(state)
-
-    def read_checkpoint(self) -> Checkpoint:
-        tensors = self.read_tensors(CHECKPOINT)
-        weights, best, optimiser = (
-            {name.partition(":")[2]: value for name, value in tensors.items() if name.startswith(f"{part}:")}
-            for part in CHECKPOINT_PARTS
-        )
-        with (self.path / CHECKPOINT).open("rb") as file:  # `safe_open` takes only paths that are UTF-8
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        return Checkpoint(weights, best, optimiser, json.loads(header["__metadata__"]["history"]))
-
-    def read_ledger(self, manifest: Manifest) -> Ledger | None:
-        if manifest.data.pictures is None:
-            return None
-        try:
-            return Ledger.from_tensors(self.read_tensors(SPLIT_RECORD))
-        except (KeyError, IndexError):
-            raise self.damaged(SPLIT_RECORD, "it is no record of splits") from None
-
-    def read_preparation(self, manifest: Manifest) -> Preparation:
+    def read_provenance(self) -> Provenance:
+        manifest = self.read_manifest()
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
-        return Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
+        preparation = Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
+        try:
+            split_record = None if record.pictures is None else _split_record(self.read(SPLIT_RECORD))
+        except (KeyError, IndexError, safetensors.SafetensorError):
+            raise self.damaged(SPLIT_RECORD, "it is no record of splits") from None
+        return Provenance(manifest, preparation, split_record, self.path.resolve())
 
-    def keep_data(self, data: Data) -> None:
-        """For data that no source can make again, such as the patches of `restore`."""
-        self.write_tensors(KEPT_DATA, {split: getattr(data, split)[:] for split in SPLITS})
+    def write_checkpoint(self, state: Checkpoint) -> None:
+        """One file, so that its parts cannot disagree after a kill."""
+        tensors = _joined(**{part: getattr(state, part) for part in CHECKPOINT_PARTS})
+        self.write_tensors(CHECKPOINT, tensors, {"history": json.dumps(state.history)})
+        if state.history:
+            self.write_metrics(pd.DataFrame(state.history).to_csv(index=False))
 
-    def read_kept_data(self, preparation: Preparation, like: str) -> Data:
-        splits = self.read_tensors(KEPT_DATA)
-        if splits.keys() != set(SPLITS):
+    def read_checkpoint(self) -> Checkpoint:
+        manifest, tensors = self.read_manifest(), self.read_tensors(CHECKPOINT)
+        weights, best, optimiser = (migrate.weights(manifest, _part(tensors, part)) for part in CHECKPOINT_PARTS)
+        with safetensors.safe_open(self.path / CHECKPOINT, "numpy") as file:
+            return Checkpoint(weights, best, optimiser, json.loads(file.metadata()["history"]))
+
+    def read_kept_data(self, run: Provenance, from_source: Data | None) -> Data:
+        """The tensors that were saved with the run, or else its source's data with the covariates that were saved."""
+        now = self.read_provenance()
+        if run.has_other_pictures(now.split_record) or now.settings.data.covariates != run.settings.data.covariates:
+            raise EavaeError(f"{self.path} now holds a run of other data than this run's. Load it again.")
+        kept = self.read_tensors(KEPT_DATA)
+        covariates = _part(kept, "covariates")
+        if from_source is not None:
+            return replace(from_source, covariates=covariates)
+        if not kept.keys() >= set(SPLITS):
             raise self.damaged(KEPT_DATA, "it should hold train, val and test")
-        return Data(splits["train"], splits["val"], splits["test"], preparation, like)
+        train, val, test = (kept[split] for split in SPLITS)
+        like, labels = run.settings.data.like, _part(kept, "labels")
+        return Data(train, val, test, preparation=run.preparation, like=like, labels=labels, covariates=covariates)
 
-    def read_metrics(self, rows: int) -> pd.DataFrame:
-        content = self._read(METRICS)
+    def read_metrics(self, rows: int | None) -> pd.DataFrame:
+        content = self.read(self.metrics_name)
         try:
             metrics = pd.read_csv(io.BytesIO(content))
         except ValueError as error:
-            raise self.damaged(METRICS, error) from None
+            raise self.damaged(self.metrics_name, error) from None
         if len(metrics) != rows or not content.endswith(b"\n") or "val_loss" not in metrics:
-            raise self.damaged(METRICS, f"it should have {rows} whole rows")
+            raise self.damaged(self.metrics_name, f"it should have {rows} whole rows")
         return metrics
 
-    def write_tensors(self, name: str, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    def write_tensors(self, name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
         copies = {key: value.cpu().contiguous().clone() for key, value in tensors.items()}  # no shared storage allowed
-        write_atomically(self.path / name, safetensors.torch.save(copies, metadata))
+        files.write_atomically(self.path / name, safetensors.torch.save(copies, metadata))
 
-    def read_tensors(self, name: str) -> dict[str, Tensor]:
+    def read_tensors(self, name: str) -> Tensors:
         try:
-            return safetensors.torch.load(self._read(name))
+            return safetensors.torch.load(self.read(name))
         except safetensors.SafetensorError as error:
             raise self.damaged(name, error) from None
 
-    def damaged(self, name: str, reason: object) -> EavaeError:
-        return EavaeError(
-            f"{self.path / name} is damaged or cut off ({reason}). Restore it from a copy, or train again with "
-            "--overwrite."
-        )
-
-    def _read(self, name: str) -> bytes:
-        if not self.has(name):
-            raise self.damaged(name, "the file is missing")
-        return (self.path / name).read_bytes()
-
-    def _write_metrics(self, state: Checkpoint) -> None:
-        write_atomically(self.path / METRICS, pd.DataFrame(state.history).to_csv(index=False))
+    def _wrote(self, name: str) -> bool:
+        """Whether the run in this folder wrote the file. Users too might name one `metrics` or `data`."""
+        if not files.holds_run(self.path):
+            return False
+        if name == KEPT_DATA:
+            return self.read_manifest().data.has_file
+        return name != METRICS or self.read(name).startswith(b"step,train_loss,")
 
 
-def _is_a_runs(file: Path) -> bool:
-    """In a run's folder. Our lock is empty, and users too might name a file `metrics` or `data`."""
-    if file.name == KEPT_DATA:
-        return f'"like": "{NOISY_PATCHES}"'.encode() in (file.parent / MANIFEST).read_bytes()
-    if file.name == METRICS:
-        return start_of(file).startswith(b"step,") and b",val_loss" in start_of(file)
-    return file.name != LOCK
+@lru_cache(maxsize=1)
+def _split_record(content: bytes) -> SplitRecord:
+    """Cached, so that the runs of a sweep share one record in memory."""
+    return SplitRecord.from_tensors(safetensors.torch.load(content))
+
+
+def _joined(**parts: Tensors) -> Tensors:
+    return {f"{part}:{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+
+def _part(tensors: Tensors, part: str) -> Tensors:
+    return {name.partition(":")[2]: value for name, value in tensors.items() if name.startswith(f"{part}:")}

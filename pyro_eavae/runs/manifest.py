@@ -1,64 +1,89 @@
-"""`run.json`: what a run is, and the version of the folder's format."""
+"""`run.json`: what a run is, and what makes two runs the same."""
 
+import dis
+import inspect
 import platform
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from types import CodeType, FunctionType
+from typing import Any
 
-from pydantic import Field, field_validator
+import numpy as np
+from pydantic import Field
 from pyro.infer import ELBO
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pyro_eavae import __version__
-from pyro_eavae.data.dataset import SPLITS, Data, Source
-from pyro_eavae.data.ledger import Ledger
-from pyro_eavae.data.sources import is_a_path
+from pyro_eavae.data.dataset import Data, Source
+from pyro_eavae.data.preparation import PixelKind
+from pyro_eavae.data.splits import SPLITS
+from pyro_eavae.distributions.helpers import arguments_of
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.architecture import Architecture
-from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.files import digest
+from pyro_eavae.infer.guide_check import GuideCheck
+from pyro_eavae.models.config import Architecture
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.prior_parts import ModulePrior
 from pyro_eavae.settings import Settings
 from pyro_eavae.training.plan import Plan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 USUAL_LOSS = "TraceMeanField_ELBO"
-MOST_LISTED_VALUES = 8
+MOST_LISTED_VALUES, MOST_LISTED_DIFFERENCES = 8, 3
+LIBRARIES = ("builtins", "torch", "pyro", "pyro_eavae")
+BOOKKEEPING = {*vars(nn.Module()), "store_name", "training_size", "provenance"}  # attributes that are not the user's
+DIGEST_LENGTH, DEEPEST_VALUE = 12, 6
 
 
 class DataRecord(Settings):
-    """The source is None for data that was passed as tensors. `pictures` counts the ledger's, if there is one."""
+    """The run's data, and how it was prepared.
+
+    Data that was passed as tensors has no `source`, and `is_kept` if the folder holds it. `pictures` is the length of
+    the split record, and `covariates` a digest of the covariates, where there are any.
+    """
 
     source: Source | None
     like: str
     sizes: tuple[int, int, int]
-    kind: Literal["images", "contrast", "patches", "own"]
+    kind: PixelKind
     log: bool
     gain: float
     whitened: bool
     levels: tuple[float, float] | None = None
     is_guessed: bool = False
     pictures: int | None = None
-
-    @field_validator("source", mode="before")
-    @classmethod
-    def _format_1_by_default(cls, source: object) -> object:
-        return {"rules": 1} | source if isinstance(source, dict) else source
+    is_kept: bool = False
+    covariates: str | None = None
 
     @classmethod
-    def of(cls, data: Data, ledger: Ledger | None = None) -> "DataRecord":
+    def of(cls, data: Data, is_kept: bool) -> "DataRecord":
         train, val, test = (len(getattr(data, split)) for split in SPLITS)
-        preparation = data.preparation
+        preparation = dict(vars(data.preparation))
+        whitening = preparation.pop("whitening")  # it has a file of its own
         return cls(
+            **preparation,
+            whitened=whitening is not None,
             source=data.source,
             like=data.like,
             sizes=(train, val, test),
-            kind=preparation.kind,
-            log=preparation.log,
-            gain=preparation.gain,
-            whitened=preparation.whitening is not None,
-            levels=preparation.levels,
-            is_guessed=preparation.is_guessed,
-            pictures=None if ledger is None else len(ledger.places),
+            pictures=None if data.split_record is None else len(data.split_record.fingerprints),
+            is_kept=is_kept,
+            covariates=short_digest([data.covariates[split] for split in SPLITS]) if data.covariates else None,
         )
+
+    @property
+    def has_file(self) -> bool:
+        """Whether the folder has a `data.safetensors`. Covariates are always saved."""
+        return self.is_kept or self.covariates is not None
+
+
+class Parent(Settings):
+    """The weights that training began from, if they were not new ones. `path` is their run's folder, if any."""
+
+    digest: str
+    path: str | None = None
 
 
 def _versions() -> dict[str, str]:
@@ -67,43 +92,64 @@ def _versions() -> dict[str, str]:
 
 
 class Manifest(Settings):
-    """`checks` is the number of rows in the metrics table. It is written last, and marks the run as finished.
+    """A run's settings.
 
-    Every field that format 1 lacks has a default that means what that format did.
+    `variant` is the name that the user gave it. `own_parts` names the user's classes, by the argument of `build` that
+    gives each, and `code_digest` is a digest of their code and values. `checks` is the number of rows of metrics, and
+    is None until the run has finished.
     """
 
     format_version: int = FORMAT_VERSION
     architecture: Architecture
+    variant: str | None = None
     own_parts: dict[str, str] = {}
+    code_digest: str | None = None
+    parent: Parent | None = None
     data: DataRecord
     plan: Plan
     loss: str = USUAL_LOSS
+    has_detector: bool = True
     learned_priors: dict[str, dict[str, str]] = {}
+    guide_check: GuideCheck | None = None
     versions: dict[str, str] = Field(default_factory=_versions)
     checks: int | None = None
 
-    def own_code(self) -> dict[str, str]:
-        """The user's parts, by the argument of `build` that gives each. Format 1 marked only priors."""
-        priors = {name: getattr(self.architecture, name) for name in ("scale_prior", "latent_prior")}
-        return {name: str(prior) for name, prior in priors.items() if prior and prior.own} | self.own_parts
+    @property
+    def is_finished(self) -> bool:
+        return self.checks is not None
 
-    def require_same(self, asked: "Manifest", folder: Path) -> None:
-        """Refuse to go on with other settings. Only where the data lies may differ."""
-        if others := self.differences(asked):
-            raise UsageError(f"The run in {folder} has other settings: {'; '.join(others[:3])}. Give another --out.")
-
-    def differences(self, asked: "Manifest") -> list[str]:
-        saved, wanted = self._choices(), asked._choices()
-        if self.data.pictures and all(each.data.source and is_a_path(each.data.source) for each in (self, asked)):
-            del wanted["data name"]  # the ledger knows the pictures under any name
-        return [f"{key} is {saved.get(key)}, not {new}" for key, new in wanted.items() if new != saved.get(key)]
-
-    def _choices(self) -> dict[str, object]:
-        source = self.data.source.model_dump(exclude={"root", "rules"}) if self.data.source else {}
+    def choices(self) -> dict[str, object]:
+        """All that decides the training. Runs whose choices differ in `seed` alone are seeds of one variant."""
+        source = self.data.source.model_dump(exclude={"root", "range_from_bits"}) if self.data.source else {}
         source |= {key: Path(source[key]).name for key in ("name", "substitute") if source.get(key)}
-        data = {f"data {name}": value for name, value in source.items()}
-        others = {"loss": self.loss, "own code": sorted(self.own_code()), "the size of the splits": self.data.sizes}
-        return {**dict(self.architecture), **dict(self.plan), **data, **others}
+        return {
+            **dict(self.architecture),
+            **dict(self.plan),
+            **{f"data {name}": value for name, value in source.items()},
+            "data sizes": self.data.sizes,
+            "data covariates": self.data.covariates,
+            "loss": self.loss,
+            "own parts": sorted(self.own_parts),
+            "own code": self.code_digest,
+            "parent": self.parent and self.parent.digest,
+        }
+
+    def require_same(self, asked: "Manifest", folder: Path, ignored: tuple[str, ...] = ()) -> None:
+        """Refuse to go on with other choices. Only where the data lies may differ."""
+        if self.data.pictures and asked.data.pictures:
+            ignored += ("data name",)  # the split record knows the pictures under any name
+        if listed := differences(self.choices(), asked.choices(), ignored):
+            raise UsageError(f"The run in {folder} has other settings: {listed}. Give another --out.")
+
+
+def differences(saved: dict[str, Any], asked: dict[str, Any], ignored: tuple[str, ...] = ()) -> str:
+    """The first few settings that differ, in words. It is empty if none does."""
+    keys = [key for key in saved | asked if saved.get(key) != asked.get(key) and key not in ignored]
+    return "; ".join(f"{key} is {saved.get(key)}, not {asked.get(key)}" for key in keys[:MOST_LISTED_DIFFERENCES])
+
+
+def short_digest(value: Any) -> str:
+    return digest(value)[:DIGEST_LENGTH]
 
 
 def describe_loss(loss: ELBO | None) -> str:
@@ -123,3 +169,63 @@ def learned_priors(vae: EAVAE) -> dict[str, dict[str, str]]:
 
     learned = {site: prior.learned() for site, prior in vae.priors.items()}
     return {site: {name: in_words(value) for name, value in each.items()} for site, each in learned.items() if each}
+
+
+def own_code_digest(vae: EAVAE) -> str | None:
+    """A digest of the code and the values of a user's parts. Weights that start at random count by their shape."""
+    if not vae.has_own_code:
+        return None
+    priors = [prior.at_medians() for prior in vae.priors.values() if not isinstance(prior, ModulePrior)]
+    described = [_described(priors)]
+    for module in vae.modules():
+        if _package(type(module)) == "pyro_eavae":
+            continue
+        is_layer = hasattr(module, "reset_parameters")
+        weights = [
+            weight.shape if weight.requires_grad and (is_layer or len(weight.unique()) > 1) else weight
+            for weight in module.parameters(recurse=False)
+        ]
+        classes = [vars(each) for each in type(module).__mro__ if _package(each) not in LIBRARIES]
+        attributes = _public(vars(module)) if module is vae else vars(module)  # the model's private ones are ours
+        values = {name: attributes[name] for name in sorted(attributes.keys() - BOOKKEEPING)}
+        described.append(_described([type(module), *map(_methods, classes), values, weights, *module.buffers(False)]))
+    return short_digest(described)
+
+
+def _described(value: Any, depth: int = DEEPEST_VALUE) -> Any:
+    """A value as plain data that is the same in every process. A function is its bytecode and the values it reads."""
+    if value is None or isinstance(value, str | int | float | Tensor | np.ndarray | np.generic):
+        return value
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, [_described(each, depth) for each in value.co_consts]]
+    if isinstance(value, FunctionType) and _package(value) not in LIBRARIES:
+        value = inspect.unwrap(value)  # the model wraps a subclass's methods
+        names = [each.argval for each in dis.get_instructions(value.__code__) if each.opname == "LOAD_GLOBAL"]
+        read = [value.__globals__.get(name) for name in names]
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        value = [value.__code__, value.__defaults__, value.__kwdefaults__, *read, *closure]
+    elif isinstance(value, partial):
+        value = [value.func, value.args, value.keywords]
+    elif isinstance(value, Distribution):
+        value = [type(value), *(_public(vars(value)) | arguments_of(value)).values()]
+    elif hasattr(value, "__dict__") and not (hasattr(value, "__name__") or isinstance(value, nn.Module)):
+        value = [type(value), *_public(vars(value)).values()]
+    elif isinstance(value, dict):
+        value = [each for item in value.items() for each in item]
+    if isinstance(value, list | tuple) and depth:
+        return [_described(each, depth - 1) for each in value]
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _public(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in sorted(values) if not name.startswith("_")}
+
+
+def _methods(members: Any) -> dict[str, Any]:
+    """Of a class: its methods and its constants."""
+    found = {name: getattr(each, "fget", getattr(each, "__func__", each)) for name, each in sorted(members.items())}
+    return {name: each for name, each in found.items() if isinstance(each, FunctionType) or name[:2] != "__"}
+
+
+def _package(defined: type | FunctionType) -> str:
+    return str(defined.__module__).partition(".")[0]

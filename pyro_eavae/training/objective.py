@@ -1,81 +1,86 @@
-"""The loss of a batch and its gradients, by stock Pyro or by our own reading of the same traces."""
+"""The loss of a batch and its gradients: the negative ELBO for each observation, and what fading adds for the guide."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import pyro
 import torch
 from pyro.infer import ELBO, TraceMeanField_ELBO
 from torch import Tensor
 
-from pyro_eavae.models.elbo import loss_terms
-from pyro_eavae.models.modes import evaluating
-from pyro_eavae.models.program_checks import guide_only_weights
-from pyro_eavae.models.vae import EAVAE
+from pyro_eavae.infer.elbo import loss_terms
+from pyro_eavae.infer.protocol import evaluating
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.likelihoods import AddedNoise
+from pyro_eavae.models.validate import guide_only_weights
+from pyro_eavae.observations import Observations
 
-# From a batch and its factors to the loss and then one gradient per weight. The factors are β of z, β of s,
-# 1 / the batch's size, and the weight of the faded images.
-Gradients = Callable[[Tensor, Tensor], Sequence[Tensor]]
-Differentiate = Callable[[Tensor, Tensor, Sequence[Tensor]], list[Tensor]]
+# From a batch and its coefficients to the loss, followed by one gradient for each weight. The coefficients are β_z,
+# β_s, 1 / the batch's size, and the weight of the faded copies. As a tensor, they can change without a new graph.
+Gradients = Callable[[Observations, Tensor], Sequence[Tensor]]
+Differentiate = Callable[[Observations, Tensor, Sequence[Tensor]], list[Tensor]]
 
-# An image is faded by a factor whose logarithm is even over this range. At the low end it is blank to any model.
-FAINTEST = 1e-3
+FAINTEST = 1e-3  # copies are faded by a log-uniform factor from here to 1. At this end they are blank to any model
 
 
 class Objective:
-    """With `fading`, the guide also learns from that share of each batch faded towards the background.
+    """`stock` asks a Pyro ELBO. A call gives the same as `TraceMeanField_ELBO`, in a form that can be traced.
 
-    The model has no part in that gradient, and the loss that is reported is that of the real images alone.
+    With `fading`, the guide also learns from that share of each batch, faded towards the background. The model has no
+    part in that gradient, and the loss that is reported is that of the real observations alone.
     """
 
-    def __init__(self, vae: EAVAE, example: Tensor, fading: float = 0.0, loss: ELBO | None = None) -> None:
-        self.vae, self.fading, self.elbo = vae, fading, loss or TraceMeanField_ELBO()
-        self.weights = [weight for weight in vae.parameters() if weight.requires_grad]
+    def __init__(
+        self, vae: EAVAE, example: Observations, fading: float = 0.0, loss: ELBO | None = None, bf16: bool = False
+    ) -> None:
+        self.vae, self.fading, self.elbo, self.bf16 = vae, fading, loss or TraceMeanField_ELBO(), bf16
+        self.weights: list[Tensor] = [weight for weight in vae.parameters() if weight.requires_grad]
         self.guide_weights = guide_only_weights(vae, example) if fading else []
         with evaluating(vae):
-            self.background = vae.pixels.background
+            self.background = vae.background
 
-    def stock(self, x: Tensor, factors: Tensor) -> list[Tensor]:
-        return self._with_fading(self._by_pyro, x, factors)
+    def __call__(self, batch: Observations, coefficients: Tensor) -> list[Tensor]:
+        with torch.autocast(batch.values.device.type, torch.bfloat16, self.bf16):
+            return self._with_fading(self._by_terms, batch, coefficients)
 
-    def traced(self, x: Tensor, factors: Tensor) -> list[Tensor]:
-        """`TraceMeanField_ELBO` without its waits for the host, so that it can be recorded."""
-        return self._with_fading(self._by_terms, x, factors)
+    def stock(self, batch: Observations, coefficients: Tensor) -> list[Tensor]:
+        return self._with_fading(self._by_pyro, batch, coefficients)
 
-    def _with_fading(self, differentiate: Differentiate, x: Tensor, factors: Tensor) -> list[Tensor]:
-        # Validation would turn a diverged run into a traceback, before the loop can explain it.
+    def _with_fading(self, differentiate: Differentiate, batch: Observations, coefficients: Tensor) -> list[Tensor]:
+        # Pyro's validation would turn a diverged run into a traceback, before the loop can explain it.
         with pyro.validation_enabled(False):
-            loss, *gradients = differentiate(x, factors, self.weights)
+            loss, *gradients = differentiate(batch, coefficients, self.weights)
+            by_weight = dict(zip(self.weights, gradients))
             if self.guide_weights:
-                with evaluating(self.vae):  # faded images must not reach batch norms' running statistics
-                    _, *extra = differentiate(self._faded(x), factors, self.guide_weights)
-                by_weight = dict(zip(self.guide_weights, extra))
-                gradients = [
-                    gradient + factors[3] * by_weight[weight] if weight in by_weight else gradient
-                    for weight, gradient in zip(self.weights, gradients)
-                ]
+                with evaluating(self.vae):  # faded copies must not reach a batch norm's running statistics
+                    _, *extras = differentiate(self._faded(batch), coefficients, self.guide_weights)
+                for weight, extra in zip(self.guide_weights, extras):
+                    by_weight[weight] = by_weight[weight] + coefficients[3] * extra
         # Fused Adam reads a gradient as if it were laid out like its weight.
-        return [loss, *(gradient.contiguous() for gradient in gradients)]
+        return [loss, *(gradient.contiguous() for gradient in by_weight.values())]
 
-    def _faded(self, x: Tensor) -> Tensor:
-        some = x[: max(1, round(self.fading * len(x)))]
-        faded = self.background + FAINTEST ** torch.rand_like(some[:, :1, :1, :1]) * (some - self.background)
-        if not self.vae.pixels.has_sigma:
-            return faded
-        # Half get noise, up to the model's own: a pattern of mere noise must be explained away too.
-        share_of_sigma = (2 * torch.rand_like(some[:, :1, :1, :1]) - 1).clamp(min=0)
-        return faded + share_of_sigma * self.vae.pixels.linearised(some)[1].detach() * torch.randn_like(some)
+    def _faded(self, batch: Observations) -> Observations:
+        """Only the values fade. Each copy keeps its covariates."""
+        some = batch[: max(1, round(self.fading * len(batch)))]
+        x, one_each = some.values, (len(some),) + (1,) * (some.values.dim() - 1)
+        faded = self.background + FAINTEST ** torch.rand(one_each, device=x.device) * (x - self.background)
+        if isinstance(likelihood := self.vae.observation_model, AddedNoise):
+            # Half get noise, up to the model's own: a pattern of mere noise must be explained away too.
+            share_of_sigma = (2 * torch.rand(one_each, device=x.device) - 1).clamp(min=0)
+            faded = faded + share_of_sigma * likelihood.sigma.detach() * torch.randn_like(x)
+        return replace(some, values=faded)
 
-    def _by_terms(self, x: Tensor, factors: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        beta_z, beta_s, per_image = factors[:3].unbind()
-        terms = loss_terms(self.vae, x, beta_z, beta_s)
-        loss = per_image * torch.stack([term.sum() for term in terms.values()]).sum()
-        with torch.autocast(x.device.type, enabled=False):
+    def _by_terms(self, batch: Observations, coefficients: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+        beta_z, beta_s, per_observation = coefficients[:3].unbind()
+        terms = loss_terms(self.vae, batch.values, beta_z, beta_s, **batch.keywords)
+        loss = per_observation * torch.stack([term.sum() for term in terms.values()]).sum()
+        with torch.autocast(loss.device.type, enabled=False):
             return [loss.detach(), *torch.autograd.grad(loss, weights, materialize_grads=True)]
 
-    def _by_pyro(self, x: Tensor, factors: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-        beta_z, beta_s, per_image = factors[:3].unbind()
+    def _by_pyro(self, batch: Observations, coefficients: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+        beta_z, beta_s, per_observation = coefficients[:3].unbind()
         self.vae.zero_grad()
-        loss = self.elbo.loss_and_grads(self.vae.model, self.vae.guide, x, beta_z, beta_s)
-        gradients = [torch.zeros_like(weight) if weight.grad is None else per_image * weight.grad for weight in weights]
+        loss = self.elbo.loss_and_grads(self.vae.model, self.vae.guide, batch.values, beta_z, beta_s, **batch.keywords)
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
         self.vae.zero_grad()
-        return [per_image * loss, *gradients]
+        return [per_observation * total for total in (loss, *gradients)]

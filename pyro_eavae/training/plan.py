@@ -7,12 +7,38 @@ from pydantic import Field, model_validator
 
 from pyro_eavae.settings import Settings
 
-UNFADED_SHARE = 0.15
-WARM_UP_SHARE = 0.1
+UNFADED_SHARE = 0.15  # of the run, before faded copies count
+WARM_UP_SHARE = 0.1  # of the run, in which a one-cycle rate rises to its peak
 
 
 class Anneal(Settings):
-    """A KL weight that holds at `start`, then moves linearly to `end`. `hold` and `ramp` are shares of the run."""
+    """The schedule of a KL weight β: constant at first, then annealed linearly, then constant again.
+
+    Parameters
+    ----------
+    start : float, default 1
+        β at the first step. It must be positive.
+    end : float, default 1
+        β once it has been annealed, and in every validation.
+    hold : float, default 0
+        The share of the run for which β stays at `start`.
+    ramp : float, default 0
+        The share of the run over which β then moves to `end`.
+
+    Raises
+    ------
+    ValueError
+        If a β is not positive, or `hold` and `ramp` add up to more than 1.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> schedule = ea.Anneal(start=10, end=1, hold=0.5, ramp=0.25)
+    >>> run = ea.fit(ea.build("gamma-laplace", data), data, steps=20, check_every=10, beta_s=schedule, detector=False)
+    >>> run.metrics["beta_s"].tolist()
+    [10.0, 1.0]
+    """
 
     start: float = Field(default=1.0, gt=0, le=1e6)
     end: float = Field(default=1.0, gt=0, le=1e6)
@@ -38,6 +64,24 @@ class Anneal(Settings):
         return self
 
     def at(self, progress: float) -> float:
+        """β at some point of a run.
+
+        Parameters
+        ----------
+        progress : float
+            The share of the run that is done, from 0 to 1.
+
+        Returns
+        -------
+        float
+            The weight of the KL.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> ea.Anneal(start=3, end=1, hold=0.25, ramp=0.5).at(0.5)
+        2.0
+        """
         if progress >= self.hold + self.ramp:
             return self.end
         if progress <= self.hold:
@@ -46,9 +90,10 @@ class Anneal(Settings):
 
 
 class Plan(Settings):
-    """`check_every` steps the model is validated and saved. `patience` counts checks without a better result.
+    """Every setting of training, once the preset has filled in what the user left out. `fit` describes each.
 
-    `fading` is the share of each batch that the guide also sees faded.
+    Every `check_every` steps, the model is validated on `check_images` observations, and saved. Training stops after
+    `patience` validations without a better loss. `fading` is the share of each batch that the guide also sees faded.
     """
 
     steps: int = Field(ge=1, le=10**9)
@@ -80,6 +125,7 @@ class Plan(Settings):
         return self.beta_z.end, self.beta_s.end
 
     def rate(self, step: int) -> float:
+        """The learning rate. One cycle is a linear rise to `learning_rate`, and then half a cosine down to 0."""
         if self.rate_schedule == "constant":
             return self.learning_rate
         progress = (step - 0.5) / self.steps

@@ -1,37 +1,33 @@
-"""A recipe and the user's choices, made into a plan; and what is checked before it is carried out."""
+"""A recipe and the user's choices, made into a plan; and what is checked before training starts."""
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceTMC_ELBO
-from torch import Tensor
 
+from pyro_eavae.batching import subsample_batches
 from pyro_eavae.data.dataset import SPLITS, Data
-from pyro_eavae.data.images import spread_batches
 from pyro_eavae.devices import seeded
+from pyro_eavae.distributions.summaries import tail_power
 from pyro_eavae.errors import UsageError, warn
+from pyro_eavae.infer.protocol import evaluating
+from pyro_eavae.models import validate
 from pyro_eavae.models.decoders import LinearDecoder
-from pyro_eavae.models.modes import evaluating
-from pyro_eavae.models.prior_facts import tail_power
-from pyro_eavae.models.program_checks import (
-    check_program,
-    explained,
-    global_sites_counted_per_batch,
-    sites_that_ignore_beta,
-    why_not_mean_field,
-)
-from pyro_eavae.models.vae import EAVAE
-from pyro_eavae.settings import first_given, given
-from pyro_eavae.training.plan import Plan
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.observations import Observations
+from pyro_eavae.settings import given
+from pyro_eavae.training.plan import Anneal, Plan
 from pyro_eavae.training.presets import CLIP_NORM, Request, choose_recipe
 
-CHECKS = 25
-FEWEST_STEPS_BETWEEN_CHECKS, MOST_STEPS_BETWEEN_CHECKS = 20, 1000
-LIGHTER_THAN_A_NORMAL = 2.5
-CHECKED_IMAGES = 4096
-LARGEST_PIXEL = 1e12  # its square must fit in fp32, with room for σ and for sums
+VALIDATIONS = 25  # in a run, within the limits below
+FEWEST_STEPS_IN_A_ROUND, MOST_STEPS_IN_A_ROUND = 20, 1000
+TRAINED_PER_VALIDATED = 12  # observations in a round, at least, so that validation takes a twentieth of the time
+LIGHTER_THAN_A_NORMAL = 2.5  # the power p in a tail like exp(−|z|^p)
+CHECKED_ROWS, TRIAL_ROWS = 4096, 3
+LARGEST_VALUE = 1e12  # its square must fit in fp32, with room for σ and for sums
 
 
 def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
@@ -53,67 +49,76 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
     steps_per_epoch = math.ceil(len(data.train) / batch_size)
     epochs = choices.pop("epochs", recipe.epochs)
     steps = choices.pop("steps", recipe.steps if epochs is None else epochs * steps_per_epoch)
-    # Under such a prior the gradient grows faster than z does, so that one rare unit would derail Adam.
-    has_steep_tail = tail_power(vae.latent.typical()) > LIGHTER_THAN_A_NORMAL
-    between_checks = recipe.check_every or _steps_between_checks(steps)
-    usual = {
-        "learning_rate": recipe.learning_rate,
-        "rate_schedule": recipe.rate_schedule,
-        "weight_decay": recipe.weight_decay,
-        "clip_norm": first_given(recipe.clip_norm, CLIP_NORM if has_steep_tail else None),
-        "beta_z": recipe.beta_z,
-        "beta_s": recipe.beta_s,
-        "fading": recipe.fading,
-        "warm_start": recipe.warm_start and is_linear and starts_at_random,
-        "patience": recipe.patience,
-        "check_every": steps_per_epoch if recipe.checks_each_epoch else between_checks,
-        "check_images": len(data.val) if recipe.checks_each_epoch else recipe.check_images,
-    }
-    return Plan.checked(steps=steps, batch_size=batch_size, **usual | choices)
+    usual = {name: value for name, value in vars(recipe).items() if name in Plan.model_fields}
+    usual |= {"steps": steps, "batch_size": batch_size}
+    usual["warm_start"] = recipe.warm_start and is_linear and starts_at_random
+    if tail_power(vae.prior_of("z")) > LIGHTER_THAN_A_NORMAL:
+        usual["clip_norm"] = CLIP_NORM  # the gradient grows faster than z does, so one rare unit would derail Adam
+    if settings.preset == "paper":  # it keeps the best epoch
+        usual |= {"check_every": steps_per_epoch, "check_images": len(data.val)}
+    elif recipe.check_every is None:
+        usual["check_every"] = _steps_in_a_round(steps, batch_size, min(len(data.val), recipe.check_images))
+    plan = Plan.checked(**usual | choices)
+    return plan if vae.is_standard else _without_ignored_betas(plan, vae, data, choices)
+
+
+def _without_ignored_betas(plan: Plan, vae: EAVAE, data: Data, choices: dict[str, Any]) -> Plan:
+    """A β must reach both `model` and `guide`. If it does not, a preset's gives way, and a user's is refused."""
+    for site, side in validate.explained(lambda: validate.sites_that_ignore_beta(vae, _trial_batch(vae, data))).items():
+        name = f"beta_{site}"
+        beta, fault = getattr(plan, name), f"The {side} does not scale {site} by {name}"
+        if beta.start == beta.end == 1:
+            continue
+        if name in choices:
+            raise UsageError(f"{fault}. Sample it under `poutine.scale(scale={name})` there, or leave {name} at 1.")
+        if beta.end != 1:
+            warn(f"{fault}, so training takes β = 1 in place of the preset's {beta.end:g}.")
+        plan = plan.model_copy(update={name: Anneal()})
+    return plan
+
+
+def _trial_batch(vae: EAVAE, data: Data) -> Observations:
+    return data.observations("train", slice(TRIAL_ROWS)).to(vae.device)
 
 
 def check_data(vae: EAVAE, data: Data) -> None:
-    """Refuse images that the model cannot be trained on, or calibrated on afterwards."""
+    """Refuse data that the model cannot be trained on, or tested on afterwards."""
     if data.shape != vae.architecture.shape:
-        raise UsageError(f"The model was built for images {vae.architecture.shape}, and the data's are {data.shape}.")
+        raise UsageError(f"The model was built for the shape {vae.architecture.shape}, and the data's is {data.shape}.")
+    noun, unit = ("vectors", "values") if len(data.shape) == 1 else ("images", "pixels")
     for split in SPLITS:
-        images = getattr(data, split)
-        for batch in spread_batches(images, CHECKED_IMAGES if data.source else len(images)):  # loaders check them all
-            seen = vae.pixels.seen(batch)
-            pixels = batch if seen is None else batch.where(seen, 0)
-            if not pixels.isfinite().all():
-                raise UsageError(f"The {split} images have NaN or infinite pixels.")
-            if (largest := float(pixels.abs().max())) > LARGEST_PIXEL:
-                raise UsageError(f"The {split} images have pixels as large as {largest:.3g}. Scale them to about 1.")
-            vae.pixels.check(batch)
+        whole = getattr(data, split)
+        count = CHECKED_ROWS if data.source else len(whole)  # a source has checked all of its own
+        for batch in subsample_batches(whole, count):
+            if not batch.isfinite().all():
+                raise UsageError(f"The {split} {noun} have NaN or infinite {unit}.")
+            if (largest := float(batch.abs().max())) > LARGEST_VALUE:
+                raise UsageError(f"The {split} {noun} have {unit} as large as {largest:.3g}. Scale them to about 1.")
+            vae.observation_model.check(batch)
 
 
-def choose_loss(vae: EAVAE, x: Tensor, plan: Plan, loss: ELBO | None) -> ELBO | None:
+def choose_loss(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> ELBO | None:
     """The user's ELBO, or None for `TraceMeanField_ELBO`. It says where a user's program will not train as it reads."""
     if not (loss is None or isinstance(loss, ELBO)):
         raise UsageError(f"loss must be an instance of a Pyro ELBO, such as Trace_ELBO(). This is {loss!r:.60}.")
     loss = _without_jit(loss)
+    batch = _trial_batch(vae, data)
     if vae.has_own_code:
-        check_program(vae, x, enumerates=isinstance(loss, TraceEnum_ELBO | TraceTMC_ELBO))
+        validate.check_program(vae, batch, enumerates=isinstance(loss, TraceEnum_ELBO | TraceTMC_ELBO))
     if loss is not None:
+        trial = partial(loss.loss, vae.model, vae.guide, batch.values, *plan.final_betas, **batch.keywords)
         with evaluating(vae), seeded(0), torch.no_grad():
-            explained(lambda: loss.loss(vae.model, vae.guide, x, *plan.final_betas), type(loss).__name__)
+            validate.explained(trial, type(loss).__name__)
     if not vae.has_own_code:
         return loss
-    betas = dict(zip(("z", "s"), plan.final_betas))
-    for site in sites_that_ignore_beta(vae, x):
-        if betas[site] != 1:
-            warn(f"The guide does not scale {site} by beta_{site}, so β = {betas[site]:g} has no effect.")
-    if plan.batch_size < vae.training_size and (sites := global_sites_counted_per_batch(vae, x)):
+    if plan.batch_size < vae.training_size and (sites := validate.global_sites_counted_per_batch(vae, batch)):
         warn(
             f"The global site {sites[0]!r} is counted once in each batch, as in stock SVI, so its prior weighs "
             f"{vae.training_size / plan.batch_size:.3g} times too much. "
             "Sample it under `with self.once_per_data_set(x):`."
         )
-    if loss is None and (reason := why_not_mean_field(vae, x)):
-        warn(
-            f"TraceMeanField_ELBO cannot apply, since {reason}. Training takes stock Pyro's Trace_ELBO, and is slower."
-        )
+    if loss is None and (reason := validate.why_not_mean_field(vae, batch)):
+        warn(f"TraceMeanField_ELBO cannot apply, since {reason}. Training takes Pyro's Trace_ELBO, and is slower.")
         return Trace_ELBO()
     return loss
 
@@ -127,7 +132,7 @@ def _without_jit(loss: ELBO | None) -> ELBO | None:
     return plain
 
 
-def _steps_between_checks(steps: Any) -> int:
-    if not isinstance(steps, int | float):  # `Plan` will say what is wrong with it
-        return FEWEST_STEPS_BETWEEN_CHECKS
-    return min(max(math.ceil(steps / CHECKS), FEWEST_STEPS_BETWEEN_CHECKS), MOST_STEPS_BETWEEN_CHECKS)
+def _steps_in_a_round(steps: Any, batch_size: int, validated: int) -> int:
+    usual = math.ceil(steps / VALIDATIONS) if isinstance(steps, int) else 0  # `Plan` will say what else is wrong
+    fewest = max(FEWEST_STEPS_IN_A_ROUND, TRAINED_PER_VALIDATED * validated // batch_size)
+    return min(max(usual, fewest), MOST_STEPS_IN_A_ROUND)

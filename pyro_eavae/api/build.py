@@ -1,0 +1,234 @@
+"""`build`: a name, a recipe and the user's choices, made into a model."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pyro_eavae.batching import chunk_size, subsample_rows
+from pyro_eavae.data.dataset import Data
+from pyro_eavae.devices import seeded
+from pyro_eavae.errors import UsageError, warn
+from pyro_eavae.models.config import MOST_COVARIATES, OWN, Architecture, is_gain
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.guides.families import scale_family_for
+from pyro_eavae.models.parts import Choices, has_sigma
+from pyro_eavae.models.prior_parts import PriorLike
+from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
+from pyro_eavae.models.validate import try_program
+from pyro_eavae.observations import Observations
+from pyro_eavae.settings import first_given
+from pyro_eavae.training.presets import Recipe, Request, choose_recipe
+
+SAMPLED_IMAGES, MOST_SAMPLED_ROWS = 256, 20_000
+MID_GREY = 0.5
+LARGEST_PIXEL_SIZE = 20  # their root mean square
+FIRST_NOISE_SHARE = 0.3  # of the sd of vectors: where a learned σ starts
+MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE = 4096, 2
+
+
+def build(
+    model: str,
+    data: Data,
+    *,
+    scale_prior: PriorLike | None = None,
+    latent_prior: PriorLike | None = None,
+    learn_prior: Literal["s", "z", "both"] | None = None,
+    likelihood: str | nn.Module | None = None,
+    decoder: nn.Module | None = None,
+    encoder: str | nn.Module | None = None,
+    model_class: type[EAVAE] = EAVAE,
+    latents: int | None = None,
+    scales: int | None = None,
+    network: str | None = None,
+    hidden: tuple[int, ...] | None = None,
+    scale_branch: bool | None = None,
+    reads_contrast: bool | None = None,
+    sigma: float | None = None,
+    learn_sigma: bool | None = None,
+    background: float | None = None,
+    scale_guide: str | None = None,
+    latent_guide: str | None = None,
+    preset: str = "quick",
+    twin_of: str | None = None,
+    seed: int = 0,
+) -> EAVAE:
+    """Make an untrained model that suits the data. The preset chooses whatever is left as None.
+
+    Parameters
+    ----------
+    model : str
+        `<scale>-<latent>`, such as `gamma-laplace`. The scale is `gamma`, `lognormal`, `softlaplace`, or `vae` for a
+        plain VAE. The latent is `laplace` or `normal`.
+    data : Data
+        It gives the shape of an observation, any covariates, and the preset's defaults.
+    scale_prior, latent_prior : Distribution or nn.Module, optional
+        In place of the named priors: a Pyro distribution, or a module whose `forward()` returns one.
+    learn_prior : {"s", "z", "both"}, optional
+        Fit the parameters of these priors too.
+    likelihood : str or nn.Module, optional
+        `normal`, `laplace`, `student-t`, `bernoulli`, `poisson` or `poisson-gain`. Or a module from the signal
+        s · f(z), shaped as a batch, to the distribution of its single values.
+    decoder : nn.Module, optional
+        Your own f, from z (N, units) to a batch. It is given the covariates if it has an argument `covariates`.
+    encoder : str or nn.Module, optional
+        `conditional` or `mean-field`. Or a module from a batch to features (N, F), to which heads for s and z are
+        added. It is given the covariates if it has an argument `covariates`.
+    model_class : type, default EAVAE
+        A subclass of `EAVAE` with methods of its own.
+    latents : int, optional
+        The paper's D. It counts the scale, so an EA-VAE has `latents` − 1 units of z.
+    scales : int, default 1
+        The number of scale latents. Several need a linear decoder.
+    network : {"dense", "conv"}, optional
+        A linear decoder with a dense encoder, or convolutional networks.
+    hidden : tuple of int, optional
+        The widths of the encoder's layers, or their numbers of channels.
+    scale_branch : bool, optional
+        Infer s from a branch off a mean-field encoder's first layer, and not from its last.
+    reads_contrast : bool, optional
+        Give a mean-field encoder divisive normalisation. It is on for your own images, and for counts.
+    sigma : float, optional
+        The sd of the noise, in the data's units.
+    learn_sigma : bool, optional
+        By default σ is learned only if neither you nor the preset gives it.
+    background : float, optional
+        What s = 0 draws. The default is 0.5 for whole images, 0 for patches, and each dimension's median for vectors.
+    scale_guide : {"gamma", "gamma-fixed", "lognormal", "softlaplace"}, optional
+        The family of q(s | x). By default it suits the prior.
+    latent_guide : {"tilted-laplace", "laplace", "normal"}, optional
+        The family of q(z | s, x). By default it suits the prior.
+    preset : {"quick", "long", "paper", "full"}, default "quick"
+        The defaults of the model and of its training.
+    twin_of : str, optional
+        The EA-VAE whose settings a plain VAE takes.
+    seed : int, default 0
+        It fixes the first weights.
+
+    Returns
+    -------
+    EAVAE
+
+    Raises
+    ------
+    UsageError
+        If a name is unknown, or a part does not fit. The message says what was expected.
+
+    Examples
+    --------
+    >>> import pyro.distributions as dist
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> vae = ea.build("gamma-laplace", data, scale_prior=dist.Exponential(1.0), latents=17)
+    >>> vae.architecture.units
+    16
+    """
+    scale_name, latent_name = split_name(model)
+    _check_call(model, twin_of, seed, model_class)
+    own_likelihood, own_encoder = (None if isinstance(part, str) else part for part in (likelihood, encoder))
+    has_gain = isinstance(likelihood, str) and is_gain(likelihood, data.shape)
+    encoder_name = OWN if own_encoder is not None else encoder
+    if encoder is None and (decoder is not None or has_gain):
+        encoder_name = "mean-field"  # the conditional one needs x to be linear in z
+    if network is None and (scales or 1) > 1:
+        network = "dense"
+    recipe = choose_recipe(Request(preset, model, twin_of, network, encoder_name), data)  # type: ignore[arg-type]
+    if recipe.caveat:
+        warn(recipe.caveat)
+
+    encoder_name = first_given(encoder_name, recipe.encoder)
+    likelihood_name = OWN if own_likelihood is not None else first_given(likelihood, recipe.likelihood)
+    named_scale_prior, named_latent_prior = SCALE_PRIORS[scale_name], recipe.latent_prior or LATENT_PRIORS[latent_name]
+    can_read_contrast = encoder_name in ("mean-field", OWN) and named_scale_prior is not None and (scales or 1) == 1
+    if reads_contrast and not can_read_contrast:
+        raise UsageError("reads_contrast needs a mean-field encoder, and a model with one scale.")
+    sample = _training_sample(data)
+    usual_background = {"images": MID_GREY, "vectors": None}.get(data.preparation.kind, 0.0)
+    architecture = Architecture.checked(
+        model=f"{scale_name}-{latent_name}",
+        preset=preset,
+        twin_of=twin_of,
+        shape=data.shape,
+        **_covariate_settings(data),
+        latents=first_given(latents, recipe.latents),
+        scales=scales,
+        network=recipe.network,
+        encoder=encoder_name,
+        hidden=first_given(hidden, recipe.hidden),
+        scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
+        tempers_scale=recipe.tempers_scale,
+        reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0 or has_gain),
+        likelihood=likelihood_name,
+        **_noise_settings(likelihood_name, sigma, learn_sigma, recipe, sample.values),
+        background=first_given(background, usual_background),
+        # The named priors and their guides. `make_parts` replaces them by any that were chosen.
+        scale_prior=named_scale_prior and PriorSpec.of(named_scale_prior),
+        scale_guide=named_scale_prior and (recipe.scale_guide or scale_family_for(named_scale_prior)),
+        latent_prior=PriorSpec.of(named_latent_prior),
+        latent_guide=latent_name,
+        learn_prior=learn_prior,
+    )
+    if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
+        raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")
+
+    latent_prior = first_given(latent_prior, named_latent_prior)
+    parts = scale_prior, latent_prior, own_likelihood, decoder, own_encoder
+    with seeded(seed, 1):  # for any layers of a subclass's own
+        vae = model_class(architecture, Choices(*parts, scale_guide, latent_guide, seed, sample))
+    vae.training_size = len(data.train)
+    try_program(vae, sample)
+    return vae
+
+
+def _training_sample(data: Data) -> Observations:
+    """What a model sets its buffers from. Medians, baselines and regressions need more rows than a contrast does."""
+    count = SAMPLED_IMAGES
+    if len(data.shape) == 1 or data.covariates:
+        count = max(count, chunk_size(math.prod(data.shape), most=MOST_SAMPLED_ROWS))
+    sample = data.observations("train", subsample_rows(len(data.train), count)).to(torch.device("cpu"))
+    return Observations(sample.values.nan_to_num(0, 0, 0), None, sample.covariates)  # `fit` will name any NaN
+
+
+def _check_call(model: str, twin_of: str | None, seed: int, model_class: Any) -> None:
+    scale, latent = split_name(model)
+    if twin_of:
+        other_scale, other_latent = split_name(twin_of)
+        if scale != "vae" or other_scale == "vae" or other_latent != latent:
+            raise UsageError(f"{model} cannot be the twin of {twin_of}: a twin is a vae- model with the same latent.")
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"seed: it must be from 0 to 2³² − 1 (got {seed}).")
+    if not (isinstance(model_class, type) and issubclass(model_class, EAVAE)):
+        raise UsageError(f"model_class must be a subclass of EAVAE, and this is {model_class!r:.60}.")
+
+
+def _covariate_settings(data: Data) -> dict[str, Any]:
+    if not data.covariates:
+        return {}
+    train = data.covariates["train"]
+    if train.is_floating_point():
+        return {"covariates": train.shape[1]}
+    held_out = torch.cat([data.covariates["val"], data.covariates["test"]])
+    if len(unseen := held_out[~torch.isin(held_out, train)]):
+        raise UsageError(f"The class {int(unseen[0])} is held out and never trained on, so its effect is unknown.")
+    absent = sorted(set(range(min(int(train.max()), MOST_COVARIATES))) - set(train.tolist()))
+    return {"covariates": int(train.max()) + 1, "has_classes": True, "absent_classes": absent}
+
+
+def _noise_settings(likelihood: str, sigma: float | None, learn: bool | None, recipe: Recipe, x: Tensor) -> dict:
+    """A σ that the user or the recipe gives is fixed, and one that is unknown is learned, unless `learn` says."""
+    if not has_sigma(likelihood):
+        if sigma is not None or learn:
+            raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
+        return {}
+    if (sigma := first_given(sigma, recipe.sigma)) is not None:
+        return {"sigma": sigma, "learn_sigma": bool(learn)}
+    x = x.double()
+    if x.dim() == 2:  # vectors come in any units
+        sigma = float(f"{FIRST_NOISE_SHARE * x.var(0, correction=0).mean().sqrt():.2g}") or None
+    elif x.square().mean().sqrt() > LARGEST_PIXEL_SIZE:
+        raise UsageError(
+            f"The pixels run up to {float(x.abs().max()):.3g}, and the networks and σ start out for values near 1. "
+            "Scale the images to the range 0 to 1, or use the Poisson likelihood for counts."
+        )
+    return {"sigma": sigma, "learn_sigma": first_given(learn, True)}

@@ -1,0 +1,118 @@
+"""`encode`: the posterior of new images or vectors, as a labelled table."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_eavae.api.score import TOO_LARGE, prepared_chunks
+from pyro_eavae.batching import join_batches
+from pyro_eavae.data.dataset import Inputs
+from pyro_eavae.data.inputs import Prepared
+from pyro_eavae.data.preparation import OutOfRange, Range
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.outliers.assessment import observations_of, size_of
+from pyro_eavae.runs.run import Run
+
+SITE_DIMS = {"z": "unit", "s": "scale"}
+NOWHERE = -1
+
+
+def encode(
+    run: Run,
+    inputs: Inputs,
+    intensity_range: Range | None = None,
+    out_of_range: OutOfRange | None = None,
+    *,
+    refine: bool | None = None,
+    covariates: Any = None,
+) -> xr.Dataset:
+    """The posterior mean and sd of each latent, for new images or vectors.
+
+    Parameters
+    ----------
+    run : Run
+        A run, from `fit` or `load`.
+    inputs : path, array, Tensor, Pillow image or Dataset, or a list of them
+        Files, folders, pictures of any size, or a batch (N, C, H, W) or (N, D).
+    intensity_range : (float, float), optional
+        Black and white, in the files' own units. By default, as in training.
+    out_of_range : {"refuse", "clip", "keep"}, optional
+        What to do with values past black or white. By default, as in training.
+    refine : bool, optional
+        As in `EAVAE.posterior`. The default gives the true posterior, False the guide's answer, which is quicker,
+        and True always refines.
+    covariates : Tensor or array, optional
+        Classes (N,) or numbers (N, K), one row for each input, if the model was fitted with them.
+
+    Returns
+    -------
+    xarray.Dataset
+        `z_mean` and `z_std` (path, unit), `s_mean` and `s_std` (path), or (path, scale) with several scales, and the
+        same pair for any other site. An input that cannot be read has NaNs and an `error`. A patch model gives a row
+        for each patch, with its `picture`, and the `row` and `column` of its top left pixel there.
+
+    Raises
+    ------
+    EavaeError
+        If a path does not exist, or the covariates do not match the inputs or the model.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> run = ea.fit(ea.build("gamma-laplace", data, latents=10), data, steps=20, detector=False)
+    >>> ea.encode(run, data.test[:3], refine=False)["s_mean"].shape
+    (3,)
+    """
+    rows: list[tuple[str, str, int, int, str]] = []
+    parts = []
+    for chunk in prepared_chunks(run, inputs, intensity_range, out_of_range, covariates):
+        rows += [row for item in chunk for row in _describe_rows(item)]
+        if readable := [item for item in chunk if not item.error]:
+            parts.append(_moments(run.vae, readable, refine))
+    paths, pictures, tops, lefts, errors = map(list, zip(*rows))
+    if not parts:
+        z, s = torch.empty(0, run.vae.architecture.units), torch.empty(0)
+        parts = [{"z_mean": z, "z_std": z, "s_mean": s, "s_std": s}]
+
+    moments = dict(zip(parts[0], join_batches(part.values() for part in parts)))
+    is_finite = torch.column_stack(list(moments.values())).isfinite().all(1).numpy()
+    readable_rows = np.flatnonzero([not error for error in errors])
+    for row in readable_rows[~is_finite]:
+        errors[row] = TOO_LARGE
+    codes = xr.Dataset(coords={"path": paths})
+    for name, values in moments.items():
+        site = name.rpartition("_")[0]
+        column = np.full((len(rows), *values.shape[1:]), np.nan, values.numpy().dtype)
+        column[readable_rows[is_finite]] = values.numpy()[is_finite]
+        codes[name] = (("path", SITE_DIMS.get(site, f"{site}_dim"))[: column.ndim], column)
+    codes["error"] = ("path", errors)
+    if run.preparation.kind == "patches":
+        return codes.assign(picture=("path", pictures), row=("path", tops), column=("path", lefts))
+    return codes
+
+
+def _moments(vae: EAVAE, items: list[Prepared], refine: bool | None) -> dict[str, Tensor]:
+    batch = observations_of(vae, items)
+    q = vae.posterior(batch.values, refine=refine, **batch.keywords)
+    moments = {"z_mean": q.z_mean, "z_std": q.z_std, "s_mean": q.s_mean, "s_std": q.s_std}
+    for site in sorted(q.mean.keys() - SITE_DIMS.keys()):
+        for name, values in (("mean", q.mean[site]), ("std", q.std[site])):
+            moments[f"{site}_{name}"] = values.reshape(len(batch), -1).squeeze(1)
+    return {name: values.cpu() for name, values in moments.items()}
+
+
+def _describe_rows(item: Prepared) -> list[tuple[str, str, int, int, str]]:
+    """For each row that an input gives: its name, its picture, its top left pixel there, and any error."""
+    if len(item.x) <= 1:
+        corner = NOWHERE if item.error else 0
+        return [(item.path, item.path, corner, corner, item.error)]
+    side = item.x.shape[-1]
+    columns = size_of(item)[1] // side
+    return [
+        (f"{item.path}[patch {number}]", item.path, number // columns * side, number % columns * side, "")
+        for number in range(len(item.x))
+    ]

@@ -1,0 +1,137 @@
+"""`ppc`: predictive checks of some runs side by side, and their ranking."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import xarray as xr
+from pydantic import Field
+
+from pyro_eavae.api.compare import CompareSettings
+from pyro_eavae.batching import subsample, subsample_rows
+from pyro_eavae.devices import keep_freed_memory, seeded
+from pyro_eavae.diagnostics.advice import with_advice
+from pyro_eavae.diagnostics.null_space import null_space_size
+from pyro_eavae.diagnostics.ppc import OwnStatistics, by_name, own_statistics, predictive_check
+from pyro_eavae.diagnostics.ranking import estimate_evidence, held_out_batch
+from pyro_eavae.diagnostics.variants import find_variants, runs_of
+from pyro_eavae.infer.arviz import arviz_groups
+from pyro_eavae.report.page import Report, file_name, report_folder
+from pyro_eavae.report.ppc import ppc_report
+from pyro_eavae.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+MOST_IMAGES, FEWEST_IMAGES, VALUES_CHECKED = 200, 16, 2**18
+MOST_SAVED_IMAGES, VALUES_SAVED, SAVED_DRAWS = 16, 2**15, 100
+
+
+class PpcSettings(CompareSettings):
+    replicates: int = Field(default=200, ge=2, le=10_000)
+    refine: bool | None = None
+
+
+def ppc(
+    runs: Run | Sequence[Run],
+    out: str | Path | None = None,
+    *,
+    statistics: OwnStatistics = None,
+    images: int | None = None,
+    replicates: int = 200,
+    temperatures: int = 20,
+    refine: bool | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Report:
+    """Check whether data drawn from a model look like its test data, and rank the models by held-out log p(x).
+
+    The observations, and any covariates, are those of each run's test split.
+
+    Parameters
+    ----------
+    runs : Run or sequence of Run
+        Finished runs.
+    out : str or Path, optional
+        A folder for the report, and for one NetCDF file of ArviZ's groups for each run.
+    statistics : dict of callable, optional
+        Your own statistics, by name. Each takes a set (N, ...), and returns one number, or one for each observation.
+    images : int, optional
+        How many test observations to check. The default is 200, or fewer of large ones.
+    replicates : int, default 200
+        How many times they are drawn again.
+    temperatures : int, default 20
+        Annealing steps for log p(x), where the guide alone does not give it reliably.
+    refine : bool, optional
+        As for `EAVAE.posterior`. The default is the true posterior.
+    seed : int, default 0
+        Fixes the random numbers.
+    overwrite : bool, default False
+        Whether a different report in `out` may be replaced.
+
+    Returns
+    -------
+    Report
+        With the sections "prior", "posterior" and "ranking".
+
+    Raises
+    ------
+    UsageError
+        If there is no run, an option is out of range, or a statistic returns another shape.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> run = ea.fit(ea.build("gamma-laplace", data, latents=9), data, steps=20, detector=False)
+    >>> report = ea.ppc(run, images=8, replicates=20, temperatures=2)
+    >>> report["prior"].results[run.name]["verdict"].dims
+    ('statistic',)
+    """
+    variants, own = find_variants([runs] if isinstance(runs, Run) else runs), by_name(statistics)
+    subjects = runs_of(variants)
+    if images is None:
+        largest = max(math.prod(run.load_data().shape) for run in subjects.values())
+        images = min(MOST_IMAGES, max(FEWEST_IMAGES, VALUES_CHECKED // largest))
+    settings = PpcSettings.checked(
+        images=images, replicates=replicates, temperatures=temperatures, refine=refine, seed=seed
+    )
+    names = _netcdf_names(list(subjects))
+    own_values = own_statistics(own, held_out_batch(variants[0].first, images).values[None])  # to tell them apart
+    origin = ["ppc", [run.vae for run in subjects.values()], settings, own_values]
+    checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
+    evidence = {}
+    with report_folder(out, origin, overwrite, names.values()) as outputs:
+        keep_freed_memory()
+        for label, run in subjects.items():
+            log.info("%s: predictive checks and log p(x).", label)
+            data = run.load_data()
+            rows = subsample_rows(len(data.test), settings.images)
+            batch = data.observations("test", rows)
+            null_size = null_space_size(data) if run.vae.measure == "density" else 0
+            for name, results in checks.items():
+                is_posterior = name == "posterior"
+                with seeded(settings.seed):
+                    result = predictive_check(run.vae, batch, settings.replicates, is_posterior, own, settings.refine)
+                results[label] = with_advice(result, run.vae, is_posterior, null_size).assign_coords(image=rows.numpy())
+            evidence[label] = estimate_evidence(run, batch, settings.temperatures, settings.seed)
+        report = ppc_report(variants, checks, evidence, settings.model_dump())
+        report.write(out, outputs, ((names[label], _netcdf(run, settings)) for label, run in subjects.items()))
+    return report
+
+
+def _netcdf(run: Run, settings: PpcSettings) -> bytes:
+    """ArviZ's groups for a few of the checked observations, under their indices in the test split."""
+    data = run.load_data()
+    count = max(1, min(MOST_SAVED_IMAGES, VALUES_SAVED // math.prod(data.shape)))
+    rows = subsample(subsample_rows(len(data.test), settings.images), count)
+    groups = arviz_groups(run.vae, data.observations("test", rows), SAVED_DRAWS, settings.seed, settings.refine, rows)
+    return bytes(xr.DataTree.from_dict(groups).to_netcdf(engine="h5netcdf"))
+
+
+def _netcdf_names(labels: Sequence[str]) -> dict[str, str]:
+    """Labels that differ only in their punctuation, or past a name's length, are numbered."""
+    names = [file_name(label) for label in labels]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    return {label: f"{name}.nc" for label, name in zip(labels, names)}

@@ -1,0 +1,302 @@
+"""`restore`: measure the noise, fit a model to the noisy pictures, restore them, and write the results."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from pyro_eavae.api.build import build
+from pyro_eavae.api.fit import fit
+from pyro_eavae.data.formats.frames import Kind
+from pyro_eavae.data.formats.io import output_names, write_like
+from pyro_eavae.devices import keep_freed_memory, seeded
+from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.files import PAGE_FILE, RESULTS_FILE, Outputs, digest, holds_run, is_our_output, locked
+from pyro_eavae.models.config import MOST_SCALES
+from pyro_eavae.models.priors import split_name
+from pyro_eavae.progress import progress_bar
+from pyro_eavae.report.restoration import Page
+from pyro_eavae.restoration.model import as_data, sample_patches, start_from_the_powers
+from pyro_eavae.restoration.patches import SIDE
+from pyro_eavae.restoration.pictures import Source, find_sources, is_path
+from pyro_eavae.restoration.pipeline import Progress
+from pyro_eavae.restoration.planes import Camera, FrameNoise
+from pyro_eavae.restoration.result import Restoration, restore_picture
+from pyro_eavae.runs.folder import RunFolder
+from pyro_eavae.runs.run import Run, load
+from pyro_eavae.settings import Settings
+
+log = logging.getLogger(__name__)
+
+RUN_FOLDER = "run"
+FEWEST_TO_LEARN = 64**2  # pixels that were seen, over all pictures
+SCALES = 8
+# The patches are in units of their noise, so σ is 1. A run with this network is known as one that can restore.
+ARCHITECTURE: dict[str, Any] = {"network": "orthogonal", "encoder": "wiener", "hidden": (64,), "sigma": 1.0}
+TRAINING: dict[str, Any] = {"batch_size": 256, "learning_rate": 1e-2, "clip_norm": 100, "check_every": 200}
+TRAINING |= {"fading": 0, "warm_start": False, "detector": False, "keep_data": True, "device": "cpu"}
+
+
+class RestoreSettings(Settings):
+    sigma: float | None = Field(default=None, ge=1e-30, le=1e30)
+    gain: float | None = Field(default=None, ge=1e-30, le=1e30)
+    offset: float = Field(default=0, ge=-1e30, le=1e30)
+    read_noise: float = Field(default=0, ge=0, le=1e30)
+    floats: bool = False
+    overwrite: bool = Field(default=False, exclude=True)  # it has no part in the result
+    second_pass: bool = True
+    model: str = "lognormal-normal"
+    scales: int | None = Field(default=None, ge=1, le=MOST_SCALES)
+    steps: int = Field(default=600, ge=1, le=10**7)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        split_name(self.model)  # which refuses an unknown name
+        if self.gain is None and self.model_fields_set & {"offset", "read_noise"}:
+            raise ValueError("--offset and --read-noise describe a camera, and need its --gain too.")
+        if self.gain and self.sigma:
+            raise ValueError("Give --sigma for a constant noise or --gain for a camera's, and not both.")
+        return self
+
+    @property
+    def camera(self) -> Camera | None:
+        if self.sigma:
+            return Camera(0, 0, self.sigma)
+        return Camera(self.gain, self.offset, self.read_noise) if self.gain else None
+
+
+def restore(
+    pictures: Any,
+    *,
+    run: Run | str | Path | None = None,
+    sigma: float | None = None,
+    gain: float | None = None,
+    offset: float | None = None,
+    read_noise: float | None = None,
+    masks: Any = None,
+    out: str | Path | None = None,
+    floats: bool = False,
+    overwrite: bool = False,
+    second_pass: bool = True,
+    model: str | None = None,
+    scales: int | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+) -> list[Restoration]:
+    """Clean noisy pictures and fill their holes, with an sd for every pixel. No clean example is needed.
+
+    Parameters
+    ----------
+    pictures : list of arrays, files or folders
+        An array is (H, W), (H, W, C) or a stack of frames, in any units. NaN is missing.
+    run : Run, str or Path, optional
+        The run of an earlier call, or its folder. Nothing is then trained.
+    sigma : float, optional
+        The sd of a constant noise, in the pictures' units. By default the noise is measured.
+    gain : float, optional
+        A camera's units for each photon. The variance is then `gain * (value - offset) + read_noise**2`.
+    offset : float, default 0
+        The camera's value without light.
+    read_noise : float, default 0
+        Its sd without light, in the pictures' units.
+    masks : array, list of arrays, file or folder, optional
+        True, or white, where a pixel was seen: one mask for all pictures, or one for each.
+    out : str or Path, optional
+        A folder for the pictures, their sds, a page and the run. By default nothing is written.
+    floats : bool, default False
+        Always write floats. By default they are written where rounding would lose a real share of the gain.
+    overwrite : bool, default False
+        Replace what a call with other pictures or options wrote in `out`.
+    second_pass : bool, default True
+        False gives the model's own posterior, without sharing among similar patches. It is quicker and rougher.
+    model : str, default "lognormal-normal"
+        The model to train.
+    scales : int, default 8
+        Its number of scales.
+    steps : int, default 600
+        Of training.
+    seed : int, default 0
+        It fixes the training.
+
+    Returns
+    -------
+    list of Restoration
+        One for each picture or stack. One that cannot be restored keeps its place, with an `error`.
+
+    Raises
+    ------
+    EavaeError
+        If an option is wrong, `out` holds another result, or no picture can be restored.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pyro_eavae as ea
+    >>> clean = np.tile(np.arange(80.0), (64, 1))
+    >>> (result,) = ea.restore([np.random.default_rng(0).normal(clean, 5)], steps=20)
+    >>> bool(np.std(result.mean - clean) < 2)
+    True
+    """
+    noise = {"sigma": sigma, "gain": gain, "offset": offset, "read_noise": read_noise}
+    training = {"model": model, "scales": scales, "steps": steps, "seed": seed}
+    settings = RestoreSettings.checked(**noise, **training, floats=floats, overwrite=overwrite, second_pass=second_pass)
+    return list(restore_each(pictures, masks, run, None if out is None else Path(out), settings, Page()))
+
+
+@dataclass
+class Measurement:
+    """What a first reading of a source found: the noise of each of its stacks, or why it cannot be restored."""
+
+    source: Source
+    noises: list[list[FrameNoise]] = field(default_factory=list)
+    patches: list[Tensor] = field(default_factory=list)
+    pixels: int = 0
+    seen_pixels: int = 0
+    error: str | None = None
+
+
+class RestoredFolder:
+    """Where `restore` writes a mean and an sd for each input. It refuses at once if one of them may not be written."""
+
+    def __init__(self, path: Path, sources: Sequence[Source], settings: RestoreSettings, run: Run | None) -> None:
+        self.path, self.floats = path, settings.floats
+        relatives = list(dict.fromkeys(source.relative for source in sources))
+        self.names = dict(zip(relatives, output_names(relatives)))
+        given = [each for source in sources for each in (source.content, source.mask)]
+        arrays = [np.asarray(each) if isinstance(each, Image.Image) else each for each in given if not is_path(each)]
+        self.recipe = digest([settings, arrays, [str(source.mask) for source in sources]])
+        origin = ["restore", settings, run and run.vae, relatives, arrays]
+        self.outputs = Outputs(origin, filter(is_path, given), settings.overwrite)
+        pictures = [path / name for kinds in self.names.values() for name in kinds.values()]
+        self.outputs.check(path / PAGE_FILE, path / RESULTS_FILE, *pictures)
+        earlier = RunFolder(path / RUN_FOLDER)
+        is_ours = holds_run(earlier.path) and earlier.read_manifest().architecture.network == ARCHITECTURE["network"]
+        if run is None and not is_ours and not earlier.is_vacant():
+            raise UsageError(f"{earlier.path} exists, and is not a run that restore made. Give another --out.")
+
+    def write(self, source: Source, results: Sequence[Restoration]) -> None:
+        paths = {kind: self.path / name for kind, name in self.names[source.relative].items()}
+        needs_floats = is_path(source.content) and any(result.restored.needs_floats for result in results)
+        kind: Kind = "float" if self.floats or needs_floats else "own"
+        lost = self._write_file(paths[kind], source, results, kind)
+        lost += self._write_file(paths["sd"], source, results, "sd")
+        superseded = paths["own" if kind == "float" else "float"]
+        if superseded != paths[kind] and is_our_output(superseded):
+            superseded.unlink()
+        if needs_floats and not self.floats:
+            warn(f"{paths[kind]} holds floats, since rounding to its input's type would lose much of the gain.")
+        if lost:
+            warn(f"The outputs of {source.name} lack its {', '.join(dict.fromkeys(lost))}.")
+
+    def _write_file(self, path: Path, source: Source, results: Sequence[Restoration], kind: Kind) -> list[str]:
+        """It returns the metadata that could not be carried."""
+        with self.outputs.writing(path) as scratch:
+            if is_path(source.content):
+                values = [result.restored.std if kind == "sd" else result.restored.mean for result in results]
+                return write_like(scratch, source.content, values, kind, digest([self.recipe, results[0].run.vae]))
+            with scratch.open("wb") as stream:  # an array was given, and it has no format to keep
+                np.save(stream, results[0].std if kind == "sd" else results[0].mean)
+        return []
+
+
+def restore_each(
+    pictures: Any, masks: Any, run: Run | str | Path | None, out: Path | None, settings: RestoreSettings, page: Page
+) -> Iterator[Restoration]:
+    """Each is written before the next is read, so a caller who lets them go needs memory for one file only."""
+    run = None if run is None else _checked_run(run, settings)
+    sources = find_sources(pictures, masks, out)
+    keep_freed_memory()
+    with locked(out) if out else nullcontext():
+        folder = RestoredFolder(out, sources, settings, run) if out else None
+        log.info("Measuring the noise.")
+        with seeded(settings.seed):
+            measurements = [_measure(source, settings.camera, 0 if run else 1 / len(sources)) for source in sources]
+        if all(each.error for each in measurements):
+            first = f"{sources[0].name}: {measurements[0].error}"
+            raise EavaeError(first if len(sources) == 1 else f"No picture can be restored. {first}")
+        run = run or _train(measurements, settings, out / RUN_FOLDER if out else None)
+        total, is_quiet = sum(each.pixels for each in measurements), not log.isEnabledFor(logging.INFO)
+        with progress_bar(desc="restoring", total=total, unit="px", unit_scale=True, disable=is_quiet) as bar:
+            for measurement in measurements:
+                for result in _restore(measurement, run, settings.second_pass, folder, bar.update):
+                    if result.error:
+                        warn(f"{result.name} was not restored. {result.error}")
+                    elif result.doubts:
+                        warn(f"{result.name}: {'; '.join(result.doubts)}.")
+                    if folder:
+                        page.add(result)
+                    yield result
+        if folder:
+            facts = {"settings": settings.model_dump(exclude_unset=True), "run": run.path and str(run.path)}
+            page.report(facts).write(folder.path, folder.outputs)
+
+
+def _checked_run(run: Run | str | Path, settings: RestoreSettings) -> Run:
+    if unused := settings.model_fields_set & {"model", "scales", "steps"}:
+        raise UsageError(f"{min(unused)} is for training, and with a run nothing is trained.")
+    run = run if isinstance(run, Run) else load(run)
+    if run.settings.architecture.network != ARCHITECTURE["network"]:
+        raise UsageError(f"{run.path or 'This run'} was not made by restore. Leave out --run.")
+    return run
+
+
+def _measure(source: Source, camera: Camera | None, share: float) -> Measurement:
+    """`share` is this source's share of the training patches."""
+    found = Measurement(source)
+    try:
+        pictures = source.read()
+        for picture in pictures:
+            noises = picture.noises(camera)
+            picture = picture.without_faulty_pixels(noises)
+            found.noises.append(picture.noises(camera) if picture.faulty else noises)
+            frames = [frame for frame in picture.noisy_frames(found.noises[-1]) if not frame.is_blank]
+            found.pixels += picture.pixels[:, 0].size
+            found.seen_pixels += sum(int(frame.seen.any(0).sum()) for frame in frames)
+            if share:
+                found.patches.append(sample_patches(frames, share / len(pictures)))
+    except EavaeError as error:
+        return Measurement(source, error=str(error))
+    return found
+
+
+def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: Path | None) -> Run:
+    if (seen := sum(each.seen_pixels for each in measurements)) < FEWEST_TO_LEARN:
+        raise EavaeError(
+            f"{seen:,} pixels were seen, which is too few to learn from: it takes {FEWEST_TO_LEARN:,}. Add more "
+            "pictures, or give the --run of larger ones. If there is a mask, is it inverted?"
+        )
+    with seeded(settings.seed):
+        data = as_data(torch.cat([patches for each in measurements for patches in each.patches]))
+    has_scale = split_name(settings.model)[0] != "vae"
+    scales = settings.scales or (SCALES if has_scale else 1)
+    latents = SIDE**2 + has_scale * scales
+    vae = build(settings.model, data, latents=latents, scales=scales, seed=settings.seed, **ARCHITECTURE)
+    start_from_the_powers(vae, data.train[:])
+    return fit(vae, data, out=out, overwrite=True, steps=settings.steps, seed=settings.seed, **TRAINING)
+
+
+def _restore(
+    measured: Measurement, run: Run, second_pass: bool, folder: RestoredFolder | None, progress: Progress
+) -> list[Restoration]:
+    results = [Restoration(measured.source.name, run, error=measured.error)]
+    if measured.error:
+        return results
+    try:
+        pictures = measured.source.read()
+        if sum(picture.pixels[:, 0].size for picture in pictures) != measured.pixels:
+            raise EavaeError("It changed while the model was training.")
+        results = [restore_picture(*each, run, second_pass, progress) for each in zip(pictures, measured.noises)]
+        if folder:
+            folder.write(measured.source, results)
+    except EavaeError as error:
+        return [replace(result, error=str(error)) for result in results]
+    return results

@@ -1,1 +1,0 @@
-"""Is the uncertainty the right size? Predictive checks, reference posteriors and calibration."""

@@ -1,0 +1,1 @@
+"""Is the uncertainty the right size? Predictive checks, the audit against MCMC, and the comparison of runs."""

@@ -1,0 +1,149 @@
+"""Rank models by held-out log p(x), allowing for the luck of the test set and of the training seeds.
+
+Each pair of models gets a paired t-interval over observations, and Welch's (1947) over seeds, with Bonferroni's
+correction for the number of pairs. The two are added in quadrature, as by Zou and Donner (2008). One interval with
+pooled degrees of freedom would be too narrow where a few seeds happen to agree.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import scipy.stats
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_eavae.batching import subsample_rows
+from pyro_eavae.diagnostics.null_space import null_space_log_density, null_space_size
+from pyro_eavae.diagnostics.variants import Variant, grouped, why_incomparable
+from pyro_eavae.infer.ais import held_out
+from pyro_eavae.infer.log_density import CannotApply
+from pyro_eavae.observations import Observations
+from pyro_eavae.results import labelled, standard_error
+from pyro_eavae.runs.run import Run
+
+Evidence = list[list[float]] | str  # each observation's log p(x), its error and its ELBO; or why there are none
+
+FALSE_ORDER_RATE = 0.05  # the chance of ordering any pair, if all the models are equally good
+ASSUMED_SEED_SD = 0.01  # nats per dimension, for a model that was trained only once
+NOISE_SAMPLE = 100  # observations from which a model's noise is read
+BEST, WORSE, UNCLEAR = "best", "worse", "no clear difference"
+
+
+class Difference(NamedTuple):
+    """Between two models. `margin` is the half width of its interval."""
+
+    mean: float
+    error: float
+    margin: float
+
+
+def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: int) -> Evidence:
+    try:
+        estimate = held_out(run.vae, batch, temperatures, seed)
+    except CannotApply as reason:
+        return str(reason)
+    if not estimate.log_likelihood.isfinite().all():
+        return "its log p(x) is not finite for every test observation."
+    return [values.tolist() for values in estimate]
+
+
+def held_out_batch(run: Run, count: int) -> Observations:
+    """At most `count` evenly spaced observations of the run's test split."""
+    data = run.load_data()
+    return data.observations("test", subsample_rows(len(data.test), count))
+
+
+def rank_runs(variants: Sequence[Variant], evidence: Mapping[str, Evidence]) -> list[xr.Dataset]:
+    """One ranking for each set of variants that share their data and units, from `evidence` by each run's label.
+
+    A run without an estimate costs only its own variant's place.
+    """
+    ranked = [each for each in variants if not any(isinstance(evidence[label], str) for label in each.runs)]
+    sets = grouped(ranked, lambda one, other: not why_incomparable(one.first, other.first))
+    return [_rank_in_subspace(rivals, evidence) for rivals in sets]
+
+
+def _rank_in_subspace(variants: Sequence[Variant], evidence: Mapping[str, Evidence]) -> xr.Dataset:
+    """In the data's null space a model gains log p(x) merely by having less noise, so that gain is left out."""
+    data, measure = variants[0].first.load_data(), variants[0].first.vae.measure
+    dimensions, null_size = math.prod(data.shape), null_space_size(data) if measure == "density" else 0
+    quantity = "log pseudo-likelihood" if measure == "pseudo-likelihood" else "log p(x)"
+    whole, in_subspace, biases = {}, {}, {}
+    for name, runs in variants:
+        gains = [null_space_log_density(run.vae, held_out_batch(run, NOISE_SAMPLE), null_size) for run in runs.values()]
+        gain, further_gain = torch.tensor(gains).T
+        values, errors, _ = torch.tensor([evidence[label] for label in runs]).unbind(1)
+        whole[name], in_subspace[name] = float(values.mean()), values - gain[:, None]
+        # Annealing errs low by half its variance, and its error² is that variance plus the square of that bias.
+        annealing_bias = (1 + errors.square()).sqrt() - 1
+        biases[name] = float(annealing_bias.mean() - further_gain.mean())
+    result = rank(in_subspace, quantity, dimensions, biases)
+    if null_size:
+        result["in_subspace"] = labelled(result["log_likelihood"], f"{quantity} in the data's subspace", "run")
+        result["log_likelihood"] = labelled([whole[name] for name in result["run"].values], f"{quantity}, nats", "run")
+    return result.assign_attrs(quantity=quantity, dimensions=dimensions, null_size=null_size)
+
+
+def rank(
+    log_likelihoods: Mapping[str, Tensor],
+    quantity: str = "log p(x)",
+    dimensions: int = 0,
+    biases: Mapping[str, float] | None = None,
+) -> xr.Dataset:
+    """From each model's values for the same observations: (N,), or (seeds, N).
+
+    A model is worse than another only if the interval of their difference leaves out zero. Its rank is one more than
+    the number of models that it is worse than. `biases` that the models' values may have widen the intervals.
+    """
+    values = {name: torch.atleast_2d(each).double() for name, each in log_likelihoods.items()}
+    names = sorted(values, key=lambda name: -float(values[name].mean().nan_to_num(-math.inf)))
+    by_seed = [values[name].mean(1) for name in names]
+    seed_sds = [float(means.std()) if len(means) > 1 else math.nan for means in by_seed]
+    assumed_sd = max([ASSUMED_SEED_SD * dimensions, *filter(math.isfinite, seed_sds)])
+    rate = FALSE_ORDER_RATE / max(1, math.comb(len(names), 2))
+    bias = biases or dict.fromkeys(names, 0.0)
+    differences = [
+        [_difference(values[a], values[b], assumed_sd, rate, abs(bias[a] - bias[b])) for b in names] for a in names
+    ]
+    ranks = [1 + sum(each.mean < -each.margin for each in row) for row in differences]
+    to_best = [row[0] for row in differences]
+    verdicts = [WORSE if each.mean < -each.margin else UNCLEAR for each in to_best]
+    if UNCLEAR not in verdicts[1:]:
+        verdicts[0] = BEST
+    means = torch.stack([values[name].mean(0) for name in names], 1)
+    padded = torch.nn.utils.rnn.pad_sequence(by_seed, batch_first=True, padding_value=math.nan)
+    return xr.Dataset(
+        {
+            "rank": labelled(ranks, "rank", "run"),
+            "verdict": labelled(verdicts, "verdict", "run"),
+            "log_likelihood": labelled(means.mean(0), f"{quantity}, nats", "run"),
+            "error": labelled(standard_error(means), "its standard error over observations", "run"),
+            "seeds": labelled([len(each) for each in by_seed], "seeds", "run"),
+            "gap": labelled([each.mean for each in to_best], "paired difference from the highest", "run"),
+            "gap_error": labelled([each.error for each in to_best], "its standard error", "run"),
+            "seed_sd": labelled(seed_sds, "sd between seeds", "run"),
+            "margin": labelled([each.margin for each in to_best], "smallest difference that would count", "run"),
+            "seed_gaps": labelled(padded - by_seed[0].mean(), f"{quantity} − the highest (nats)", "run", "seed"),
+        },
+        {"run": names},
+    )
+
+
+def _difference(model: Tensor, rival: Tensor, assumed_sd: float, rate: float, bias: float) -> Difference:
+    """Observations differ far more than models do, so the difference is taken for each observation."""
+    if model is rival:
+        return Difference(0.0, 0.0, 0.0)
+    paired = model.mean(0) - rival.mean(0)
+    test_error = float(standard_error(paired))
+    # Of each model's mean over its seeds: the variance, and the degrees of freedom with which that is known.
+    of_seeds = [
+        (float(each.mean(1).var()) / len(each), len(each) - 1) if len(each) > 1 else (assumed_sd**2, math.inf)
+        for each in (model, rival)
+    ]
+    seed_error = math.sqrt(sum(variance for variance, _ in of_seeds))
+    spread = sum(variance**2 / degrees for variance, degrees in of_seeds)
+    degrees = [len(paired) - 1, seed_error**4 / spread if spread else math.inf]
+    margins = scipy.stats.t.isf(rate / 2, degrees) * [test_error, seed_error]
+    return Difference(float(paired.mean()), math.hypot(test_error, seed_error), bias + math.hypot(*margins))

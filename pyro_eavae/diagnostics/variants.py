@@ -1,0 +1,125 @@
+"""Which runs are seeds of one model, which can be compared, and what to call them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pyro_eavae.batching import subsample
+from pyro_eavae.data.dataset import SPLITS
+from pyro_eavae.errors import UsageError
+from pyro_eavae.runs.manifest import differences
+from pyro_eavae.runs.run import Run
+from pyro_eavae.training.plan import Anneal
+
+Item = TypeVar("Item")
+
+COMPARED_ROWS = 1024
+ROUNDING = 1e-3  # of the data's sd: two machines fit a whitening alike only so far
+MOST_NAMED = 4  # settings in a label
+# These are in a run's name, or follow from other settings.
+UNNAMED = {"model", "scale_prior", "latent_prior", "shape", "background", "own_decoder", "check_every", "own parts"}
+
+
+class Variant(NamedTuple):
+    """One model, and its runs by their labels."""
+
+    label: str
+    runs: dict[str, Run]
+
+    @property
+    def first(self) -> Run:
+        return next(iter(self.runs.values()))
+
+
+def find_variants(runs: Sequence[Run]) -> list[Variant]:
+    """Two runs are seeds of one variant if their seeds differ and nothing else does, their given names included."""
+    groups = grouped(runs, _are_seeds)
+    return list(map(named_variant, _labels([group[0] for group in groups]), groups))
+
+
+def runs_of(variants: Sequence[Variant]) -> dict[str, Run]:
+    """All their runs, by label."""
+    if not variants:
+        raise UsageError("Give at least one run.")
+    return {label: run for variant in variants for label, run in variant.runs.items()}
+
+
+def grouped(items: Sequence[Item], belong_together: Callable[[Item, Item], bool]) -> list[list[Item]]:
+    """Each item joins the first group with all of whose members it belongs."""
+    groups: list[list[Item]] = []
+    for item in items:
+        group = next((group for group in groups if all(belong_together(item, other) for other in group)), None)
+        if group is None:
+            groups.append([item])
+        else:
+            group.append(item)
+    return groups
+
+
+def named_variant(label: str, runs: Sequence[Run]) -> Variant:
+    """Runs that the user counts as one variant. A repeated seed would make the spread between seeds look too small."""
+    seeds = [run.settings.plan.seed for run in runs]
+    if not runs or len(set(seeds)) < len(seeds):
+        raise UsageError(f"The variant {label!r} needs one run for each seed, and its runs have the seeds {seeds}.")
+    return Variant(label, {f"{label}, seed {seed}" if len(runs) > 1 else label: run for seed, run in zip(seeds, runs)})
+
+
+def why_incomparable(first: Run, second: Run) -> str | None:
+    """Why the log p(x) of two runs say nothing about which is the better model, or None if they do."""
+    if first.vae.measure != second.vae.measure:
+        return f"their likelihoods have different units: {first.vae.measure} and {second.vae.measure}"
+    one, other = first.load_data(), second.load_data()
+    for split in SPLITS if one is not other else ():
+        a, b = (subsample(getattr(data, split), COMPARED_ROWS) for data in (one, other))
+        is_same_size = getattr(one, split).shape == getattr(other, split).shape
+        if not is_same_size or not a.allclose(b, atol=ROUNDING * float(a.std())):
+            return f"their data differs in the {split} split, or was prepared differently"
+    return None
+
+
+def _are_seeds(first: Run, second: Run) -> bool:
+    if first.settings.plan.seed == second.settings.plan.seed or first.name != second.name:
+        return False
+    # A sweep has checked its variants' code, whose digest may hold a seed's random buffers.
+    is_swept = first.settings.variant and first.path and second.path and first.path.parent == second.path.parent
+    ignored = ("own code",) if is_swept else ()
+    return not (differences(_settings(first), _settings(second), ignored) or why_incomparable(first, second))
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    settings = run.settings.choices() | run.settings.own_parts
+    return {key: value for key, value in settings.items() if key != "seed"}
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    """The model's name, then what sets it apart from others of that name, then the folder, then a number."""
+    labels = [_with(run.name, _differences(run, [other for other in runs if other.name == run.name])) for run in runs]
+    folders = [[run.path.resolve().name] if run.path else [] for run in runs]
+    for more in (folders, [[str(number)] for number in range(1, len(runs) + 1)]):
+        labels = [_with(label, words) if labels.count(label) > 1 else label for label, words in zip(labels, more)]
+    return labels
+
+
+def _differences(run: Run, namesakes: Sequence[Run]) -> list[str]:
+    """The settings in which they differ, but for those that are off in this run."""
+    others = [_settings(other) for other in namesakes]
+    differing = {key: value for key, value in _settings(run).items() if any(each.get(key) != value for each in others)}
+    words = [_in_words(key, value) for key, value in differing.items() if key not in UNNAMED and not _is_off(value)]
+    return words if len(words) <= MOST_NAMED else [*words[:MOST_NAMED], "…"]
+
+
+def _is_off(value: Any) -> bool:
+    return value is None or value is False
+
+
+def _in_words(key: str, value: Any) -> str:
+    if isinstance(value, Anneal):
+        value = (
+            f"{value.start:g}:{value.end:g}:{value.hold:g}:{value.ramp:g}" if value.start != value.end else value.end
+        )
+    if value is True:
+        return key
+    return f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
+
+
+def _with(label: str, words: Sequence[str]) -> str:
+    return f"{label} ({', '.join(words)})" if words else label

@@ -1,0 +1,103 @@
+"""Is the posterior wide for an ambiguous image? Experiments 4, 5 and 6 of Catoni et al. (2024)."""
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_eavae.batching import subsample
+from pyro_eavae.data.corruptions import add_noise, blur
+from pyro_eavae.experiments.evaluation import Evaluation
+from pyro_eavae.results import IMAGE, labelled, standard_error
+
+BLEND_STEPS, CORRUPTED_IMAGES = 51, 500
+CORRUPTIONS = {
+    "blur": (blur, [0, 0.5, 1, 2, 4, 8, 12, 16], "blur sd (pixels)"),
+    "noise": (add_noise, [0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1], "noise sd"),
+}
+PAPER_SIDE = 32  # a larger image is blurred further, up to half of its width as there
+
+
+def average_image(evaluation: Evaluation) -> xr.Dataset:
+    """The average of all images resembles everything, and so is like none of them."""
+    average, widths = evaluation.x.mean(0, keepdim=True), evaluation.q.width
+    shown = torch.cat([average, subsample(evaluation.x, 3)])
+    width = evaluation.guide(average).width[0]
+    pairs = torch.stack([shown, evaluation.reconstruct(shown)])
+    return xr.Dataset(
+        {
+            "pictures": labelled(pairs, "the average image, and test images", "version", "image", *IMAGE),
+            "test_widths": labelled(widths, "width of test images", "test_image"),
+            "average_width": labelled(width, "width for the average image"),
+            "mean_test_width": labelled(widths.mean(), "mean width of test images"),
+            "share_wider": labelled((widths > width).double().mean(), "share of test images that are wider"),
+            "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
+        },
+        {"version": ["image", "reconstruction"]},
+    )
+
+
+def morphing(evaluation: Evaluation) -> xr.Dataset:
+    """Width along blends, in pixels, of the decoded means of each pair of classes."""
+    assert evaluation.labels is not None
+    members = [evaluation.labels == label for label in evaluation.labels.unique()]
+    z, s = (
+        torch.stack([moment[rows].mean(0) for rows in members]) for moment in (evaluation.q.z_mean, evaluation.q.s_mean)
+    )
+    prototypes = evaluation.vae.decode(z, s)
+    shares = torch.linspace(0, 1, BLEND_STEPS)
+    pairs = torch.combinations(torch.arange(len(members)))
+    widths = torch.stack([evaluation.guide(blend(prototypes[a], prototypes[b], shares)).width for a, b in pairs])
+    windows = np.linspace(0, 0.5, 26)
+    peaks = count_peaks(widths.numpy(), windows)
+    examples = torch.stack(
+        [blend(prototypes[a], prototypes[b], shares[::10]) for a, b in pairs[:: len(pairs) // 3 + 1]]
+    )
+    return xr.Dataset(
+        {
+            "blends": labelled(examples, "blends of decoded class means", "example", "stage", *IMAGE),
+            "width": labelled(widths.mean(0), "width, mean over pairs", "share"),
+            "width_error": labelled(standard_error(widths), "standard error", "share"),
+            "peaks_by_window": labelled(peaks, "pairs with a peak inside the window", "window"),
+            "peaks": labelled(peaks[-1], "pairs with a peak between the ends"),
+            "central_peaks": labelled(count_peaks(widths.numpy(), np.array([0.25]))[0], "pairs with a peak in ½ ± ¼"),
+            "pairs": labelled(len(pairs), "pairs of classes"),
+            "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
+        },
+        {
+            "share": labelled(shares, "share of the second image", "share"),
+            "window": labelled(windows, "half-width of the window around ½", "window"),
+        },
+    )
+
+
+def blend(first: Tensor, second: Tensor, shares: Tensor) -> Tensor:
+    """Pixel blends along a new first dimension."""
+    return torch.lerp(first, second, shares.reshape(-1, *[1] * first.dim()))
+
+
+def count_peaks(curves: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """For each half-width, how many curves (N, steps) have a fitted parabola whose maximum is that near the middle."""
+    curvature, slope, _ = np.polyfit(np.linspace(-0.5, 0.5, curves.shape[1]), curves.T.astype("f8"), 2)
+    # The maximum lies at −slope / 2 curvature. The margin keeps rounding in a flat curve from counting.
+    return ((curvature < -1e-9) & (np.abs(slope) < -2 * curvature * windows[:, None])).sum(1)
+
+
+def corruption(evaluation: Evaluation) -> xr.Dataset:
+    """Width and s as images are blurred, and as they are drowned in noise."""
+    x = subsample(evaluation.x, CORRUPTED_IMAGES)
+    result = xr.Dataset({"prior_sd": labelled(evaluation.prior_sd, "prior sd")})
+    examples = []
+    for name, (corrupt, usual_levels, label) in CORRUPTIONS.items():
+        stretch = max(1, x.shape[-1] / PAPER_SIDE) if name == "blur" else 1
+        levels = [stretch * level for level in usual_levels]
+        posteriors = [evaluation.guide(corrupt(x, level)) for level in levels]
+        widths = torch.stack([q.width.mean() for q in posteriors])
+        result = result.assign_coords({name: labelled(levels, label, name)})
+        result[f"{name}_width"] = labelled(widths, "width", name)
+        result[f"{name}_ratio"] = labelled(widths[-1] / widths[0], f"width under full {name} / clean")
+        if evaluation.vae.scale.count:
+            result[f"{name}_scale"] = labelled(torch.stack([q.scale.mean() for q in posteriors]), "mean s", name)
+        examples.append(torch.cat([corrupt(x[:1], level) for level in levels]))
+    result["examples"] = labelled(torch.stack(examples), "one image at each level", "kind", "level", *IMAGE)
+    return result.assign_coords(kind=list(CORRUPTIONS))

@@ -1,0 +1,256 @@
+"""How every file is written: atomically, by one command at a time, and never at the cost of another file.
+
+Each folder that we write outputs into keeps a record of them, `.eavae-outputs`. It has a line of JSON for each: its
+name, size and checksum, and a digest of its origin, which is the command and the inputs that made it. A file is ours
+only while it matches that record, so one that the user has edited is theirs.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from pyro_eavae.errors import EavaeError, UsageError
+
+log = logging.getLogger(__name__)
+
+MANIFEST, METRICS = "run.json", "metrics.csv"
+WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT, SPLIT_RECORD = (
+    f"{name}.safetensors" for name in ("weights", "preparation", "detector", "checkpoint", "splits")
+)
+KEPT_DATA = "data.safetensors"
+RUN_FILES = (KEPT_DATA, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
+PAGE_FILE, RESULTS_FILE, FIGURES_FOLDER = "report.html", "results.json", "figures"
+CHECKSUMS, LOCK, PARTIAL, EARLIER_REPORT = ".eavae-outputs", ".lock", ".partial", "earlier-report"
+
+RUN_REPORT = "the report of the run in this folder"  # an origin that only training uses
+SCRATCH_NAME_LENGTH = 40  # a name that only just fits the file system must leave room for its scratch file's
+
+
+class WriteError(EavaeError):
+    """One file could not be written. Nothing of it is left, and a file that it was to replace is unchanged."""
+
+
+class Entry(NamedTuple):
+    """A line of a folder's record."""
+
+    name: str
+    size: int
+    sha256: str
+    origin: str
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a scratch path to write to. `path` changes only once the scratch file is whole and on the disk."""
+    scratch = path.with_name(f".{path.name[:SCRATCH_NAME_LENGTH]}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        # Windows denies access to a file that a spreadsheet or a viewer holds open.
+        advice = " If another program has it open, close it there." if isinstance(error, PermissionError) else ""
+        raise WriteError(f"Could not write {path}: {error.strerror or error}.{advice}") from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(_as_bytes(content))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other processes and threads from writing it. The lock dies with its holder."""
+    if not _is_free(folder / LOCK):  # ours is empty, and locking would empty another's
+        raise _foreign(folder / LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True).acquire()
+    except Timeout:
+        raise EavaeError(f"Another process is writing in {folder}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise EavaeError(f"Cannot write into the folder {folder}: {error.strerror}. Give another --out.") from None
+    with lock:
+        yield
+
+
+class Outputs:
+    """The files that one command writes.
+
+    An input, a file of a run and a file that is not ours are never replaced. An output of ours is replaced by one of
+    the same origin, and by any other only with `overwrite`.
+
+    `origin` is all that decides the result, such as `["score", run.vae, rate]`. It may hold models, tensors, arrays,
+    settings, lists and dictionaries. `inputs` are the files that are read, and they are part of the origin too.
+    """
+
+    def __init__(self, origin: Any, inputs: Iterable[str | Path] = (), overwrite: bool = False) -> None:
+        statuses = {os.path.realpath(file): os.stat(file) for file in inputs if os.path.exists(file)}
+        versions = sorted((file, status.st_size, status.st_mtime_ns) for file, status in statuses.items())
+        self._origin = RUN_REPORT if origin is RUN_REPORT else digest([origin, versions])
+        self._inputs = {(status.st_dev, status.st_ino) for status in statuses.values()}  # the same under every link
+        self._overwrite = overwrite
+        self._records: dict[Path, dict[str, list[Entry]]] = {}
+
+    def check(self, *paths: Path) -> None:
+        """Refuse at once if any of these may not be written. Call it before the long work."""
+        for path in paths:
+            if os.path.exists(path) and (path.stat().st_dev, path.stat().st_ino) in self._inputs:
+                raise UsageError(f"{path} is one of the inputs. Send the output elsewhere.")
+            if path.name.lower() in RUN_FILES and holds_run(path.parent):
+                raise UsageError(f"{path} is a file of a run. Give the output another name.")
+            if _is_free(path):
+                continue
+            origin = _origin_of(path, self._entries(path))
+            if origin is None:
+                raise _foreign(path)
+            if origin == RUN_REPORT != self._origin:
+                raise UsageError(f"{path} is part of a run's own report. Send the output elsewhere.")
+            if origin != self._origin and not self._overwrite:
+                raise UsageError(
+                    f"{path} holds the result of other inputs or options. Send the output elsewhere, or replace it "
+                    "with --overwrite (overwrite=True in Python)."
+                )
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """Give a scratch path to write to. Its suffix is not that of `path`, so tell the writer its format."""
+        self.check(path)
+        with replacing(path) as scratch:
+            yield scratch
+            self.check(path)  # the work may have taken hours
+            # Recorded before it is moved into place, so that a kill cannot leave an output that counts as foreign.
+            entry = Entry(path.name, scratch.stat().st_size, _checksum(scratch), self._origin)
+            if self._entries(path)[-1:] != [entry]:
+                with (path.parent / CHECKSUMS).open("a", encoding="ascii") as record:
+                    record.write("\n" + json.dumps(entry._asdict()))  # a line that was cut off spoils no other
+                self._entries(path).append(entry)
+
+    def write(self, path: Path, content: bytes | str) -> None:
+        with self.writing(path) as scratch:
+            scratch.write_bytes(_as_bytes(content))
+
+    def _entries(self, path: Path) -> list[Entry]:
+        if path.parent not in self._records:
+            self._records[path.parent] = _read_record(path.parent / CHECKSUMS)
+        return self._records[path.parent][path.name]
+
+
+def is_our_output(path: str | Path) -> bool:
+    """Whether a command wrote this file, and it is unchanged. Only a file that its folder's record names is read."""
+    return origin_of(Path(path)) is not None
+
+
+def origin_of(path: Path) -> str | None:
+    """The origin that the record gives for this file, or None if the file is not ours."""
+    try:
+        status = (path.parent / CHECKSUMS).stat()
+    except OSError:
+        return None
+    record = _cached_record(path.parent.absolute() / CHECKSUMS, status.st_size, status.st_mtime_ns)
+    return _origin_of(path, record.get(path.name, []))
+
+
+def digest(value: Any) -> str:
+    """A checksum of plain values, settings, arrays, tensors and models, which is the same in every process."""
+    return hashlib.sha256(json.dumps(value, default=_as_plain).encode()).hexdigest()
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether the folder's `run.json` is ours, even if it is cut off. Other tools use that name too."""
+    if not os.path.isfile(folder / MANIFEST):
+        return False
+    text = (folder / MANIFEST).read_bytes()
+    return (b'"format_version"' in text and b'"architecture"' in text) or (not text and (folder / WEIGHTS).is_file())
+
+
+def has_unrecorded_report(folder: Path) -> bool:
+    """Whether a run has its report from a release that kept no checksums."""
+    has_report = all(os.path.isfile(folder / name) for name in (PAGE_FILE, RESULTS_FILE))
+    return has_report and holds_run(folder) and not _read_record(folder / CHECKSUMS)[PAGE_FILE]
+
+
+def remove_run_report(folder: Path) -> None:
+    """Clear away the report of the run in this folder, which no longer describes it.
+
+    A report without checksums cannot be told from the user's own files, so it is moved aside and not deleted.
+    """
+    page, results, figures = folder / PAGE_FILE, folder / RESULTS_FILE, folder / FIGURES_FOLDER
+    if has_unrecorded_report(folder):
+        aside = folder / f"{EARLIER_REPORT}-{secrets.token_hex(2)}"
+        aside.mkdir()
+        for path in filter(Path.exists, (figures, results, page)):
+            path.rename(aside / path.name)
+        log.info("The earlier report has no checksums, so it was moved to %s.", aside)
+    for path in (page, results, *figures.glob("*.svg")):
+        if origin_of(path) == RUN_REPORT:
+            path.unlink()
+
+
+def _is_free(path: Path) -> bool:
+    """An empty file, as `mktemp` leaves it, has nothing to lose."""
+    return not os.path.lexists(path) or (path.is_file() and path.stat().st_size == 0)
+
+
+def _foreign(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} exists, and pyro-eavae has no record of writing it. It was left as it is: move it, or send the "
+        "output elsewhere."
+    )
+
+
+def _origin_of(path: Path, entries: list[Entry]) -> str | None:
+    if not entries or not os.path.isfile(path) or path.stat().st_size not in [entry.size for entry in entries]:
+        return None
+    return {entry.sha256: entry.origin for entry in entries}.get(_checksum(path))
+
+
+def _read_record(file: Path) -> dict[str, list[Entry]]:
+    entries = defaultdict(list)
+    for line in file.read_bytes().splitlines() if os.path.isfile(file) else []:
+        with suppress(ValueError, TypeError):  # a damaged line vouches for nothing
+            entry = Entry(**json.loads(line))
+            entries[entry.name].append(entry)
+    return entries
+
+
+@lru_cache(maxsize=16)
+def _cached_record(file: Path, size: int, modified: int) -> dict[str, list[Entry]]:
+    return _read_record(file)
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _as_bytes(content: bytes | str) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
+def _as_plain(value: Any) -> Any:
+    """Types are told by their methods, so that writing a file needs no import of torch."""
+    if hasattr(value, "state_dict"):
+        return value.state_dict()
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if hasattr(value, "detach"):
+        return value.detach().cpu().double().numpy()
+    if hasattr(value, "tobytes"):
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    return getattr(value, "__qualname__", None) or repr(value)  # a function's repr has its address

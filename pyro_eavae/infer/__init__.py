@@ -1,0 +1,1 @@
+"""Inference for any Pyro model and guide. Nothing here knows the EA-VAE."""

@@ -1,0 +1,227 @@
+"""log p(x) by annealed importance sampling (Neal, 2001), and what plain importance weights say about a guide."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+from pyro_eavae.batching import chunk_size
+from pyro_eavae.devices import seeded
+from pyro_eavae.errors import UsageError
+from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, preconditioned
+from pyro_eavae.infer.log_density import LogDensity, Whitened
+from pyro_eavae.infer.mcmc import State, hmc_move, warm_up
+from pyro_eavae.infer.posterior import needs_refining
+from pyro_eavae.infer.protocol import Program
+from pyro_eavae.infer.reparam import standard_log_density
+from pyro_eavae.infer.sites import read_sites
+from pyro_eavae.infer.traces import Particles, VectorisedProgram
+from pyro_eavae.observations import Observations
+from pyro_eavae.progress import progress_bar
+
+LEAPFROG_STEPS = 3
+CHAINS = 8
+PILOT_CHAINS, PILOT_MOVES = 4, 15
+IMPORTANCE_DRAWS = 64
+MOST_LOG_WEIGHT_SD = 1.5  # beyond this, so few importance draws no longer give log p(x) within about 0.4 nats
+
+
+class Evidence(NamedTuple):
+    """log p(x) in nats, and the root-mean-square error to expect of it. Each is (N,)."""
+
+    log_likelihood: Tensor
+    error: Tensor
+
+
+class HeldOut(NamedTuple):
+    """As `Evidence`, with the guide's ELBO of x."""
+
+    log_likelihood: Tensor
+    error: Tensor
+    elbo: Tensor
+
+
+def log_likelihood(
+    vae: Program, x: Any, temperatures: int = 100, chains: int = CHAINS, seed: int = 0, **known: Any
+) -> Tensor:
+    """Estimate log p(x) of each observation. `evidence` gives the estimate's error too.
+
+    Parameters
+    ----------
+    vae : EAVAE
+        The model.
+    x : Tensor or array
+        Images (N, C, H, W) or vectors (N, D).
+    temperatures, chains, seed
+        As for `evidence`.
+    **known
+        `mask` and `covariates`, as for `evidence`.
+
+    Returns
+    -------
+    Tensor
+        log p(x) in nats, (N,).
+
+    Raises
+    ------
+    UsageError
+        If `x` does not suit the model, or the model has a discrete latent.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> ea.log_likelihood(ea.build("gamma-laplace", data, latents=9), data.test[:4], temperatures=5).shape
+    torch.Size([4])
+    """
+    return evidence(vae, x, temperatures, chains, seed, **known).log_likelihood
+
+
+def evidence(
+    vae: Program,
+    x: Any,
+    temperatures: int = 100,
+    chains: int = CHAINS,
+    seed: int = 0,
+    *,
+    mask: Any = None,
+    covariates: Any = None,
+) -> Evidence:
+    """Estimate log p(x) of each observation and its error, by annealing from the posterior's approximation.
+
+    The estimate's exponential is unbiased, so it errs low, and less so with more temperatures. The likelihood of any
+    other observed site is left out, and global sites are fixed at their guides' medians.
+
+    Parameters
+    ----------
+    vae : EAVAE
+        The model.
+    x : Tensor or array
+        Images (N, C, H, W) or vectors (N, D).
+    temperatures : int, default 100
+        The number of annealing steps.
+    chains : int, default 8
+        The number of chains for each observation. The error is read from their spread.
+    seed : int, default 0
+        Fixes the random numbers.
+    mask : Tensor, optional
+        Boolean, and broadcasts to `x`. Only the values where it is True count.
+    covariates : Tensor, optional
+        Classes (N,) or numbers (N, K), for a model that was fitted with them.
+
+    Returns
+    -------
+    Evidence
+        A named tuple of `log_likelihood` and its root-mean-square `error`, each (N,) and in nats.
+
+    Raises
+    ------
+    UsageError
+        If `x` does not suit the model, or the model has a discrete latent.
+
+    Examples
+    --------
+    >>> import pyro_eavae as ea
+    >>> data = ea.load_data("photos", size=6, patch_count=1000)
+    >>> ea.evidence(ea.build("gamma-laplace", data, latents=9), data.test[:4], temperatures=5).error.shape
+    torch.Size([4])
+    """
+    batch = vae.observations(x, mask, covariates)
+    vae.check_values(batch)
+    if min(temperatures, chains, len(batch)) < 1:
+        raise UsageError("log p(x) needs at least one observation, one temperature and one chain.")
+    with seeded(seed):
+        return _annealed_evidence(vae, batch, temperatures, chains, needs_refining(vae, batch))
+
+
+@torch.no_grad()
+def held_out(program: Program, batch: Observations, temperatures: int = 20, seed: int = 0) -> HeldOut:
+    """A quick log p(x): by importance sampling from the guide, and by annealing only where that is unreliable."""
+    with seeded(seed):
+        parts = [guide_weights(part.program, IMPORTANCE_DRAWS, part.data_sites) for part in _chunks(program, batch)]
+        log_weights = torch.cat(parts, 1).cpu()
+        estimate, error = _from_weights(log_weights)
+        # Even weights prove nothing alone: a guide that is too narrow has them too, and its estimate is far too low.
+        is_checked = program.guide_is_accurate and sum(site.is_data for site in read_sites(program).values()) == 1
+        rows = (~(log_weights.std(0) < (MOST_LOG_WEIGHT_SD if is_checked else 0))).nonzero()[:, 0]
+        if len(rows):
+            annealed = _annealed_evidence(program, batch[rows], temperatures, CHAINS, refine=True)
+            estimate[rows], error[rows] = (values.cpu() for values in annealed)
+    return HeldOut(estimate, error, log_weights.mean(0))
+
+
+def anneal(posterior: Whitened, temperatures: int, chains: int) -> Evidence:
+    betas = [level / temperatures for level in range(temperatures + 1)]
+    return _from_weights(annealed_weights(posterior, posterior.draw(chains), betas))
+
+
+def annealed_weights(posterior: Whitened, position: Tensor, betas: Sequence[float]) -> Tensor:
+    """Log weights (chains, N) of chains that start from exact draws at the first inverse temperature.
+
+    From 0 to 1 their mean is below log p(x). From 1 to 0, minus their mean is above it.
+    """
+    # The step size is tuned on chains that are thrown away, since tuning on the way would bias the weights.
+    pilot = warm_up(posterior, posterior.draw(PILOT_CHAINS), PILOT_MOVES, LEAPFROG_STEPS) if len(betas) > 2 else None
+    state = State.at(posterior, position)
+    log_weights = torch.zeros_like(state.log_joint, dtype=torch.float64)
+    for before, beta in zip(betas, betas[1:]):
+        log_weights += (beta - before) * (state.log_joint - standard_log_density(state.position).sum(-1))
+        if pilot and beta != betas[-1]:
+            state, _ = hmc_move(posterior, state, pilot[1], beta)
+    return log_weights
+
+
+@torch.no_grad()
+def guide_weights(program: VectorisedProgram, count: int, data_sites: Sequence[str] | None = None) -> Tensor:
+    """log p(data, latents) − log q(latents) for draws from the guide, (count, N). Their mean is the ELBO."""
+    left_out = [name for name, site in program.sites.items() if site.is_data and name not in (data_sites or [name])]
+
+    def work(particles: Particles) -> Tensor:
+        guide = particles.guide()
+        model = particles.model(particles.replaying(guide))
+        counted = {name: node for name, node in model.items() if name not in left_out}
+        return particles.log_density(counted) - particles.log_density(guide)
+
+    return program.collect(count, work)
+
+
+def refined_weights(posterior: Whitened, count: int) -> Tensor:
+    """The same, for draws from the fitted Gaussian."""
+    position = posterior.draw(count)
+    return posterior.log_joint(position) - standard_log_density(position).sum(-1)
+
+
+def pareto_k(log_weights: Tensor) -> Tensor:
+    """The tail index of each column of weights (Vehtari et al., 2024). Above 0.7, their proposal is unsafe."""
+    tail = math.ceil(min(0.2 * len(log_weights), 3 * len(log_weights) ** 0.5))
+    top = log_weights.double().cpu().topk(tail + 1, dim=0).values
+    excesses = (top[:-1] - top[-1]).clamp(max=700).expm1().T
+    # An exact guide's weights differ by rounding alone, and have no tail to fit.
+    return torch.tensor([fit_generalized_pareto(row[row > 0])[0] if row.median() > 1e-4 else 0.0 for row in excesses])
+
+
+def _chunks(program: Program, batch: Observations, chains: int = CHAINS) -> Iterator[LogDensity]:
+    """The density whose integral is p(x), for a few observations at a time."""
+    first = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)").of_x_alone()
+    size = chunk_size(max(chains, min(first.size, MOST_LATENTS_TO_PRECONDITION)) * first.program.size)
+    for start in progress_bar(range(0, len(batch), size), "log p(x)", unit=" batches", delay=3, leave=False):
+        yield first.on(batch[start : start + size])
+
+
+@torch.no_grad()
+def _annealed_evidence(program: Program, batch: Observations, temperatures: int, chains: int, refine: bool) -> Evidence:
+    start = preconditioned if refine else Whitened
+    parts = [anneal(start(density), temperatures, chains) for density in _chunks(program, batch, chains)]
+    return Evidence(*(torch.cat(values).to(batch.values.device) for values in zip(*parts)))
+
+
+def _from_weights(log_weights: Tensor) -> Evidence:
+    """The error assumes that the log weights are Normal. Where one outweighs the rest, averaging gains nothing."""
+    count = len(log_weights)
+    of_one = log_weights.var(0) if count > 1 else torch.full_like(log_weights[0], torch.nan)
+    variance = torch.minimum(of_one.expm1() / count, of_one)
+    bias = variance / 2
+    return Evidence((log_weights.logsumexp(0) - math.log(count)).float(), (variance + bias.square()).sqrt().float())

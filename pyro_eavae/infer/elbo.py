@@ -1,0 +1,88 @@
+"""The terms of `TraceMeanField_ELBO`, kept apart by site. Pyro returns only their total, and waits for the host to."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.stats
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from torch import Tensor
+from torch.distributions import Distribution, kl_divergence
+
+from pyro_eavae.devices import seeded
+from pyro_eavae.infer.protocol import Node, Nodes, Program
+from pyro_eavae.infer.reparam import Reparameterisation, for_every_observation, noise_size, split_noise
+from pyro_eavae.infer.sites import enumerated_nodes, sample_nodes, trace_pair
+from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram, scaled_and_masked
+
+
+def loss_terms(program: Program, *args: Any, **kwargs: Any) -> Draws:
+    """One draw of the loss of `model(*args, **kwargs)`, by site: −log p if it is observed, and the KL if not."""
+    model, guide = map(sample_nodes, trace_pair(program, *args, **kwargs))
+    if any(not node["is_observed"] and name not in guide for name, node in model.items()):
+        run_model = partial(program.model, *args, **kwargs)
+        nesting = max(len(node["fn"].batch_shape) for node in model.values())
+        guide |= enumerated_nodes(run_model, guide, nesting, draw=False)
+        values = {name: node["value"] for name, node in guide.items()}
+        replayed = sample_nodes(poutine.trace(poutine.condition(run_model, values)).get_trace())
+        model = {name: node | {"is_observed": model[name]["is_observed"]} for name, node in replayed.items()}
+    terms: Draws = {}
+    for name, node, term in _terms(model, guide):
+        terms[name] = terms.get(name, 0) + scale_and_mask(term, node["scale"], node["mask"])
+    return terms
+
+
+def observation_losses(particles: Particles, guide: Nodes) -> Tensor:
+    """−ELBO of each observation at a draw from the guide, (particles, N). Global sites belong to none."""
+    model = particles.model(particles.replaying(guide))
+    local = [(name, node, term) for name, node, term in _terms(model, guide) if particles.program.sites[name].is_local]
+    losses = [particles.per_observation(name, scaled_and_masked(node, term)) for name, node, term in local]
+    return torch.stack(losses).sum(0)
+
+
+@torch.no_grad()
+def sampled_losses(program: VectorisedProgram, count: int = 1) -> Tensor:
+    """−ELBO of each observation, (N,), from `count` draws."""
+    return program.collect(count, lambda particles: observation_losses(particles, particles.guide())).mean(0)
+
+
+@torch.no_grad()
+def fixed_elbo(program: VectorisedProgram, draws: int = 2) -> Tensor:
+    """The ELBO of each observation, (N,), from the same quantiles of the guide for all."""
+    sites, size = program.unobserved, noise_size(program.unobserved)
+    # A plain VAE's z takes the levels that it has in an EA-VAE, after that of s.
+    half = scipy.stats.qmc.LatinHypercube(size + ("s" not in sites), rng=0).random(draws // 2)[:, -size:]
+    noise = for_every_observation(torch.special.ndtri(torch.tensor(np.concatenate([half, 1 - half]))), program.x)
+
+    def work(particles: Particles) -> Tensor:
+        handler = Reparameterisation(particles, split_noise(noise[particles.rows], sites), exact=True)
+        return observation_losses(particles, particles.guide(handler))
+
+    with seeded(0):
+        return -program.collect(len(noise), work).mean(0)
+
+
+def closed_form_kl(guide: Distribution, prior: Distribution) -> Tensor | None:
+    try:
+        return kl_divergence(guide, prior)
+    except NotImplementedError:
+        return None
+
+
+def _terms(model: Nodes, guide: Nodes) -> list[tuple[str, Node, Tensor]]:
+    """Each term of the loss, with the site whose scale and mask Pyro gives it."""
+    terms = []
+    for name, node in model.items():
+        if node["is_observed"]:
+            terms.append((name, node, -_log_prob(node)))
+        elif (kl := closed_form_kl(guide[name]["fn"], node["fn"])) is not None:
+            terms.append((name, guide[name], kl))
+        else:
+            terms += [(name, guide[name], _log_prob(guide[name])), (name, node, -_log_prob(node))]
+    return terms + [(name, node, _log_prob(node)) for name, node in guide.items() if name not in model]
+
+
+def _log_prob(node: Node) -> Tensor:
+    return node["fn"].log_prob(node["value"])

@@ -1,0 +1,136 @@
+"""Many draws at once, from the guide and from the model. By site: s is (draws, N), and z (draws, N, units)."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_map
+
+from pyro_eavae.devices import seeded
+from pyro_eavae.distributions.helpers import centre_of
+from pyro_eavae.errors import UsageError
+from pyro_eavae.infer.protocol import Program
+from pyro_eavae.infer.reparam import Reparameterisation, with_globals_fixed
+from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
+from pyro_eavae.observations import Observations
+
+
+class Replicates(NamedTuple):
+    """Draws of the latents and, by observed site: new data, their mean, the real data, and their log likelihood."""
+
+    latents: Draws
+    data: Draws
+    means: Draws
+    observed: Draws
+    log_likelihoods: Draws
+
+
+@torch.no_grad()
+def guide_draws(program: VectorisedProgram, count: int, given: Draws | None = None) -> Draws:
+    """Of the model's latents, on the CPU."""
+
+    def work(particles: Particles) -> Draws:
+        values = particles.values(particles.guide(particles.given(given) if given else None))
+        return {name: values[name].cpu() for name in program.latents}
+
+    return program.collect(count, work, runs_model=False)
+
+
+def global_draws(program: VectorisedProgram, count: int) -> Draws:
+    """The global sites, from their guides: that is what was learned of them from the training set."""
+    names = [name for name, site in program.latents.items() if not site.is_local]
+    draws = guide_draws(program.on(program.batch[:1]), count) if names else {}
+    return {name: draws[name] for name in names}
+
+
+@torch.no_grad()
+def deterministic_draws(program: VectorisedProgram, latents: Draws) -> Draws:
+    """The model's `pyro.deterministic` sites, at each draw of the latents."""
+
+    def work(particles: Particles) -> Draws:
+        particles.model(particles.given(latents))
+        return particles.deterministic_values()
+
+    return program.collect(len(next(iter(latents.values()))), work) if program.deterministic else {}
+
+
+@torch.no_grad()
+def replicate(program: VectorisedProgram, count: int, latents: Draws | None = None) -> Replicates:
+    """New data from the given latents or, without any, from the prior of a new observation."""
+    given = latents or global_draws(program, count)
+    observed = [name for name, site in program.sites.items() if site.is_data and site.is_local]
+    real: Draws = {}
+
+    def work(particles: Particles) -> list[Draws]:
+        nodes = particles.model(particles.given(given))
+        real.update({name: particles.read(name, nodes[name]["value"])[0] for name in observed})
+        drawn = particles.values(nodes) | particles.deterministic_values()
+        data = {name: particles.read(name, nodes[name]["fn"].sample()) for name in observed}
+        means = {name: particles.read(name, centre_of(nodes[name]["fn"])) for name in observed}
+        log_likelihoods = {name: particles.log_density({name: nodes[name]}) for name in observed}
+        return tree_map(Tensor.cpu, [drawn, data, means, log_likelihoods])
+
+    drawn, data, means, log_likelihoods = program.collect(count, work)
+    for of_site in (data, means):  # a user's model may flatten x
+        of_site["x"] = of_site["x"].reshape(count, *program.x.shape)
+    return Replicates(drawn, data, means, real, log_likelihoods)
+
+
+def likelihood_at(particles: Particles, latents: Draws, from_guide: bool) -> Distribution:
+    """The distribution of x at one value of some latents. The rest take their medians, in the guide or the prior."""
+    program = particles.program
+    sites = {name: site for name, site in program.latents.items() if name in latents}
+    shaped = {name: latents[name].reshape(1, len(program.x), *site.plates, *site.event) for name, site in sites.items()}
+    handler = particles.given(shaped)
+    with Reparameterisation(particles, {}):
+        if from_guide and len(sites) < len(program.latents):
+            handler = particles.replaying(particles.guide(handler))
+        return particles.model(handler)["x"]["fn"]
+
+
+def mean_of_x(program: VectorisedProgram, latents: Draws, from_guide: bool = False) -> Tensor:
+    """The mean of `likelihood_at`, in the batch's shape."""
+    with seeded(0), program.one_pass() as particles:
+        return particles.read("x", centre_of(likelihood_at(particles, latents, from_guide))).reshape(program.x.shape)
+
+
+def decode(program: Program, z: Tensor, s: Tensor | None = None, covariates: Any = None) -> Tensor:
+    """The mean of x for z (..., N, units) and s (..., N), which is 1 by default. Other latents take their medians.
+
+    Gradients are tracked if z or s asks for them. `covariates` are those of the N observations.
+    """
+    blank = VectorisedProgram(program, program.blank_observations(1))
+    scales = (blank.sites["s"].size,) if "s" in blank.sites and blank.sites["s"].size > 1 else ()
+    s = z.new_ones(scales) if s is None else s
+    leading = np.broadcast_shapes(z.shape[:-1], s.shape[: s.dim() - len(scales)])
+    if not (count := math.prod(leading)):
+        return z.new_zeros((*leading, *blank.x.shape[1:]))
+    batch = _blank_batch(program, leading[-1] if leading else 1, covariates)
+    repeated = blank.on(batch[torch.arange(count) % len(batch)])
+    with torch.set_grad_enabled(torch.is_grad_enabled() and (z.requires_grad or s.requires_grad)):
+        latents = {"z": z.expand((*leading, -1)).to(blank.x), "s": s.expand((*leading, *scales)).to(blank.x)}
+        return mean_of_x(with_globals_fixed(repeated), latents).reshape(*leading, *blank.x.shape[1:]).to(z.device)
+
+
+@torch.no_grad()
+def sample(program: Program, count: int, noise: bool = False, covariates: Any = None) -> Tensor:
+    """New observations from the prior, with any global sites at the medians that were learned for them."""
+    if count < 1:
+        raise UsageError(f"The number of draws must be at least 1, and it is {count}.")
+    blanks = with_globals_fixed(VectorisedProgram(program, _blank_batch(program, count, covariates)))
+    with blanks.one_pass() as particles:
+        likelihood = particles.model()["x"]["fn"]
+        x = particles.read("x", likelihood.sample() if noise else centre_of(likelihood))
+    return x.reshape(blanks.x.shape).cpu()
+
+
+def comparable_x(program: VectorisedProgram, replicates: Replicates) -> Tensor:
+    """What to set beside the real x. Under a pseudo-likelihood that is no draw from the model, so it gets the means."""
+    return (replicates.means if program.source.measure == "pseudo-likelihood" else replicates.data)["x"]
+
+
+def _blank_batch(program: Program, count: int, covariates: Any) -> Observations:
+    return program.observations(program.blank_observations(count).values, covariates=covariates)

@@ -1,0 +1,83 @@
+"""What inference needs of a model, and the mode in which it runs one."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+
+from pyro_eavae.devices import in_float32
+from pyro_eavae.observations import Observations
+
+# Pyro's handlers and torch's seed are global, so two threads that ran programs at once would corrupt them.
+ONE_PROGRAM_AT_A_TIME = threading.RLock()
+
+
+Node = dict[str, Any]  # a site in a trace
+Nodes = dict[str, Node]
+Moments = dict[str, tuple[Tensor, Tensor]]  # by site, a mean and an sd, each (N, ...)
+
+
+class Program(Protocol):
+    """A Pyro `model` and `guide`, as methods of an `nn.Module` that holds their weights. The observed site is `x`."""
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the program is known to broadcast over particles, and to keep its sites. Otherwise it is tried."""
+
+    @property
+    def measure(self) -> str:
+        """What exp(log p(x)) is: a `density`, a `probability` or a `pseudo-likelihood`."""
+
+    @property
+    def guide_is_accurate(self) -> bool:
+        """Whether `check_guide` has passed the guide as it now is, so that it may answer without refinement."""
+
+    def model(self, x: Tensor, *args: Any, **known: Any) -> Any:
+        """Takes `mask=` and `covariates=`, and applies them itself."""
+
+    def guide(self, x: Tensor, *args: Any, **known: Any) -> Any:
+        """Takes the same arguments as `model`."""
+
+    def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
+        """A user's arrays as a batch, or a `UsageError` that says what the model takes."""
+
+    def blank_observations(self, count: int) -> Observations:
+        """A valid batch whose values say nothing, for running the model forwards and for reading its sites."""
+
+    def check_values(self, batch: Observations) -> None:
+        """Raise a `UsageError` if the likelihood cannot have made these values."""
+
+    def guide_moments(self, batch: Observations) -> Moments:
+        """The guide's marginal moments, of those sites for which it has them in closed form."""
+
+    def reparameterisation(self) -> Callable[..., Messenger]:
+        """`Reparameterisation`, or a subclass under whose map this program's posteriors are closer to Normal."""
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+
+@contextmanager
+def evaluating(module: Program | nn.Module) -> Iterator[None]:
+    """Without dropout or batch statistics, in full fp32, and with every module's mode put back afterwards.
+
+    Pyro's validation is off: a strange input or a diverged trajectory must give NaN in its own row, not stop the rest.
+    """
+    with ONE_PROGRAM_AT_A_TIME, pyro.validation_enabled(False), in_float32():
+        training = [part for part in module.modules() if part.training]
+        precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        for part in training:
+            part.training = False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.conv.fp32_precision = precision  # type: ignore[attr-defined]
+            for part in training:
+                part.training = True

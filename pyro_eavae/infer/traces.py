@@ -1,0 +1,263 @@
+"""Run `model` and `guide` for many particles at once, whatever sites and plates they have.
+
+A particle is one joint draw of the sites. Outside this file, a local site's values are (particles, N, ...), and a
+global site's are (particles, ...).
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, Self, TypeVar
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from pyro_eavae.batching import chunk_size
+from pyro_eavae.devices import seeded
+from pyro_eavae.infer.protocol import Node, Nodes, Program, evaluating
+from pyro_eavae.infer.sites import Sites, deterministic_nodes, enumerated_nodes, read_all_sites, sample_nodes
+from pyro_eavae.observations import Observations
+
+Draws = dict[str, Tensor]
+Result = TypeVar("Result")
+TRIAL_PARTICLES = 3
+ACTIVATIONS = 4  # how many times larger than its sites a network's layers are taken to be
+
+
+class VectorisedProgram:
+    """A program and a batch of observations. `fixed` has one value for each site that is not to be drawn."""
+
+    def __init__(self, source: Program, batch: Observations) -> None:
+        self.source = source
+        self.fixed: Draws = {}
+        self.sites, self.deterministic = read_all_sites(source)
+        self.nesting = max(len(site.batch) for site in self.sites.values())
+        self.size = sum(site.size for site in (self.sites | self.deterministic).values())  # for one observation
+        self._take(batch)
+        self.broadcasts = cache(self._try_broadcasting)  # tried only when needed, and once for all batches
+
+    def on(self, batch: Observations) -> Self:
+        """The same program, for other observations."""
+        other = copy.copy(self)
+        other._take(batch)
+        return other
+
+    def fixing(self, values: Draws) -> Self:
+        """The same program with some sites fixed. A local site gets the same value for every observation."""
+        other = copy.copy(self)
+        other.fixed = self.fixed | values
+        other.broadcasts = cache(other._try_broadcasting)
+        return other
+
+    @property
+    def x(self) -> Tensor:
+        return self.batch.values
+
+    @property
+    def unobserved(self) -> Sites:
+        """The sites that are drawn, with any that only the guide has."""
+        return {name: site for name, site in self.sites.items() if not site.is_observed and name not in self.fixed}
+
+    @property
+    def latents(self) -> Sites:
+        """The model's sites that are drawn."""
+        return {name: site for name, site in self.unobserved.items() if site.in_model}
+
+    @contextmanager
+    def one_pass(self) -> Iterator["Particles"]:
+        """For a single particle. Handlers outside do not see the program's sites."""
+        with evaluating(self.source), poutine.block():
+            yield Particles(self, slice(0, 1))
+
+    def collect(self, count: int, work: Callable[["Particles"], Result], runs_model: bool = True) -> Result:
+        """Do `work` for `count` particles, in as few passes as memory and the program allow.
+
+        It returns a tensor (particles, ...), or dicts and tuples of them, and the passes' tensors are concatenated.
+        """
+        is_vectorised = count > 1 and self.broadcasts(runs_model)
+        size = self.size if runs_model else sum(site.size for site in self.unobserved.values())
+        return self._in_passes(count, work, chunk_size(ACTIVATIONS * len(self.x) * size) if is_vectorised else 1)
+
+    def _in_passes(self, count: int, work: Callable[["Particles"], Result], size: int) -> Result:
+        with evaluating(self.source), poutine.block():
+            parts = [work(Particles(self, slice(start, min(start + size, count)))) for start in range(0, count, size)]
+        return parts[0] if len(parts) == 1 else tree_map(lambda *tensors: torch.cat(tensors), *parts)
+
+    def _take(self, batch: Observations) -> None:
+        weight = next(self.source.parameters())
+        self.batch = Observations(batch.values[:].to(weight.dtype), **batch.keywords).to(weight.device)
+        self.encoding_cache = _EncodingCache()
+
+    @torch.no_grad()
+    def _try_broadcasting(self, with_model: bool) -> bool:
+        """A user's guide or model need not allow for a leading dimension of particles. Then it runs once for each."""
+        if self.source.is_standard and not self.deterministic:
+            return True
+        trial = self.on(self.source.blank_observations(2))
+
+        def drawn(particles: Particles) -> Draws:
+            return (particles.values(particles.model()) if with_model else {}) | particles.values(particles.guide())
+
+        def results(particles: Particles) -> Draws:
+            found = {"/guide": particles.log_density(particles.guide(particles.given(draws)))}
+            if with_model:
+                found["/model"] = particles.log_density(particles.model(particles.given(draws)))
+                found |= particles.deterministic_values()
+            return found
+
+        try:
+            with seeded(0):
+                draws = trial._in_passes(TRIAL_PARTICLES, drawn, TRIAL_PARTICLES)
+                together, one_by_one = (trial._in_passes(TRIAL_PARTICLES, results, n) for n in (TRIAL_PARTICLES, 1))
+            torch.testing.assert_close(together, one_by_one, rtol=1e-3, atol=1e-3)
+        except Exception:  # a user's code can fail in any way
+            return False
+        return True
+
+
+class Particles:
+    """One pass through the program, for the particles in `rows`."""
+
+    def __init__(self, program: VectorisedProgram, rows: slice) -> None:
+        self.program, self.rows, self.count = program, rows, rows.stop - rows.start
+        self.has_plate = self.count > 1
+        self._deterministic: Nodes = {}
+
+    def guide(self, handler: Messenger | None = None) -> Nodes:
+        """With the sites that it leaves to enumeration: drawn or, if a handler sets the others, at their modes."""
+        program = self.program
+        nodes = sample_nodes(self._trace(program.source.guide, handler))
+        if all(site.guide is not None for site in program.latents.values()):
+            return nodes
+        model = partial(self._run, program.source.model)
+        return nodes | enumerated_nodes(model, nodes, program.nesting + self.has_plate, draw=handler is None)
+
+    def model(self, handler: Messenger | None = None) -> Nodes:
+        trace = self._trace(self.program.source.model, handler)
+        self._deterministic = deterministic_nodes(trace)
+        return sample_nodes(trace)
+
+    def given(self, draws: Draws) -> Messenger:
+        """A handler that gives sites this pass's rows of some draws."""
+        rows = {name: draws[name][self.rows].to(self.program.x.device) for name in draws.keys() & self.program.sites}
+        return _SetValues({name: self.write(name, values) for name, values in rows.items()})
+
+    def replaying(self, nodes: Nodes) -> Messenger:
+        return _SetValues({name: node["value"] for name, node in nodes.items()})
+
+    def values(self, nodes: Nodes) -> Draws:
+        """Of the sites that are drawn."""
+        return {name: self.read(name, nodes[name]["value"]) for name in self.program.unobserved if name in nodes}
+
+    def deterministic_values(self) -> Draws:
+        """Of the `pyro.deterministic` sites in the latest run of the model."""
+        values = {}
+        for name, site in self.program.deterministic.items():
+            shape = site.batch_of(len(self.program.x))
+            value = self._deterministic[name]["value"].reshape(-1, *shape).expand(self.count, *shape)
+            values[name] = value if site.observation_axis is None else value.movedim(1 + site.observation_axis, 1)
+        return values
+
+    def log_density(self, nodes: Nodes) -> Tensor:
+        """Of each observation's own sites, with their scales and masks, (particles, N)."""
+        total = self.program.x.new_zeros(self.count, len(self.program.x))
+        for name, node in nodes.items():
+            if self.program.sites[name].is_local:
+                total = total + self.per_observation(name, scaled_and_masked(node, node["fn"].log_prob(node["value"])))
+        return total
+
+    def per_observation(self, name: str, terms: Tensor) -> Tensor:
+        """Add up a local site's terms over its other plates, (particles, N)."""
+        return self.read(name, terms, event=()).reshape(self.count, len(self.program.x), -1).sum(-1)
+
+    def read(self, name: str, value: Tensor, event: tuple[int, ...] | None = None) -> Tensor:
+        """From a trace's layout to ours."""
+        site = self.program.sites[name]
+        batch, event = site.batch_of(len(self.program.x)), site.event if event is None else event
+        value = value.expand((*self._particle_shape(name), *batch, *event)).reshape(self.count, *batch, *event)
+        return value if site.observation_axis is None else value.movedim(1 + site.observation_axis, 1)
+
+    def write(self, name: str, value: Tensor) -> Tensor:
+        """From our layout to a trace's."""
+        axis = self.program.sites[name].observation_axis
+        value = value if axis is None else value.movedim(1, 1 + axis)
+        return value.reshape((*self._particle_shape(name), *value.shape[1:]))
+
+    def fixed_values(self) -> Draws:
+        """Those of `program.fixed`, as one draw has them in a trace."""
+        values, count = {}, len(self.program.x)
+        for name, value in self.program.fixed.items():
+            site = self.program.sites[name]
+            values[name] = value.reshape(site.batch_of(1) + site.event).expand(site.batch_of(count) + site.event)
+        return values
+
+    def _particle_shape(self, name: str) -> tuple[int, ...]:
+        """The dimensions that the plate of particles puts before a site's own."""
+        unused_plates = self.program.nesting - len(self.program.sites[name].batch)
+        return (self.count, *[1] * unused_plates) if self.has_plate else ()
+
+    def _trace(self, function: Callable[..., Any], handler: Messenger | None) -> poutine.Trace:
+        with poutine.trace() as tracer, handler or nullcontext():
+            self._run(function)
+        return tracer.trace
+
+    def _run(self, function: Callable[..., Any]) -> None:
+        program = self.program
+        plate = pyro.plate("particles", self.count, dim=-program.nesting - 1) if self.has_plate else nullcontext()
+        with _SetValues(self.fixed_values()), program.encoding_cache, plate:
+            function(program.x, **program.batch.keywords)
+
+
+def scaled_and_masked(node: Node, terms: Tensor) -> Tensor:
+    """Apply a site's scale and mask. A subsampling plate's scale belongs to the data set, and is left out."""
+    scale = node["scale"]
+    for frame in node["cond_indep_stack"]:
+        if frame.vectorized and frame.full_size not in (None, frame.size):
+            scale = scale * frame.size / frame.full_size
+    return scale_and_mask(terms, scale, node["mask"])
+
+
+class _SetValues(Messenger):
+    """Sets sites' values. Unlike `poutine.condition`, it does not mark them as observed."""
+
+    def __init__(self, values: Draws) -> None:
+        super().__init__()
+        self.values = values
+
+    def _pyro_sample(self, message: Node) -> None:
+        if message["name"] in self.values and not message["is_observed"]:
+            message["value"] = self.values[message["name"]]
+
+
+class _EncodingCache(Messenger):
+    """Encodes a batch once for all passes, and skips registering the weights with Pyro, since nothing trains.
+
+    A guide offers its encoder to this cache as an effect of the type `encode`, on a module and a batch.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.module: Any = None
+        self.inputs: list[Tensor] = []
+        self.encoding: Any = None
+
+    def _pyro_encode(self, message: Node) -> None:
+        module, batch = message["args"]
+        inputs = [batch.values, *batch.keywords.values()]
+        if any(tensor.requires_grad for tensor in inputs) and torch.is_grad_enabled():
+            return
+        # The inputs are compared by value, since a program makes a new tensor when it applies a mask.
+        is_same = len(inputs) == len(self.inputs) and all(a is b or a.equal(b) for a, b in zip(inputs, self.inputs))
+        if not (is_same and module is self.module):
+            with torch.no_grad():
+                self.module, self.inputs, self.encoding = module, inputs, message["fn"](module, batch)
+        message["value"] = self.encoding
+
+    def _pyro_register_weights(self, message: Node) -> None:
+        message["done"] = True

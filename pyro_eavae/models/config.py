@@ -1,0 +1,82 @@
+"""Everything that fixes a model apart from its weights and a user's own code."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pyro_eavae.models.priors import PriorSpec
+from pyro_eavae.settings import Settings
+
+Width = Annotated[int, Field(ge=1, le=16_384)]
+OWN = "own"  # in place of a name: the part is a user's module
+MOST_SCALES = 64
+MOST_COVARIATES = 4096
+FIRST_SIGMA = 0.1  # where a learned σ starts, for images
+
+
+def is_gain(likelihood: str, shape: tuple[int, ...]) -> bool:
+    """Whether s multiplies a Poisson rate. Otherwise it multiplies the departure from the background."""
+    return likelihood == "poisson-gain" or (likelihood == "poisson" and len(shape) == 1)
+
+
+class Architecture(Settings):
+    """`latents` is the paper's D: it counts the scales, so that an EA-VAE and its plain twin have the same size.
+
+    `network`, `encoder` and `likelihood` are names in the tables of `parts.py`. `shape` is that of one
+    observation: (C, H, W) or (D,). `covariates` counts the classes if `has_classes`, and else the known numbers.
+    """
+
+    model: str
+    preset: Literal["quick", "long", "paper", "full"] = "quick"
+    twin_of: str | None = None
+    shape: tuple[Width, Width, Width] | tuple[Width]
+    covariates: int = Field(default=0, ge=0, le=MOST_COVARIATES)
+    has_classes: bool = False
+    absent_classes: tuple[int, ...] = ()  # numbers below the highest class that the training data lacks
+    latents: Width
+    scales: int = Field(default=1, ge=1, le=MOST_SCALES)
+    network: str
+    own_decoder: bool = False
+    encoder: str
+    hidden: tuple[Width, ...] = Field(min_length=1, max_length=8)
+    scale_branch: bool = False
+    tempers_scale: bool = False  # the location of log s is the asinh of the network's output
+    reads_contrast: bool = False  # the encoder has divisive normalisation
+    likelihood: str
+    sigma: float = Field(default=FIRST_SIGMA, ge=1e-12, le=1e12)
+    learn_sigma: bool = False
+    background: float | None = None  # None is the median of each dimension of vectors
+    scale_prior: PriorSpec | None = None
+    latent_prior: PriorSpec
+    learn_prior: Literal["s", "z", "both"] | None = None
+    scale_guide: str | None = None
+    latent_guide: str
+
+    @property
+    def scale_count(self) -> int:
+        return self.scales if self.scale_prior else 0
+
+    @property
+    def units(self) -> int:
+        """The size of z."""
+        return self.latents - self.scale_count
+
+    @property
+    def classes(self) -> list[int]:
+        """Those that the training data has."""
+        return sorted(set(range(self.covariates)) - set(self.absent_classes)) if self.has_classes else []
+
+    @property
+    def has_gain(self) -> bool:
+        return is_gain(self.likelihood, self.shape)
+
+    def learns(self, site: str) -> bool:
+        return self.learn_prior in (site, "both")
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.units < 1:
+            raise ValueError(f"latents counts the scale, so this EA-VAE needs at least {self.scales + 1}.")
+        if not self.scale_count and (self.scales > 1 or self.learn_prior == "s"):
+            raise ValueError(f"{self.model} has no scale. Start from an EA-VAE, such as lognormal-normal.")
+        return self

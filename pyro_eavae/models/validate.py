@@ -1,0 +1,191 @@
+"""What must be known about a `model` and `guide` before they are trained."""
+
+import math
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.enum import get_importance_trace
+from torch import Tensor
+
+from pyro_eavae.devices import seeded
+from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.infer.elbo import closed_form_kl
+from pyro_eavae.infer.protocol import Node, Nodes, Program, evaluating
+from pyro_eavae.infer.sites import Site, read_sites, sample_nodes, trace_pair
+from pyro_eavae.models.config import Architecture
+from pyro_eavae.models.params import weights_behind
+from pyro_eavae.models.prior_parts import ModulePrior
+from pyro_eavae.observations import Observations
+
+Result = TypeVar("Result")
+TRIAL_SIZE = 3
+BETAS = (1.0, 1.0)  # as training passes them, after the batch
+
+
+def try_program(vae: Any, sample: Observations) -> None:
+    """Run a new program once, to make its `pyro.param` weights and to check it.
+
+    A hierarchical prior brings a guide for its own sites, unless the program's guide samples them.
+    """
+    batch = sample[:TRIAL_SIZE]
+    modules = [prior for prior in vae.priors.values() if isinstance(prior, ModulePrior)]
+    for prior in modules:
+        prior.guided_elsewhere = {site["name"] for site in prior.sites}
+    with evaluating(vae), seeded(0), torch.no_grad():
+        guided = set(explained(lambda: trace_pair(vae, batch.values, *BETAS, **batch.keywords))[1].nodes)
+    for prior in modules:
+        prior.guided_elsewhere &= guided
+    if vae.has_own_code:
+        check_program(vae, batch)
+    if sampled := sampled_kl_sites(vae, batch):
+        sites = " and ".join(sampled)
+        warn(f"The KL of {sites} has no closed form for this prior and guide, so it is sampled. That only adds noise.")
+
+
+def check_program(vae: Any, batch: Observations, enumerates: bool = True) -> None:
+    """Pyro's own checks of shapes and supports, and that every latent has a guide and every weight is the model's."""
+    arguments = ("flat", float("inf"), vae.model, vae.guide, (batch.values,), batch.keywords)
+    with evaluating(vae), seeded(0), pyro.validation_enabled(True), warnings.catch_warnings(action="ignore"):
+        traces = explained(lambda: get_importance_trace(*arguments))
+    model, guide = map(sample_nodes, traces)
+    for name, node in model.items():
+        if not (node["is_observed"] or name in guide or (enumerates and node["infer"].get("enumerate"))):
+            raise UsageError(
+                f"The model samples {name!r}, and the guide does not. Sample it there too or, if it is discrete, "
+                "mark it for enumeration and pass loss=TraceEnum_ELBO(...)."
+            )
+    for name, node in guide.items():
+        if not (name in model or node["infer"].get("is_auxiliary")):
+            raise UsageError(f"The guide samples {name!r}, and the model does not.")
+    sites = read_sites(vae)
+    if missing := [name for name in ("z", "x") if name not in sites or not sites[name].is_local]:
+        raise UsageError(f"The model needs the site {missing[0]!r}, inside a plate of the batch's size.")
+    _check_sizes(vae.architecture, sites)
+    owned = set(map(id, vae.parameters()))
+    for weight in weights_behind([node["unscaled_log_prob"] for node in (*model.values(), *guide.values())]):
+        if id(weight) not in owned:
+            raise UsageError(
+                f"The program uses a weight of shape {tuple(weight.shape)} that the model does not own, so it would be "
+                "neither trained nor saved. Make it, or its module, an attribute of the model or of one of its parts."
+            )
+
+
+def _check_sizes(settings: Architecture, sites: dict[str, Site]) -> None:
+    sizes = {name: site.size for name, site in sites.items()}
+    if sizes["z"] != settings.units:
+        raise UsageError(
+            f"The site 'z' must have {settings.units} numbers for each observation, and it has {sizes['z']}. "
+            f"Pass latents={sizes['z'] + settings.scale_count}, or use self.architecture.units."
+        )
+    if sizes["x"] != math.prod(settings.shape):
+        raise UsageError(f"The site 'x' has {sizes['x']} numbers for each observation of shape {settings.shape}.")
+    if "s" in sites and not sites["s"].is_local:
+        raise UsageError("The site 's' is each observation's scale. Sample it inside a plate of the batch's size.")
+
+
+def sampled_kl_sites(vae: Program, batch: Observations) -> list[str]:
+    """The sites whose KL has no closed form. Pyro samples those without a word."""
+    model, guide = _nodes(vae, batch)
+    shared = [name for name in guide if name in model]
+    return [name for name in shared if closed_form_kl(guide[name]["fn"], model[name]["fn"]) is None]
+
+
+def why_not_mean_field(vae: Program, batch: Observations) -> str | None:
+    """Why `TraceMeanField_ELBO` would give this program a wrong gradient, if it would."""
+    model, guide = _nodes(vae, batch)
+    for name, node in guide.items():
+        if not node["fn"].has_rsample:
+            return f"the guide of {name!r} is not reparameterised"
+    for name in (name for name in guide if name in model):
+        prior_density = model[name]["fn"].log_prob(guide[name]["value"].detach())
+        for other, node in guide.items():
+            if other != name and _uses(node["value"], guide[name]["value"]) and _uses(prior_density, node["value"]):
+                return f"{name!r} depends on {other!r} in the model, and {other!r} on {name!r} in the guide"
+    return None
+
+
+def global_sites_counted_per_batch(vae: Program, batch: Observations) -> list[str]:
+    """Global latents whose weight does not follow the batch's size, and so count once in every batch."""
+    sites, small, large = read_sites(vae), _nodes(vae, batch[[0]])[1], _nodes(vae, batch[[0, 0]])[1]
+    if any(frame.full_size != frame.size for frame in small["z"]["cond_indep_stack"]):  # Pyro's own subsampling
+        return []
+    return [name for name in small if not sites[name].is_local and _has_same_scale(small[name], large[name])]
+
+
+def sites_that_ignore_beta(vae: Program, batch: Observations) -> dict[str, str]:
+    """For each of z and s that β does not reach on both sides, the side that ignores it: `model` or `guide`."""
+    ignoring: dict[str, str] = {}
+    for side, plain, weighted in zip(("model", "guide"), _nodes(vae, batch), _nodes(vae, batch, 2.0, 2.0)):
+        sites = [name for name in ("z", "s") if name in plain]
+        ignoring |= {name: side for name in sites if _has_same_scale(plain[name], weighted[name])}
+    return ignoring
+
+
+def _has_same_scale(first: Node, second: Node) -> bool:
+    return torch.equal(torch.as_tensor(first["scale"]), torch.as_tensor(second["scale"]))
+
+
+def guide_only_weights(vae: Program, batch: Observations) -> list[Tensor]:
+    """The weights on which the model's own density does not depend."""
+    with evaluating(vae), seeded(0), torch.enable_grad():
+        model = sample_nodes(poutine.trace(vae.model).get_trace(batch.values, **batch.keywords))
+        generative = set(map(id, weights_behind([node["fn"].log_prob(node["value"]) for node in model.values()])))
+    sites = read_sites(vae)
+    for name, node in _nodes(vae, batch)[1].items():
+        if not sites[name].is_local:  # what the data set says about a global latent is part of what was learned
+            generative |= set(map(id, weights_behind([node["fn"].log_prob(node["value"])])))
+    return [weight for weight in vae.parameters() if weight.requires_grad and id(weight) not in generative]
+
+
+def keeps_state_in_python(vae: Any, batch: Observations) -> bool:
+    """Whether running the program draws from Python's or NumPy's generator, or changes a plain attribute.
+
+    Assigning a new tensor to a buffer counts as such a change. Updating it in place does not.
+    """
+    held = list(vae.buffers())  # so that a new buffer cannot take an old one's id
+    before = _python_state(vae), list(map(id, held))
+    with seeded(0), torch.no_grad(), pyro.validation_enabled(False):
+        buffers = {name: buffer.clone() for name, buffer in vae.named_buffers()}
+        trace_pair(vae, batch.values, **batch.keywords)
+        for name, buffer in vae.named_buffers():
+            buffer.copy_(buffers.get(name, buffer))
+    return (_python_state(vae), list(map(id, vae.buffers()))) != before
+
+
+def _python_state(vae: Program) -> list[Any]:
+    state: list[Any] = [random.getstate(), repr(np.random.get_state()[2:]), np.random.get_state()[1].tobytes()]  # type: ignore[index]
+    for holder in (*vae.modules(), *{type(module) for module in vae.modules()}):
+        for name, value in vars(holder).items():
+            if isinstance(value, int | float):
+                state.append((name, value))
+            elif isinstance(value, np.random.Generator):
+                state.append((name, repr(value.bit_generator.state)))
+    return state
+
+
+def _nodes(vae: Program, batch: Observations, *betas: float) -> tuple[Nodes, Nodes]:
+    with evaluating(vae), seeded(0), torch.enable_grad():
+        model, guide = trace_pair(vae, batch.values, *betas, **batch.keywords)
+    return sample_nodes(model), sample_nodes(guide)
+
+
+def _uses(result: Tensor, value: Tensor) -> bool:
+    if not (result.requires_grad and value.requires_grad):
+        return False
+    return torch.autograd.grad(result.sum(), value, retain_graph=True, allow_unused=True)[0] is not None
+
+
+def explained(run: Callable[[], Result], subject: str = "The model and guide") -> Result:
+    try:
+        return run()
+    except EavaeError:
+        raise
+    except Exception as error:  # a user's code can fail in any way
+        advice = " They take the arguments (self, x, *args, **kwargs)." if "positional argument" in str(error) else ""
+        raise UsageError(f"{subject} failed on a batch of the training data: {error}.{advice}") from error

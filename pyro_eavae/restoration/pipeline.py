@@ -1,0 +1,88 @@
+"""Restore one frame: to the noise's units, through the two passes, and back."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.restoration import nl_ridge, photons
+from pyro_eavae.restoration.missing import widen_with_depth
+from pyro_eavae.restoration.model import Moments, deviation_of, posterior_of
+from pyro_eavae.restoration.patches import Index, tiles
+from pyro_eavae.restoration.planes import NoisyFrame
+from pyro_eavae.restoration.spectrum import WHITE
+
+# The second pass takes its pilot for the truth, so its own variance is too small. These were chosen so that nine
+# clean pixels in ten lay in the 90% interval, on the embedded photographs with simulated noise.
+FIRST_PASS_SHARE, FIRST_PASS_SHARE_IF_CORRELATED, WIDENING = 0.1, 0.25, 1.6
+KEPT_SHARE = 0.01  # of the variance of a patch's constant cosine: noise that is coarser than a patch stays
+BEYOND_PATCHES = 4  # the depth in a hole from which patches see little
+
+Progress = Callable[[int], object]  # is told how many more pixels are done
+
+
+def restore_frame(vae: EAVAE, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+    """The mean and sd (C, H, W), in the frame's units."""
+    mean, std = _with_binning(vae, frame, second_pass, progress)
+    for pixels, seen, noise, its_mean, its_std in zip(frame.pixels, frame.seen, frame.noise.channels, mean, std):
+        if noise.is_blank or not seen.any():
+            its_mean[:], its_std[:] = (noise.level, 0) if seen.any() else (np.nan, np.nan)
+        else:
+            photons.add_back_residual(pixels, seen, noise, its_mean, its_std)
+            widen_with_depth(its_std, its_mean, ~seen, BEYOND_PATCHES)
+            widen_with_depth(its_std, its_mean, noise.is_saturated(pixels, its_mean), 1)
+    return mean, std
+
+
+def standard_draw(vae: EAVAE, frame: NoisyFrame) -> np.ndarray:
+    """A field (C, H, W) of mean 0 and sd 1, whose pixels are correlated as in the model's posterior."""
+    field = torch.zeros(frame.pixels.shape)
+    for tile, deviation, variance in _by_tile(frame, partial(_by_plane, deviation_of, vae)):
+        field[tile] = deviation / variance.sqrt()
+    return field.nan_to_num(0).numpy()
+
+
+def _with_binning(vae: EAVAE, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+    """Where a pixel has about one photon or less, the frame is also restored at half its resolution, and so on."""
+    mean, std = np.zeros((2, *frame.pixels.shape), np.result_type(frame.pixels.dtype, np.float32))
+    for tile, centres, variances in _by_tile(frame, partial(_two_passes, vae, second_pass)):
+        for channel, noise in enumerate(frame.noise.channels):
+            centre, sd = centres[channel].double().numpy(), variances[channel].sqrt().numpy()
+            mean[tile][channel] = noise.unstabilise(centre).clip(*noise.limits)  # what lies beyond is unknown
+            std[tile][channel] = (noise.unstabilise(centre + sd) - noise.unstabilise(centre - sd)) / 2
+        progress(centres[0].numel())
+    if not photons.needs_binning(frame, mean):
+        return mean, std
+    return photons.blended(frame, (mean, std), _with_binning(vae, photons.binned(frame), second_pass, lambda _: None))
+
+
+def _two_passes(vae: EAVAE, second_pass: bool, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:
+    mean, first_variance = _by_plane(posterior_of, vae, noisy, seen, spectra)
+    is_white = (spectra == WHITE).all()
+    kept = 0 if is_white else KEPT_SHARE * torch.tensor(spectra[:, :1, None]).float()
+    if not second_pass:
+        return mean, first_variance + kept
+    # Correlated noise has fewer independent values in a patch, and a third round would fit it.
+    for grouping in nl_ridge.ROUNDS if is_white else nl_ridge.ROUNDS[:2]:
+        mean, variance = nl_ridge.refine(noisy.where(seen, mean), mean, spectra, grouping)
+    variance += (FIRST_PASS_SHARE if is_white else FIRST_PASS_SHARE_IF_CORRELATED) * first_variance.clamp(max=1)
+    variance = WIDENING * variance / (1 + (WIDENING - 1) * variance)  # as if the prior's were that much larger
+    return mean, variance.where(seen, variance.maximum(first_variance)) + kept
+
+
+def _by_tile(frame: NoisyFrame, work: Callable[..., Moments]) -> Iterator[tuple[Index, Tensor, Tensor]]:
+    """`work` gives the moments of a tile's planes. This yields where each tile lies, and those of its channels."""
+    if frame.is_blank:
+        return
+    (planes, seen), mixing = frame.planes(), frame.noise.mixing
+    for tile, around, inside in tiles(*planes.shape[1:]):
+        mean, variance = work(planes[around].contiguous(), seen[around], frame.noise.spectra)
+        yield tile, torch.tensordot(mixing, mean[inside], 1), torch.tensordot(mixing.square(), variance[inside], 1)
+
+
+def _by_plane(work: Callable[..., Moments], vae: EAVAE, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:
+    means, variances = zip(*(work(vae, *plane) for plane in zip(noisy, seen, spectra)))
+    return torch.stack(means), torch.stack(variances)

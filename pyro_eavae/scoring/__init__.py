@@ -1,1 +1,0 @@
-"""Outlier scores for new images."""

@@ -1,0 +1,160 @@
+"""The warm start: a linear decoder begins at the independent components of the data, by FastICA (Hyvärinen, 1999).
+
+From random weights, its filters take days to form.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from pyro_eavae.batching import batches, subsample_rows
+from pyro_eavae.data.dataset import Data
+from pyro_eavae.devices import has_bf16, keep_freed_memory
+from pyro_eavae.distributions.summaries import prior_quantiles, prior_variance
+from pyro_eavae.errors import UsageError
+from pyro_eavae.files import digest
+from pyro_eavae.infer.protocol import evaluating
+from pyro_eavae.models.decoders import LinearDecoder
+from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.guides.mean_field import DenseEncoder
+
+MOST_ROWS, BATCH, SWEEPS = 200_000, 20_000, 60
+LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
+MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
+MOMENTUM = 0.6
+TYPICAL_QUANTILE = 0.7  # of the scale's prior
+# Under the conditional encoder a spare filter is never trained, and with a small σ even a faint one would answer.
+SPARE_WEIGHT, SPARE_WEIGHT_IF_CONDITIONAL = 1e-3, 1e-7
+NO_VARIANCE = 1e-3  # of the largest: a direction with less does not count towards the data's rank
+SILENT = 0.01  # of what the strongest unit adds to an observation
+REMEMBERED = 16
+
+_rotations: dict[str, Tensor] = {}  # the variants of a sweep start from the same ones
+
+
+@torch.no_grad()
+def warm_start(vae: EAVAE, data: Data) -> None:
+    """Give each independent component of the data a unit. Units beyond its rank start almost silent."""
+    decoder = vae.decoder
+    assert isinstance(decoder, LinearDecoder)
+    keep_freed_memory()
+    rows = subsample_rows(len(data.train), MOST_ROWS)
+    batch_size = min(BATCH, max(1, BATCH * LARGEST_PATCH // decoder.out_features))
+
+    def signals() -> Iterator[Tensor]:
+        for chunk in batches(rows, batch_size):
+            yield vae.unexplained_signal(data.observations("train", chunk).to(vae.device)).nan_to_num(0)
+
+    variances, axes = _principal_axes(signals, len(rows), decoder)
+    rank = min(decoder.in_features, int((variances > NO_VARIANCE * variances[-1]).sum()))
+    if rank == 0:
+        return
+    sds, axes = variances[-rank:].sqrt().float(), axes[:, -rank:].float()
+    precision = torch.bfloat16 if has_bf16(vae.device) else torch.float32
+    white = [_even_out_contrast(batch @ (axes / sds)).to(precision) for batch in signals()]
+    # Single pixels are a much nearer start for localised filters than a random rotation is.
+    rotation = _remembered_components(white, axes[subsample_rows(len(axes), rank)].T)
+
+    is_scaled = vae.architecture.scale_count and not vae.architecture.has_gain  # a gain is not part of the signal
+    typical_scale = prior_quantiles(vae.prior_of("s"), [TYPICAL_QUANTILE])[0] if is_scaled else 1.0
+    unit_sds = prior_variance(vae.prior_of("z"))[0].sqrt().expand(decoder.in_features)[:rank]
+    lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
+    decoder.weight.mul_(SPARE_WEIGHT_IF_CONDITIONAL if vae.architecture.encoder == "conditional" else SPARE_WEIGHT)
+    decoder.weight[:, :rank] = axes @ rotation * lengths
+    decoder.bias.zero_()
+    if isinstance(vae.encoder, DenseEncoder):  # the conditional encoder reads the decoder's filters itself
+        _pass_through(vae.encoder, (axes @ rotation).T / (lengths * typical_scale)[:, None])
+
+
+def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:
+    """By a weight's name, what to multiply its gradient by, so that the units beyond the data's rank stay silent.
+
+    Adam's first steps are far longer than their filters, and would make them collinear. The conditional encoder takes
+    filters to be orthogonal, so it would count their shared direction once for each, and training would not recover.
+    The masks follow from the weights, so a resumed run agrees.
+    """
+    if vae.architecture.encoder != "conditional":
+        return {}
+    with evaluating(vae):
+        variances, _ = prior_variance(vae.prior_of("z"))
+    lengths = vae.decoder.get_parameter("weight").detach().norm(dim=0)
+    strengths = lengths * variances.sqrt().to(lengths)
+    return {"decoder.weight": (strengths >= SILENT * strengths.max()).to(lengths)}
+
+
+def _principal_axes(
+    signals: Callable[[], Iterator[Tensor]], count: int, decoder: LinearDecoder
+) -> tuple[Tensor, Tensor]:
+    """Variances in rising order, and their axes (pixels, K). Large images get only as many as there are units."""
+    pixels, units = decoder.weight.shape
+    basis = None
+    if pixels > MOST_PIXELS_IN_FULL:  # a pixels² matrix would not fit, so find the leading subspace by iteration
+        basis = torch.randn(pixels, min(pixels, count, units + SPARE_AXES), device=decoder.weight.device)
+        if basis.shape[1] > MOST_PIXELS_IN_FULL:
+            raise UsageError(
+                f"For images this large the warm start is limited to {MOST_PIXELS_IN_FULL - SPARE_AXES:,} latents. "
+                "Lower --latents or --size, or use --no-warm-start."
+            )
+        for _ in range(SUBSPACE_ROUNDS):
+            basis = torch.linalg.qr(sum(batch.T @ (batch @ basis) for batch in signals()))[0]
+    projected = signals() if basis is None else (batch @ basis for batch in signals())
+    second_moment = torch.as_tensor(sum(batch.T @ batch for batch in projected)) / count
+    variances, axes = torch.linalg.eigh(second_moment.double())
+    return variances, axes if basis is None else basis.double() @ axes
+
+
+def _remembered_components(white: list[Tensor], start: Tensor) -> Tensor:
+    """The key holds all that decides the result, so a run is the same whether or not another came before it."""
+    start = start + 1e-3 * torch.randn_like(start)  # pixels that always agree would make it singular
+    key = digest([white, start, SWEEPS, torch.get_num_threads(), str(start.device)])
+    if key not in _rotations:
+        if len(_rotations) == REMEMBERED:
+            _rotations.clear()
+        _rotations[key] = independent_components(white, start, SWEEPS)
+    return _rotations[key]
+
+
+def independent_components(white: list[Tensor], start: Tensor, sweeps: int) -> Tensor:
+    """The rotation whose columns make whitened batches (N, K) sparsest: symmetric FastICA, one batch per sweep.
+
+    scikit-learn's takes the whole set each sweep, on the CPU alone, which is too slow at K = 1,256.
+    """
+    rotation = _orthonormal(start)
+    update = torch.zeros_like(rotation)
+    for sweep in range(sweeps):
+        batch = white[sweep % len(white)]
+        sources = batch @ rotation.to(batch.dtype)
+        pull = (2 * sources).tanh_()
+        slope = 2 * (1 - pull.float().square().mean(0))
+        # With the batch's own covariance in place of the identity, most of its sampling noise cancels.
+        update = MOMENTUM * update + batch.T @ (sources * slope.to(batch.dtype) - pull)
+        rotation = _orthonormal(update / update.norm(dim=0).clamp(min=1e-12))
+    return rotation
+
+
+def _pass_through(encoder: DenseEncoder, unmixing: Tensor) -> None:
+    """Make a plain encoder start as the linear unmixing, by softplus(a) − softplus(−a) = a. It normalises nothing."""
+    layers = [module for module in encoder.layers.modules() if isinstance(module, torch.nn.Linear)]
+    count = min(len(unmixing), *(layer.out_features // 2 for layer in layers))
+    readout = unmixing[:count]
+    for layer in layers:
+        layer.weight[: 2 * count], layer.bias[: 2 * count] = torch.cat([readout, -readout]), 0
+        select = torch.eye(layer.out_features, device=readout.device)
+        readout = select[:count] - select[count : 2 * count]
+    encoder.z_head.weight.mul_(0.1)
+    encoder.z_head.weight[:count], encoder.z_head.bias[:count] = readout, 0
+    if encoder.s_head is not None:
+        encoder.s_head.weight.mul_(0.1)
+
+
+def _even_out_contrast(white: Tensor) -> Tensor:
+    """A varying contrast makes every direction look sparse, and so hides the ones that are."""
+    levelled = white / (white.square().mean(1, keepdim=True) + 0.1).sqrt()
+    return levelled / levelled.square().mean().sqrt().clamp(min=1e-8)
+
+
+def _orthonormal(matrix: Tensor) -> Tensor:
+    """The nearest orthonormal matrix."""
+    left, _, right = torch.linalg.svd(matrix)
+    return left @ right

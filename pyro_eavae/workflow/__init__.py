@@ -1,1 +1,0 @@
-"""Whole jobs: from a model, or from names and flags, to a saved run."""

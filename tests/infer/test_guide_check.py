@@ -1,0 +1,58 @@
+"""The guide check, on guides whose true coverage is known."""
+
+import pyro.distributions as dist
+import pytest
+import scipy.stats
+import torch
+from infer.programs import COVARIANCE, SD, FactorModel, Shifted, X
+
+from pyro_eavae.infer.guide_check import check_guide
+from pyro_eavae.observations import Observations
+
+FACTOR = torch.linalg.cholesky(COVARIANCE)
+
+
+def check(z_guide):
+    return check_guide(FactorModel(z_guide), Observations(X.repeat(8, 1)))
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "passes"),
+    [(0, 1, True), (0.2, 0.97, True), (0, 0.8, False), (0, 1.3, False), (0.8, 1, False), (5, 0.1, False)],
+)
+def test_the_estimate_is_the_true_coverage(shift, factor, passes):
+    found = check(lambda mean: dist.MultivariateNormal(mean + shift * FACTOR.sum(1), scale_tril=factor * FACTOR))
+    low, high = scipy.stats.norm.cdf(scipy.stats.norm.interval(0.9, shift, factor))
+    assert found.coverage["z"] == pytest.approx(high - low, abs=0.005)
+    assert found.passed == passes
+
+
+def test_the_best_mean_field_guide_fails_for_its_missing_correlation():
+    sd = torch.linalg.inv(COVARIANCE).diagonal().rsqrt()
+    found = check(lambda mean: dist.Normal(mean, sd).to_event(1))
+    assert not found.passed
+    assert 0.6 < found.coverage["z"] < 2 * scipy.stats.norm.cdf(1.645 * sd / SD).mean() - 1 < 0.8  # it errs low
+
+
+def test_a_guide_that_is_wrong_for_one_observation_in_seven_fails():
+    assert not check(lambda mean: dist.MultivariateNormal(mean + 3 * (mean == mean[0]), COVARIANCE)).passed
+
+
+def test_what_cannot_be_measured_has_not_passed_and_raises_nothing():
+    assert "discrete" in check_guide(Shifted(), Observations(X)).reason
+    unmapped, broken = check(lambda mean: dist.StudentT(50.0, mean, SD).to_event(1)), check(lambda _: 1 / 0)
+    assert "no known map" in unmapped.reason
+    assert "ZeroDivisionError" in broken.reason
+    assert not any(
+        found.passed for found in (unmapped, broken, check_guide(FactorModel(), Observations(X * torch.inf)))
+    )
+
+
+def test_the_default_patch_model_passes_whatever_the_seed_and_a_convolutional_one_fails(trained, own_run):
+    batch, state = trained.load_data().observations("val"), torch.get_rng_state()
+    first = check_guide(trained.vae, batch)
+    assert torch.get_rng_state().equal(state)
+    torch.manual_seed(3)
+    assert first.passed
+    assert check_guide(trained.vae, batch) == first
+    assert not check_guide(own_run.vae, own_run.load_data().observations("val")).passed

@@ -1,0 +1,208 @@
+"""What a run records and keeps: its own model, its parent, its user's parts and its tensors."""
+
+import pyro.distributions as dist
+import pytest
+import torch
+from helpers import same_weights
+from torch import nn
+
+import pyro_eavae as ea
+
+pytestmark = pytest.mark.filterwarnings("ignore:The KL of z has no closed form")
+
+SPLITS = {"train": slice(140), "val": slice(140, 160), "test": slice(160, 200)}
+
+
+def train(vae, data, **options):
+    return ea.fit(vae, data, **{"steps": 2, "detector": False, "device": "cpu", "warm_start": False} | options)
+
+
+def small(data, **options):
+    return ea.build("gamma-laplace", data, latents=4, **options)
+
+
+def vectors(shift=0):
+    x, classes = torch.randn(200, 5, generator=torch.Generator().manual_seed(0)), (torch.arange(200) + shift) % 3
+    covariates = {split: classes[rows] for split, rows in SPLITS.items()}
+    return ea.Data(*(x[rows] for rows in SPLITS.values()), covariates=covariates)
+
+
+def weights_of(vae):
+    return torch.cat([weight.detach().flatten() for weight in vae.parameters()])
+
+
+class Heavy(nn.Module):
+    def __init__(self, df):
+        super().__init__()
+        self._df = df
+
+    def forward(self):
+        return dist.StudentT(self._df)
+
+
+def decoder(activation):
+    return nn.Sequential(nn.Linear(3, 36), activation, nn.Unflatten(1, (1, 6, 6)))
+
+
+def squashing(gain):
+    class Squash(nn.Module):
+        def forward(self, x):
+            return gain * x.tanh()
+
+    return Squash()
+
+
+def widened(sd):
+    class Wide(ea.EAVAE):
+        def z_prior(self):
+            return dist.Laplace(torch.zeros(3), sd).to_event(1)
+
+    return Wide
+
+
+def test_training_a_model_again_leaves_its_earlier_runs_as_they_were(tiny):
+    vae = small(tiny)
+    first = train(vae, tiny, out="first")
+    after_first = weights_of(vae)
+    second = train(vae, tiny)
+    assert same_weights(second.vae, vae) and not weights_of(vae).equal(after_first)
+    loaded = ea.load("first")
+    for run in (first, loaded):
+        its_model = run.vae
+        later = train(its_model, tiny)
+        assert weights_of(run.vae).equal(after_first)
+        assert same_weights(its_model, later.vae) and not same_weights(run.vae, later.vae)
+
+
+@pytest.mark.usefixtures("short_loops")
+def test_two_fits_of_one_model_are_compared_as_two(tiny):
+    vae = small(tiny)
+    runs = [train(vae, tiny), train(vae, tiny, steps=40)]
+    first, second = ea.compare(runs, images=20, temperatures=2).table["log_likelihood"]
+    assert abs(first - second) > 0.1
+
+
+def test_a_module_that_two_models_share_does_not_change_the_first_run(tiny):
+    shared = decoder(nn.Tanh())
+    first = train(small(tiny, decoder=shared), tiny)
+    before = weights_of(first.vae)
+    train(small(tiny, decoder=shared), tiny)
+    assert weights_of(first.vae).equal(before)
+
+
+def test_going_on_inherits_the_plan_and_records_the_parent(tiny, tmp_path):
+    own = {"batch_size": 17, "learning_rate": 0.004, "fading": 0.3, "weight_decay": 0.01}
+    parent = train(small(tiny), tiny, out="parent", beta_s="5:2", **own)
+    child = ea.fit(ea.load("parent").vae, tiny, steps=3, detector=False, out="child")
+    plan = ea.load("child").settings.plan
+    assert {name: getattr(plan, name) for name in own} == own
+    assert (plan.steps, plan.beta_s.start, plan.beta_s.end) == (3, 2, 2)
+    assert parent.settings.parent is None and child.settings.parent.path == str((tmp_path / "parent").resolve())
+
+    train(small(tiny, seed=1), tiny, out="other", beta_s="5:2", **own)
+    with pytest.raises(ea.EavaeError, match="parent is"):
+        ea.fit(ea.load("other").vae, tiny, steps=3, out="child", resume=True)
+
+
+def test_an_interrupted_model_resumes_its_own_run(tiny):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    vae = small(tiny)
+    with pytest.raises(KeyboardInterrupt):
+        train(vae, tiny, steps=4, check_every=2, out="run", callback=interrupt)
+    resumed = train(vae, tiny, steps=4, check_every=2, out="run", resume=True)
+    assert resumed.settings.parent is None
+    assert same_weights(resumed.vae, train(small(tiny), tiny, steps=4, check_every=2).vae)
+
+
+@pytest.mark.parametrize(
+    ("part", "make", "first", "second"),
+    [
+        ("latent_prior", Heavy, 3.0, 30.0),
+        ("latent_prior", lambda top: dist.Normal(0.0, torch.linspace(1, top, 3)), 2, 3),
+        ("model_class", widened, 1.0, 2.0),
+        ("decoder", lambda slope: decoder(nn.LeakyReLU(slope)), 0.1, 0.2),
+        ("decoder", lambda gain: decoder(squashing(gain)), 1, 2),
+    ],
+)
+def test_own_parts_count_by_their_values_and_code_and_not_by_their_random_weights(tiny, part, make, first, second):
+    def choices(value, seed):
+        run = train(small(tiny, seed=seed, **{part: make(value)}), tiny, steps=1, seed=seed)
+        return run.settings.choices() | {"seed": None}
+
+    assert choices(first, seed=0) == choices(first, seed=1) != choices(second, seed=1)
+
+
+def test_the_guide_check_is_recorded_and_comes_back_with_the_model():
+    """A linear Gaussian model with one unit has a Normal posterior, which a trained guide can match."""
+    noise = torch.randn(1200, 5, generator=torch.Generator().manual_seed(0))
+    x = (noise[:, :1] + 0.5 * noise[:, 1:]).reshape(-1, 1, 2, 2)
+    data = ea.Data(x[:1000], x[1000:1100], x[1100:], pixel_range=(-9, 9))
+    for steps, is_accurate in ((1, False), (400, True)):
+        vae = ea.build("vae-normal", data, network="dense", encoder="mean-field", latents=1, hidden=(16,), sigma=0.5)
+        run = train(vae, data, steps=steps, learning_rate=0.03, fading=0, out=f"run{steps}")
+        loaded = ea.load(run.path)
+        assert loaded.settings.guide_check == run.settings.guide_check
+        assert [each.guide_is_accurate for each in (vae, run.vae, loaded.vae)] == [is_accurate] * 3
+
+
+def test_vectors_and_covariates_come_back_with_the_run():
+    data = vectors()
+    run = train(small(data), data, out="run")
+    loaded = ea.load("run")
+    again = loaded.load_data()
+    assert all(getattr(again, split).equal(getattr(data, split)) for split in SPLITS)
+    assert all(again.covariates[split].equal(data.covariates[split]) for split in SPLITS)
+    means = [each.vae.posterior(data.test, covariates=data.covariates["test"], refine=False) for each in (run, loaded)]
+    assert means[0].z_mean.equal(means[1].z_mean)
+    with pytest.raises(ea.EavaeError, match="covariates is"):
+        train(small(data), vectors(shift=1), out="run", resume=True)
+
+
+def test_a_run_never_takes_the_tensors_of_one_that_replaced_it(tiny):
+    first, second = (ea.Data(x, tiny.val, tiny.test, like="patches") for x in tiny.train.chunk(2))
+    train(small(first), first, out="run")
+    earlier = ea.load("run")
+    train(small(second), second, out="run", overwrite=True)
+    with pytest.raises(ea.EavaeError, match="now holds a run of other data"):
+        earlier.load_data()
+
+
+def test_resuming_refuses_a_prior_whose_tensors_have_changed(tiny):
+    def fit_with(top):
+        vae = small(tiny, latent_prior=dist.Normal(0.0, torch.linspace(1, top, 3)))
+        return train(vae, tiny, out="run", resume=True)
+
+    first = fit_with(2)
+    assert same_weights(fit_with(2).vae, first.vae)
+    with pytest.raises(ea.EavaeError, match="another model"):
+        fit_with(3)
+
+
+def test_tensors_stay_out_of_the_folder_on_request(tiny):
+    data = ea.Data(tiny.train, tiny.val, tiny.test, like="patches")
+    train(small(data), data, out="run", keep_data=False)
+    with pytest.raises(ea.EavaeError, match="keep_data=True"):
+        ea.load("run").load_data()
+
+
+@pytest.mark.usefixtures("short_loops")
+def test_a_detector_can_be_added_to_a_finished_run(tiny):
+    first = train(small(tiny), tiny, out="run")
+    with pytest.raises(ea.EavaeError, match="detector"):
+        ea.score(first, tiny.test[:2])
+    train(small(tiny), tiny, out="run", resume=True, detector=True)
+    assert same_weights(ea.load("run").vae, first.vae)
+    assert ea.score(ea.load("run"), tiny.test[:2])["p_value"].notna().all()
+
+
+@pytest.mark.usefixtures("short_loops", "no_figures")
+@pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
+def test_a_sweep_on_vectors_can_be_checked_and_compared_from_its_folders_alone(cli):
+    variants = {"scaled": {"model": "gamma-laplace"}, "plain": {"model": "vae-laplace"}}
+    ea.sweep(vectors(), variants, seeds=1, out="both", latents=4, steps=2, detector=False, warm_start=False)
+    cli("ppc", "both/scaled-seed0", "--images", 5, "--replicates", 20, "--temperatures", 2, "--out", "ppc")
+    cli("audit", "both/scaled-seed0", "--images", 5, "--draws", 8, "--nuts-images", 0, "--out", "audit")
+    table = ea.compare(["both/scaled-seed0", "both/plain-seed0"], images=5, temperatures=2).table
+    assert sorted(table["name"]) == ["plain", "scaled"] and table["log_likelihood"].notna().all()

@@ -1,0 +1,177 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import joblib
+import pyro.distributions as dist
+import pytest
+from filelock import FileLock
+from helpers import REPOSITORY, same_weights
+from torch import nn
+
+import pyro_eavae as ea
+
+pytestmark = pytest.mark.filterwarnings("ignore:The KL of z has no closed form")
+
+SHORT = {"steps": 4, "check_every": 2, "latents": 4, "warm_start": False, "detector": False, "device": "cpu"}
+NAMED = {"gamma": {"model": "gamma-laplace"}, "plain": {"model": "vae-laplace"}}
+
+
+def variants(df=3.0):
+    class Heavy(nn.Module):  # a local class, which travels by value as a notebook's does
+        def forward(self):
+            return dist.StudentT(df)
+
+    return NAMED | {"heavy / own": {"model": "gamma-laplace", "latent_prior": Heavy()}}
+
+
+def sweep(data, chosen, seeds=2, **options):
+    return ea.sweep(data, chosen, seeds=seeds, **SHORT | options)
+
+
+def assert_same(first, second):
+    assert list(first) == list(second)
+    for name in first:
+        assert all(same_weights(a.vae, b.vae) for a, b in zip(first[name], second[name], strict=True))
+
+
+def written(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).glob("*/*.safetensors")}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny, tmp_path_factory):
+    with pytest.warns(ea.EavaeWarning, match="no closed form"):  # a run's warnings reach the caller
+        return sweep(tiny, variants(), out=tmp_path_factory.mktemp("sweep"))
+
+
+@pytest.fixture
+def out(unbroken):
+    return shutil.copytree(unbroken["gamma"][0].path.parent, Path("out"))
+
+
+def test_each_run_is_what_fit_gives(unbroken, tiny):
+    plan = {name: value for name, value in SHORT.items() if name != "latents"}
+    alone = ea.fit(ea.build("vae-laplace", tiny, latents=4, seed=1), tiny, seed=1, **plan)
+    assert same_weights(ea.load(unbroken["plain"][1].path).vae, alone.vae)
+    assert not same_weights(unbroken["plain"][0].vae, alone.vae)
+    assert [run.name for run in unbroken["heavy / own"]] == ["heavy / own"] * 2
+    assert unbroken["gamma"][0].load_data() is tiny
+
+
+def test_no_more_workers_start_than_there_are_runs(tiny, monkeypatch):
+    asked = []
+
+    def in_this_process(jobs, **options):
+        asked.append(jobs)
+        return joblib.Parallel(1, **options)
+
+    monkeypatch.setattr("pyro_eavae.runs.workers.Parallel", in_this_process)
+    sweep(tiny, NAMED, seeds=2, jobs=1000)
+    assert asked == [4]
+
+
+def test_a_second_call_trains_only_what_is_missing(unbroken, out, tiny):
+    before = written(out)
+    assert_same(sweep(tiny, variants(), out=out), unbroken)
+    more = sweep(tiny, NAMED | {"later": {"model": "gamma-laplace", "seed": 1}}, seeds=[0], out=out)
+    assert same_weights(more["later"][0].vae, unbroken["gamma"][1].vae)
+    assert {path.parent.name for path, _ in written(out).items() - before.items()} == {"later-seed1"}
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [{"gamma": {"model": "gamma-laplace", "learning_rate": 0.1}}, {"heavy / own": variants(4.0)["heavy / own"]}],
+)
+def test_a_variant_that_changed_is_refused_before_any_training(out, tiny, changed):
+    before = written(out)
+    with pytest.raises(ea.EavaeError, match="other settings"):
+        sweep(tiny, {"new": {"model": "vae-normal"}} | changed, seeds=[7], out=out)
+    assert written(out) == before
+
+
+def test_a_failure_costs_only_its_own_run(tiny):
+    chosen = {"wrong": {"model": "gamma-laplace", "likelihod": "normal"}, "plain": NAMED["plain"]}
+    with pytest.warns(ea.EavaeWarning, match="wrong-seed0 failed.*likelihod"):
+        runs = sweep(tiny, chosen, seeds=1)
+    assert list(runs) == ["plain"] and runs["plain"][0].path is None and not list(Path().iterdir())
+    with pytest.warns(ea.EavaeWarning), pytest.raises(ea.EavaeError, match="Unknown model"):
+        sweep(tiny, {"wrong": {"model": "gamma"}})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"chosen": ["gamma-laplace"]}, "each name its options"),
+        ({"chosen": {"a b": NAMED["gamma"], "A/b": NAMED["plain"]}}, "share a folder"),
+        ({"chosen": {"a": {"model": "vae-normal", "out": "here"}}}, "cannot set out"),
+        ({"chosen": NAMED, "seeds": 0}, "seeds"),
+        ({"chosen": NAMED, "jobs": 0}, "jobs"),
+    ],
+)
+def test_wrong_calls(tiny, options, words):
+    with pytest.raises(ValueError, match=words):
+        sweep(tiny, **options)
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_runs_although_one_dies(unbroken, tiny):
+    mark = Path("died").absolute()
+
+    def die_once(_):
+        if not mark.exists():
+            mark.touch()
+            os._exit(1)
+
+    assert_same(sweep(tiny, variants(), jobs=2, callback=die_once, out="out"), unbroken)
+    assert mark.exists()
+    assert_same(sweep(tiny, variants(), out="out"), unbroken)  # a worker describes a user's part as its parent does
+
+
+@pytest.mark.slow
+def test_a_dask_cluster_gives_the_same_runs(unbroken, tiny):
+    distributed = pytest.importorskip("dask.distributed")
+    cluster = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    mark = Path("pid").absolute()
+    with distributed.Client(**cluster), joblib.parallel_config(backend="dask"):
+        runs = sweep(
+            tiny,
+            variants(),
+            out="out",
+            callback=lambda _: mark.write_text(str(os.getpid())),
+        )
+    assert_same(runs, unbroken)
+    assert Path("pid").read_text() != str(os.getpid())
+
+
+STALLING_SWEEP = f"""
+import pathlib, signal, time
+import pyro_eavae as ea
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+stall = lambda _: (pathlib.Path("stalled").touch(), time.sleep(300))
+data = ea.load_data("photos", size=6, patch_count=1000)
+ea.sweep(data, {{"gamma": {NAMED["gamma"]}}}, seeds=1, jobs=2, out="out", callback=stall, **{SHORT})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+def test_no_worker_outlives_a_stopped_sweep(unbroken, tiny, stop):
+    process = subprocess.Popen(
+        [sys.executable, "-c", STALLING_SWEEP],
+        env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
+        stderr=subprocess.DEVNULL,
+    )
+    while process.poll() is None and not Path("stalled").exists():
+        time.sleep(0.05)
+    process.send_signal(getattr(signal, stop))
+    assert process.wait(60) == -getattr(signal, stop)
+    with FileLock("out/gamma-seed0/.lock", timeout=30):  # a worker that lived on would hold it
+        assert Path("out/gamma-seed0/checkpoint.safetensors").exists()
+    assert_same(sweep(tiny, {"gamma": NAMED["gamma"]}, seeds=1, out="out"), {"gamma": unbroken["gamma"][:1]})

@@ -1,0 +1,60 @@
+"""Every public function and method describes its arguments, and has an example that runs."""
+
+import doctest
+import inspect
+import re
+
+import pytest
+
+import pyro_eavae as ea
+from pyro_eavae.settings import Settings
+
+
+def public_callables():
+    for name in ea.__all__:
+        yield name, (value := getattr(ea, name))
+        for member, method in inspect.getmembers(value, inspect.isroutine) if inspect.isclass(value) else ():
+            is_ours = str(getattr(method, "__module__", "")).startswith("pyro_eavae")
+            if is_ours and not member.startswith("_") and not hasattr(Settings, member):
+                yield f"{name}.{member}", method
+
+
+PUBLIC = {name: value for name, value in public_callables() if name not in ("EavaeError", "EavaeWarning")}
+
+
+def undescribed(function):
+    """The arguments that have no entry, with text beneath it, in the docstring's Parameters or Attributes."""
+    sections = re.findall(
+        r"^(?:Parameters|Attributes)\n-+\n(.*?)(?=^\w+\n-+$|\Z)", inspect.getdoc(function), re.M | re.S
+    )
+    entries = re.findall(r"^([*\w, ]+)(?: :.*)?\n +\S", "\n".join(sections), re.M)
+    described = {name.strip(" *") for entry in entries for name in entry.split(",")}
+    return [name for name in inspect.signature(function).parameters if name not in {"self", *described}]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_argument_is_described(name):
+    assert undescribed(PUBLIC[name]) == []
+
+
+def test_a_missing_description_would_be_seen():
+    def function(x, y, z):
+        """Mentions y and z.
+
+        Parameters
+        ----------
+        x : int
+            Described.
+        y : int
+        """
+
+    assert undescribed(function) == ["y", "z"]
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")  # the examples train for a few steps only
+@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_runs(name):
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), {}, name, None, None)
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example)
+    assert result.attempted and not result.failed
