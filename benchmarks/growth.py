@@ -11,7 +11,7 @@ import torch
 from machine import hardware, run_python
 
 import pyro_eavae as ea
-from pyro_eavae.data.files import find_files
+from pyro_eavae.data.pictures import find_files
 
 CLI = Path(__file__).resolve().parents[1] / "cli.py"
 TRAIN = """
@@ -39,7 +39,7 @@ def scoring(run: str, folder: str, scratch: Path) -> None:
         (copies := scratch / f"files{count}").mkdir()
         for number, file in enumerate(islice(cycle(originals), count)):
             os.link(file, copies / f"{number}{Path(file).suffix}")
-        seconds, memory = run_python(CLI, "score", run, copies, "--out", scratch / "scores.csv")
+        seconds, memory = run_python(CLI, "score", run, copies, "--out", scratch / f"scores{count}.csv")
         print(f"| {count:,} | {seconds:.1f} | {count / (seconds - start_up):,.0f} | {memory:.0f} |")
 
 

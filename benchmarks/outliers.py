@@ -1,6 +1,7 @@
 """AUROC of the outlier score, beside width alone and PCA: python benchmarks/outliers.py RUN... --foreign NAME|PATH"""
 
 import io
+import time
 from pathlib import Path
 
 import click
@@ -13,18 +14,18 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 import pyro_eavae as ea
+from pyro_eavae.batching import subsample
 from pyro_eavae.data.corruptions import blur, shuffle_pixels
-from pyro_eavae.data.images import spread
-from pyro_eavae.scoring.inputs import prepared_chunks
+from pyro_eavae.outliers.detector import fit_detector
 
-IMAGES = 2000
+IMAGES = 500
 
 
 def images_of(run: ea.Run, source: str) -> Tensor:
-    """All images of a folder, or the test images of a data set, at the run's size."""
+    """A sample of a folder, or of the test images of a data set, at the run's size."""
     if Path(source).is_dir():
-        return torch.cat([item.x for chunk in prepared_chunks(run, source, None) for item in chunk])
-    return spread(ea.load_data(source, size=run.vae.architecture.shape[-1]).test, IMAGES)
+        return subsample(run.prepare(source), IMAGES)
+    return subsample(ea.load_data(source, size=run.vae.architecture.shape[-1]).test, IMAGES)
 
 
 def noise_like(x: Tensor) -> Tensor:
@@ -78,14 +79,20 @@ def finely_corrupted(x: Tensor) -> dict[str, Tensor]:
 
 @click.command(help=__doc__)
 @click.argument("folders", nargs=-1, required=True)
-@click.option("--usual", help="In-domain images. [default: the run's test set]")
+@click.option("--usual", help="Normal images. [default: the run's test set]")
 @click.option("--foreign", multiple=True)
-@click.option("--fine", is_flag=True, help="Add slight faults in fine structure.")
-def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...], fine: bool) -> None:
+@click.option("--fine", is_flag=True, help="Add slight faults in texture.")
+@click.option("--refit", is_flag=True, help="Fit each run's detector again, in memory, to measure a change to it.")
+def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...], fine: bool, refit: bool) -> None:
     runs = [ea.load(folder) for folder in folders]
     data = runs[0].load_data()
-    x = images_of(runs[0], usual) if usual else spread(data.test, IMAGES)
-    pca = PCA(runs[0].vae.architecture.latents, random_state=0).fit(spread(data.train, 10_000).flatten(1).numpy())
+    for run in runs if refit else ():
+        start = time.process_time()
+        run.detector.clear()
+        run.detector.update(fit_detector(run.vae, data))
+        print(f"Fitting the detector of {run.name} took {time.process_time() - start:.1f} s of CPU.\n")
+    x = images_of(runs[0], usual) if usual else subsample(data.test, IMAGES)
+    pca = PCA(runs[0].vae.architecture.latents, random_state=0).fit(subsample(data.train, 10_000).flatten(1).numpy())
 
     def scores(images: Tensor) -> dict[str, np.ndarray]:
         tables, pixels = {run.name: ea.score(run, images) for run in runs}, images.flatten(1).numpy()
@@ -97,8 +104,8 @@ def main(folders: tuple[str, ...], usual: str | None, foreign: tuple[str, ...], 
 
     baseline = scores(x)
     print(f"| against | {' | '.join(baseline)} |\n|{' --- |' * (len(baseline) + 1)}")
-    strange = {Path(source).name: images_of(runs[0], source) for source in foreign} | corrupted(x)
-    for name, images in (strange | (finely_corrupted(x) if fine else {})).items():
+    unusual = {Path(source).name: images_of(runs[0], source) for source in foreign} | corrupted(x)
+    for name, images in (unusual | (finely_corrupted(x) if fine else {})).items():
         aurocs = [ea.outlier_metrics(baseline[method], found)["auroc"] for method, found in scores(images).items()]
         print(f"| {name} | {' | '.join(f'{auroc:.3f}' for auroc in aurocs)} |")
     for run in runs:

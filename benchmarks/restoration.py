@@ -1,7 +1,8 @@
-"""`restore` against its twins and its peers: python benchmarks/restoration.py CLEAN [--real NOISY REFERENCE]
+"""`restore` against its twins and its peers: python benchmarks/restoration.py DATA [--only STUDY]
 
-CLEAN is a folder of 8-bit grey pictures, to which noise is added. `restore` is never told the noise. The peers are, and
-each takes the setting that does best on these very pictures.
+DATA holds `set12/`, which are clean 8-bit grey pictures, and `confocal/` and `camera/`, each with `noisy/` and
+`reference/`. `restore` is never told the noise. The peers are, and each takes the setting that does best on these very
+pictures.
 """
 
 import os
@@ -16,16 +17,23 @@ import click
 import numpy as np
 import torch
 from machine import hardware, run_python
-from restoration_peers import PEERS
+from restoration_peers import PEERS, by_bm3d
+from scipy.ndimage import gaussian_filter, uniform_filter
+from skimage.data import shepp_logan_phantom
 from skimage.restoration import inpaint_biharmonic
+from skimage.transform import iradon, radon, resize
 
 import pyro_eavae as ea
-from pyro_eavae.data.files import find_files, read_stacks
+from pyro_eavae.data.formats.io import read_stacks
 from pyro_eavae.restoration.noise import Noise
 
 CLI = Path(__file__).resolve().parents[1] / "cli.py"
-STUDIES = ("noise", "twins", "real", "holes", "growth")
+STUDIES = ["growth", "noise", "confocal", "camera", "ct", "photons", "few-photons", "faults", "twins"]
+STUDIES += ["scattered-holes", "square-holes"]
 WHITE, Z_90 = 255, 1.645
+PHANTOM_SIDE, ANGLES, PHOTONS_PER_RAY, DENSEST_RAY = 256, 360, 10_000, 4
+BLUR_WIDTHS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+SHARE_FAULTY = 0.002
 HOLE, SHARE_IN_HOLES, SHARE_MISSING = 6, 0.05, 0.3
 TWINS: dict[str, dict[str, Any]] = {
     "8 scales": {},
@@ -37,8 +45,9 @@ TWINS: dict[str, dict[str, Any]] = {
 Pictures = Sequence[np.ndarray]
 
 
-def read(folder: str) -> list[np.ndarray]:
-    return [stack.values()[0, 0] for file in find_files([folder]) for stack in read_stacks(file)]
+def read(folder: Path) -> list[np.ndarray]:
+    stacks = (stack for file in sorted(folder.iterdir()) for stack in read_stacks(file))
+    return [stack.values()[0].transpose(1, 2, 0).squeeze() for stack in stacks]
 
 
 def with_noise(clean: Pictures, sigma: float) -> list[np.ndarray]:
@@ -84,9 +93,9 @@ def in_python(name: str, noisy: Pictures, clean: Pictures, **options: Any) -> li
     return results
 
 
-def tell_peers(noisy: Pictures, noises: Sequence[Noise], clean: Pictures, names: Sequence[str] = tuple(PEERS)) -> None:
+def tell_peers(noisy: Pictures, noises: Sequence[Noise], clean: Pictures, names: Sequence[str] = ()) -> None:
     """They work on stabilised pictures, which come back by the unbiased inverse."""
-    for name in names:
+    for name in names or PEERS:
         trials = []
         for setting, denoise in PEERS[name].items():
             started = time.process_time()
@@ -101,8 +110,8 @@ def known(sigma: float, count: int) -> list[Noise]:
     return [Noise(sigma**2, 0, WHITE / 2, 0, WHITE)] * count
 
 
-def noise_study(clean: Pictures) -> None:
-    for sigma in (25, 15, 50):
+def noise_study(clean: Pictures, sigmas: Sequence[float]) -> None:
+    for sigma in sigmas:
         noisy = with_noise(clean, sigma)
         print(f"Normal noise of {sigma}: {psnr(noisy, clean):.2f} dB")
         means, stds, seconds, _ = by_command(noisy)
@@ -118,11 +127,57 @@ def twin_study(clean: Pictures) -> None:
         in_python(f"{name}, with the second pass", noisy, clean, run=results[0].run)
 
 
-def real_study(noisy: Pictures, references: Pictures) -> None:
-    print(f"Real noise: {psnr(noisy, references):.2f} dB")
+def real_study(folder: Path) -> None:
+    noisy, references = read(folder / "noisy"), read(folder / "reference")
+    print(f"Real noise, {folder.name}: {psnr(noisy, references):.2f} dB")
     results = in_python("restore", noisy, references)
-    in_python("restore, without the second pass", noisy, references, run=results[0].run, second_pass=False)
-    tell_peers(noisy, [result.noise[0][0] for result in results], references)
+    print("  by picture:", *(f"{psnr([each.mean], [truth]):.2f}" for each, truth in zip(results, references)))
+    if noisy[0].ndim == 2:
+        tell_peers(noisy, [result.noise[0][0] for result in results], references)
+
+
+def ct_study() -> None:
+    """Poisson noise in the projections, and filtered back-projection. The truth is that of the noiseless ones."""
+    angles = np.linspace(0, 180, ANGLES, endpoint=False)
+    projections = radon(WHITE * resize(shepp_logan_phantom(), 2 * [PHANTOM_SIDE], anti_aliasing=True), angles)
+    unit = projections.max() / DENSEST_RAY
+    counts = np.random.default_rng(0).poisson(PHOTONS_PER_RAY * np.exp(-projections / unit))
+    for name in ("ramp", "hann"):
+        noisy = iradon(-unit * np.log(counts / PHOTONS_PER_RAY), angles, filter_name=name)
+        clean = iradon(projections, angles, filter_name=name)
+        (result,), inside = ea.restore([noisy]), clean != 0
+        covered = np.mean((np.abs(result.mean - clean) <= Z_90 * result.std)[inside])
+        print(f"A phantom, with the {name} filter: {psnr([noisy], [clean]):.2f} dB")
+        print(f"  restore: {psnr([result.mean], [clean]):.2f} dB; inside the 90% interval {covered:.3f}")
+        if "BM3D" in PEERS:
+            periodogram = uniform_filter(np.abs(np.fft.fft2(noisy - clean)) ** 2, 9, mode="wrap")
+            print(f"  BM3D, told the spectrum: {psnr([by_bm3d(noisy, periodogram)], [clean]):.2f} dB")
+
+
+def photon_study(pictures: Pictures, peak: float) -> None:
+    """Each picture's brightest pixel expects `peak` photons. The results are those in the files."""
+    rng, clean, photon = np.random.default_rng(0), [WHITE / each.max() * each for each in pictures], WHITE / peak
+    counts = [rng.poisson(each / photon).astype("u1") for each in clean]
+    means, stds, seconds, _ = by_command(counts)
+    means, stds, noisy = ([photon * each.astype(float) for each in arrays] for arrays in (means, stds, counts))
+    print(f"Counts with a peak of {peak}: {psnr(noisy, clean):.2f} dB")
+    tell("restore", means, stds, clean, seconds)
+    print("  its light over the true:", *(f"{mean.mean() / truth.mean():.3f}" for mean, truth in zip(means, clean)))
+    blurs = [
+        [psnr([gaussian_filter(each, width)], [truth]) for width in BLUR_WIDTHS] for each, truth in zip(noisy, clean)
+    ]
+    print(f"  each picture's best Gaussian blur: {np.max(blurs, 1).mean():.2f} dB")
+    if "BM3D" in PEERS:
+        noises = [Noise(photon * each.mean(), photon, each.mean(), 0, each.max(), clips_below=True) for each in noisy]
+        tell_peers(noisy, noises, clean, ["BM3D"])
+
+
+def fault_study(clean: Pictures) -> None:
+    noisy, rng = with_noise(clean, 15), np.random.default_rng(1)
+    faulty = [np.where(rng.random(x.shape) < SHARE_FAULTY, rng.choice([0, WHITE], x.shape), x) for x in noisy]
+    print(f"Normal noise of 15, and {SHARE_FAULTY:.1%} of the pixels stuck at black or white")
+    results = in_python("restore", faulty, clean)
+    in_python("restore, without the stuck pixels", noisy, clean, run=results[0].run)
 
 
 def scattered(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -146,8 +201,9 @@ def hole_study(clean: Pictures, damage: Callable[..., np.ndarray]) -> None:
     inside = np.mean(np.abs(error[missing]) <= Z_90 * std[missing])
     print(f"  in the holes: mean sd {std[missing].mean():.2f} against {std[~missing].mean():.2f}, inside {inside:.3f}")
     filled = [inpaint_biharmonic(picture, hole) for picture, hole in zip(noisy, holes)]
-    print("  after biharmonic inpainting:")
-    tell_peers(filled, known(25, len(clean)), clean, ["non-local means"])
+    if PEERS:
+        print("  after biharmonic inpainting:")
+        tell_peers(filled, known(25, len(clean)), clean, ["non-local means"])
 
 
 def growth_study(clean: Pictures) -> None:
@@ -159,24 +215,31 @@ def growth_study(clean: Pictures) -> None:
 
 
 @click.command()
-@click.argument("folder", metavar="CLEAN")
-@click.option("--real", nargs=2, metavar="NOISY REFERENCE", help="Folders of real noisy pictures, and of clean ones.")
+@click.argument("data", type=Path)
 @click.option("--only", type=click.Choice(STUDIES), multiple=True)
-def main(folder: str, real: tuple[str, str] | None, only: Sequence[str]) -> None:
-    clean, chosen = read(folder), only or STUDIES
+@click.option("--sigma", "sigmas", type=float, multiple=True, default=(25, 15, 50), help="For the study of noise.")
+@click.option("--peers/--no-peers", default=True)
+def main(data: Path, only: Sequence[str], sigmas: Sequence[float], peers: bool) -> None:
+    clean = read(data / "set12")
+    studies = {
+        "growth": lambda: growth_study(clean),  # first, since a child's peak memory is never below its parent's
+        "noise": lambda: noise_study(clean, sigmas),
+        "confocal": lambda: real_study(data / "confocal"),
+        "camera": lambda: real_study(data / "camera"),
+        "ct": ct_study,
+        "photons": lambda: photon_study(read(data / "confocal" / "reference"), peak=2),
+        "few-photons": lambda: photon_study(read(data / "confocal" / "reference"), peak=0.8),
+        "faults": lambda: fault_study(clean[:7]),
+        "scattered-holes": lambda: hole_study(clean, scattered),
+        "square-holes": lambda: hole_study(clean, square_holes),
+        "twins": lambda: twin_study(clean),
+    }
+    if not peers:
+        PEERS.clear()
     print(hardware(torch.device("cpu")))
     warnings.showwarning = lambda message, *_: print(f"  Warning: {message}")
-    if "growth" in chosen:  # first, since a child's peak memory is never below its parent's
-        growth_study(clean)
-    if "noise" in chosen:
-        noise_study(clean)
-    if "real" in chosen and real:
-        real_study(*map(read, real))
-    if "holes" in chosen:
-        hole_study(clean, scattered)
-        hole_study(clean, square_holes)
-    if "twins" in chosen:
-        twin_study(clean)
+    for name in only or STUDIES:
+        studies[name]()
 
 
 if __name__ == "__main__":

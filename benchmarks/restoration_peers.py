@@ -25,16 +25,18 @@ PEERS: dict[str, dict[str, Denoiser]] = {
 }
 
 
-def _bm3d(noisy: np.ndarray) -> np.ndarray:
-    """Its thresholds expect a picture from 0 to 1."""
+def by_bm3d(noisy: np.ndarray, periodogram: np.ndarray | None = None) -> np.ndarray:
+    """Its thresholds expect a picture from 0 to 1. For noise that is not white, give the expected periodogram."""
     import bm3d
 
+    vars(np).setdefault("trapz", np.trapezoid)  # bm3d 4.0 calls it by the name that NumPy has dropped
     profile = bm3d.BM3DProfile()
     profile.num_threads = 1
     darkest, brightest = np.quantile(noisy, [0.01, 0.99])
     reach = brightest - darkest
-    return darkest + reach * bm3d.bm3d((noisy - darkest) / reach, 1 / reach, profile)
+    noise = 1 / reach if periodogram is None else periodogram / reach**2
+    return darkest + reach * bm3d.bm3d((noisy - darkest) / reach, noise, profile)
 
 
 if find_spec("bm3d"):  # it is for non-commercial use only, so nothing here installs it
-    PEERS["BM3D"] = {"defaults": _bm3d}
+    PEERS["BM3D"] = {"defaults": by_bm3d}

@@ -1,13 +1,16 @@
 """Time a training step against other ways to take it, interleaved in one run: python benchmarks/step.py"""
 
+import math
+import os
 import statistics
 import time
+from importlib.util import find_spec
 from itertools import accumulate
 
 import click
 import pyro.distributions as dist
 import torch
-from contenders import STEPS, Steps, floor, ours, plain_torch, pythae, stock_pyro
+from contenders import STEPS, Steps, floor, numpyro, ours, plain_torch, pythae, stock_pyro
 from machine import hardware
 from torch import Tensor, nn
 
@@ -19,10 +22,12 @@ from pyro_eavae.training.planning import make_plan
 # The model, the preset, and the data that random pixels stand in for. A step's cost does not depend on the pixels.
 CASES = {
     "quick": ("gamma-laplace", "quick", "patches", 12),
+    "mean-field": ("gamma-laplace", "quick", "patches", 12),
     "own-likelihood": ("gamma-laplace", "quick", "patches", 12),
     "paper-dense": ("gamma-laplace", "paper", "patches", 40),
     "paper-conv": ("lognormal-normal", "paper", "mnist", 32),
 }
+PEERS = {"mean-field": [numpyro], "paper-conv": [pythae]}  # each joins in where its package is installed
 
 
 class OwnPixels(nn.Module):
@@ -53,7 +58,7 @@ def peak_megabytes(steps: Steps) -> float:
     changes = sorted(
         (event.start_ns(), event.nbytes()) for event in profile.kineto_results.events() if event.name() == "[memory]"
     )
-    return max(accumulate(change for _, change in changes)) / 1e6
+    return max(accumulate(change for _, change in changes), default=math.nan) / 1e6  # JAX's arrays are not seen
 
 
 def reserved_bytes(device: torch.device) -> int:
@@ -65,7 +70,11 @@ def reserved_bytes(device: torch.device) -> int:
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--device", "device_name", default="auto")
 @click.option("--rounds", default=7)
-def main(cases: tuple[str, ...], device_name: str, rounds: int) -> None:
+@click.option("--one-core", is_flag=True, help="Keep every contender to one core (Linux only).")
+def main(cases: tuple[str, ...], device_name: str, rounds: int, one_core: bool) -> None:
+    if one_core:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX has no setting for its threads
+        torch.set_num_threads(1)
     device = pick_device(device_name)
     print(f"{hardware(device)}\n\n| case | step | ms | time / ours | peak MB |\n| --- | --- | --- | --- | --- |")
     for case in cases or CASES:
@@ -73,9 +82,11 @@ def main(cases: tuple[str, ...], device_name: str, rounds: int) -> None:
         images = torch.rand(4096, 1, side, side) if like == "mnist" else torch.randn(4096, 1, side, side)
         data = ea.Data(images, images, images, like=like, source=Source(name=like))
         contenders, reserved = {}, {}
-        for make in [ours, stock_pyro, plain_torch, *([pythae] if like == "mnist" else []), floor]:
+        peers = [peer for peer in PEERS.get(case, []) if find_spec(peer.__name__)]
+        for make in [ours, stock_pyro, plain_torch, *peers, floor]:
             likelihood = OwnPixels() if case == "own-likelihood" else None
-            vae = ea.build(model, data, preset=preset, likelihood=likelihood).to(device)
+            encoder = "mean-field" if case == "mean-field" else None
+            vae = ea.build(model, data, preset=preset, likelihood=likelihood, encoder=encoder).to(device)
             plan = make_plan(vae, data)
             torch.cuda.empty_cache()
             before = reserved_bytes(device)
