@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint notebooks benchmark gpu
+.PHONY: run test lint docs notebooks benchmark gpu
 
 run: $(VENV)/.has-base
 	$(BIN)/python cli.py svi --model gamma-laplace --twin
@@ -14,6 +14,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Any warning fails the build.
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --fail-on-warning --keep-going --quiet --conf-dir docs . build/docs
 
 # Run them all again, and save their outputs.
 notebooks: $(VENV)/.has-test
@@ -27,7 +31,7 @@ benchmark: $(VENV)/.has-benchmark
 SCENES = $(if $(wildcard $(or $(EAVAE_DATA),data)/vanhateren/*.im[lc]),vanhateren,photos)
 gpu: $(VENV)/.has-test $(VENV)/.has-benchmark
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device.')"
-	$(BIN)/python -m pytest tests/test_gpu.py
+	$(BIN)/python -m pytest tests/training/test_gpu.py
 	$(BIN)/python benchmarks/step.py --device cuda
 	$(BIN)/python cli.py svi --model gamma-laplace --data $(SCENES) --preset full --device cuda
 
