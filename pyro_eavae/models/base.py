@@ -95,6 +95,11 @@ class BaseVAE(RegisteredModule):
                 f"Another {name} needs another encoder, so it can be assigned only between build and training. Make a "
                 f"new model with build(..., {name}=...). To keep the filters, copy the decoder's state_dict into it."
             )
+        if name == "likelihood" and self.architecture.has_gain:
+            raise UsageError(
+                "This model's s is a gain on a Poisson rate, and its encoder was chosen for that. Make a new model "
+                "with build(..., likelihood=...)."
+            )
         before, like = vars(self) | {"_modules": dict(self._modules)}, next(self.parameters()).detach().clone()
         try:
             self.to("cpu", torch.float32)  # as new parts are

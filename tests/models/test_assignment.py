@@ -74,6 +74,20 @@ def test_what_cannot_be_assigned_is_refused_and_changes_nothing(name, part, opti
     assert vae.architecture.latent_prior.parameters["scale"] == 2
 
 
+class UnitNoise(nn.Module):
+    def forward(self, signal):
+        return dist.Normal(signal, 1.0)
+
+
+def test_a_gain_keeps_the_likelihood_that_its_encoder_was_chosen_for():
+    counts = ea.Data(*torch.poisson(torch.full((3, 50, 12), 5.0)))
+    vae = ea.build("lognormal-normal", counts, likelihood="poisson")
+    built = ea.build("lognormal-normal", counts, likelihood=UnitNoise())
+    assert vae.architecture.encoder != built.architecture.encoder
+    with pytest.raises(ea.EavaeError, match=r"is a gain.*build\("):
+        vae.likelihood = UnitNoise()
+
+
 def test_a_trained_encoder_is_never_thrown_away():
     trained, loaded = ea.fit(build(DATA), DATA, steps=2, detector=False).vae, build(DATA)
     loaded.load_state_dict(trained.state_dict())
