@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from pyro_eavae.data.dataset import as_covariates
-from pyro_eavae.data.formats.arrays import archive_shapes, keys_to_read, read_archive
+from pyro_eavae.data.formats.arrays import archive_shapes, keys_to_read, pictures_and_masks, read_archive
 from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, read_stacks, suffix_of
 from pyro_eavae.data.pictures import Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import Scaling
@@ -127,8 +127,8 @@ def training_parts(parts: list[Part], is_reload: bool) -> list[Part]:
                 "or out of the data."
             )
         warn(f"Left out, as they lie in no split and cannot be read: {_listed(strays)}.")
-    if masks:
-        log.info(f"Left out as the masks or labels of other files: {_listed([p for p in parts if p in masks])}.")
+    if left_out := [part for part in parts if part in masks] + _masks_in_archives(in_use):
+        log.info(f"Left out as the masks or labels of other pictures: {_listed(left_out)}.")
     if len(splits := dict.fromkeys(part.split for part in in_use)) > 1:
         for split in splits:
             log.info(f"Taken as the {split} split: {_listed([part for part in in_use if part.split == split])}.")
@@ -221,6 +221,11 @@ def _masks(parts: list[Part]) -> set[Part]:
         lengths = {(part.folders, _length(part)) for part in arrays if part not in worded}
         masks |= {part for part in named if (part.folders, _length(part)) in lengths}
     return masks
+
+
+def _masks_in_archives(parts: list[Part]) -> list[Part]:
+    archives = {part.file: part for part in parts if part.key}
+    return [replace(part, key=key) for file, part in archives.items() for key in pictures_and_masks(Path(file))[1]]
 
 
 def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:

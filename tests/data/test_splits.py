@@ -455,9 +455,11 @@ def test_an_archives_own_splits_are_honoured(keys):
 
 
 @pytest.mark.parametrize("key", ["images", "unlabeled"])
-def test_an_archives_labels_are_classes_and_its_masks_are_left_out(key):
+def test_an_archives_labels_are_classes_and_its_masks_are_left_out(key, caplog):
     np.savez("a.npz", **{key: stack(range(24))}, labels=np.arange(24) % 3, masks=stack(range(50, 74)))
-    data = ea.load_data("a.npz")
+    with caplog.at_level(logging.INFO, "pyro_eavae"):
+        data = ea.load_data("a.npz")
+    assert "Left out as the masks or labels of other pictures: a[masks]." in caplog.text
     assert sorted(sum(members(data), [])) == list(range(24))
     assert data.labels["train"].tolist() == [number % 3 for number in members(data)[0]]
 

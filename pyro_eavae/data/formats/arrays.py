@@ -98,7 +98,12 @@ def metadata(_file: Path) -> Metadata:
 
 
 def keys_to_read(file: Path) -> list[str]:
-    """The arrays that hold pictures.
+    """The arrays that hold pictures."""
+    return pictures_and_masks(file)[0]
+
+
+def pictures_and_masks(file: Path) -> tuple[list[str], list[str]]:
+    """The arrays that hold pictures, and those that are shaped as pictures but are the masks or labels of others.
 
     A table with a row for each picture of a stack describes that stack. So does an array that is named as labels or
     masks are, if it is as long as an array that is not.
@@ -108,7 +113,8 @@ def keys_to_read(file: Path) -> list[str]:
     counts = {shape[0] for shape in stacks if shape[0] > 1}
     keys = [key for key, shape in shapes.items() if len(shape) > 2 or (len(shape) == 2 and shape[0] not in counts)]
     lengths = {shapes[key][0] for key in keys if not ANNOTATION.search(key)}
-    return [key for key in keys if not (ANNOTATION.search(key) and shapes[key][0] in lengths)]
+    masks = [key for key in keys if ANNOTATION.search(key) and shapes[key][0] in lengths]
+    return [key for key in keys if key not in masks], masks
 
 
 def archive_shapes(file: Path) -> dict[str, Shape]:
