@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,6 +17,12 @@ aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
 
 ARITHMETIC = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
+# Other frequent operations, each of which takes the same arguments as the tensor's method of its name.
+SAME_AS_METHODS = {
+    *(aten.abs, aten.exp, aten.log, aten.neg, aten.reciprocal, aten.sign, aten.sqrt),
+    *(aten.addcmul, aten.clamp, aten.gt, aten.lerp, aten.lt, aten.mm, aten.pow, aten.sum),
+    *(aten.expand, aten.new_full, aten.select, aten.squeeze, aten.t, aten.unsqueeze, aten.view),
+}
 COMPILER_OPTIONS = {
     "fallback_random": True,  # torch's generator is faster than the compiler's on a CPU, and draws what Pyro would
     "cpp.enable_floating_point_contract_flag": "fast",  # a product and a sum in one instruction
@@ -34,10 +41,10 @@ WARM_UP_CALLS = 3
 
 
 def simplify(traced: fx.GraphModule) -> Function:
-    """The same numbers, with less overhead in the sums and products that are most of a graph.
+    """The same numbers, with less overhead in the operations that are most of a graph.
 
-    Each becomes a tensor's method, which is quicker to call than an operator. It works in place where its first operand
-    is a temporary, and a Python number is made into a tensor once, and not at every call.
+    Each becomes a tensor's method, which is quicker to call than an operator. A sum or a product works in place where
+    its first operand is a temporary, and its Python number is made into a tensor once, and not at every call.
     """
     module = fx.GraphModule({}, copy.deepcopy(traced.graph))
     for node in list(module.graph.nodes):
@@ -50,6 +57,10 @@ def simplify(traced: fx.GraphModule) -> Function:
             setattr(module, name := f"{node.name}_number", torch.tensor(second, dtype=torch.float32, device="cpu"))
             with module.graph.inserting_before(node):
                 node.update_arg(1, module.graph.create_node("get_attr", name))
+    for node in module.graph.nodes:  # only now, or a view would have passed for a temporary
+        operation: Any = getattr(node.target, "overloadpacket", None)
+        if operation in SAME_AS_METHODS and isinstance(node.args[0], fx.Node):
+            node.op, node.target = "call_method", operation.__name__
     module.recompile()
     return module.forward
 

@@ -103,6 +103,13 @@ def test_simplifying_changes_no_number_and_no_input():
             constant + weight,
             widened,
             (x - 1).double() * 0.1,
+            x.view(4, 3) * 2,  # a view is no temporary: the input lies behind it
+            x.t().unsqueeze(0).expand(2, 3, 4).sum((0, 2), keepdim=True, dtype=torch.float64).sum(),
+            2**x + x**2 + x.abs() ** weight + (x < weight),
+            x[:1, None].squeeze((0, 1)) + x[:1].squeeze(0) + x[:1].squeeze() + x.mm(x[:3]),
+            x.view(torch.int32).sum(None),
+            x.clamp(max=0.5).clamp(min=weight).lerp(x.abs().sqrt().log(), 0.3).neg().exp().reciprocal(),
+            torch.addcmul(x.new_full((), 2.0), x, x.sign(), value=-3),
         ]
 
     x, weight = torch.randn(4, 3), torch.randn(3)
