@@ -224,8 +224,13 @@ def _masks(parts: list[Part]) -> set[Part]:
 
 
 def _masks_in_archives(parts: list[Part]) -> list[Part]:
-    archives = {part.file: part for part in parts if part.key}
-    return [replace(part, key=key) for file, part in archives.items() for key in pictures_and_masks(Path(file))[1]]
+    """The arrays that are passed over as masks or labels, in the `.npz` files that these parts come from."""
+    one_of_each_archive = {part.file: part for part in parts if part.key}
+    masks = []
+    for file, part in one_of_each_archive.items():
+        _, keys = pictures_and_masks(Path(file))
+        masks += [replace(part, key=key) for key in keys]
+    return masks
 
 
 def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:

@@ -57,7 +57,9 @@ def simplify(traced: fx.GraphModule) -> Function:
             setattr(module, name := f"{node.name}_number", torch.tensor(second, dtype=torch.float32, device="cpu"))
             with module.graph.inserting_before(node):
                 node.update_arg(1, module.graph.create_node("get_attr", name))
-    for node in module.graph.nodes:  # only now, or a view would have passed for a temporary
+    # This comes second, because the loop above takes any method's result for a new tensor that it may overwrite.
+    # A view is not one: it shares its memory with the tensor that it was made from.
+    for node in module.graph.nodes:
         operation: Any = getattr(node.target, "overloadpacket", None)
         if operation in SAME_AS_METHODS and isinstance(node.args[0], fx.Node):
             node.op, node.target = "call_method", operation.__name__
