@@ -2,7 +2,9 @@
 
 import copy
 import random
+import threading
 
+import numpy as np
 import own_code
 import pytest
 import torch
@@ -11,6 +13,7 @@ from pyro.infer import TraceMeanField_ELBO
 from torch import nn
 
 import pyro_eavae as ea
+from pyro_eavae.models.validate import keeps_state_in_python
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.planning import make_plan
 from pyro_eavae.training.traced import TracedGradients
@@ -60,6 +63,11 @@ class Gambles(ea.EAVAE):
         return super().x_given(z * (random.random() < 2), s)
 
 
+class GamblesWithNumpy(ea.EAVAE):
+    def x_given(self, z, s):
+        return super().x_given(z * (np.random.random() < 2), s)
+
+
 class Averages(ea.EAVAE):
     def __init__(self, *args):
         super().__init__(*args)
@@ -71,11 +79,29 @@ class Averages(ea.EAVAE):
         return super().x_given(z, s)
 
 
-@pytest.mark.parametrize("model_class", [Branches, Exports, Selects, Gambles, Averages])
+@pytest.mark.parametrize("model_class", [Branches, Exports, Selects, Gambles, GamblesWithNumpy, Averages])
 def test_what_a_graph_would_miss_takes_the_stock_path(model_class):
     """None of these shows in a comparison on two ordinary batches."""
     with pytest.warns(ea.EavaeWarning, match="cannot be traced"):
         assert traced_step(build(DATA, model_class=model_class)).replay is None
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_another_threads_draws_are_not_taken_for_the_programs(draw):
+    """A Dask worker's own threads draw about twice a second. Here one draws during each of the first three passes."""
+    waiting = []
+
+    class Interrupted(ea.EAVAE):
+        def x_given(self, z, s):
+            if waiting:
+                (thread := waiting.pop()).start()
+                thread.join()
+            return super().x_given(z, s)
+
+    vae = build(DATA, model_class=Interrupted)
+    waiting += [threading.Thread(target=draw) for _ in range(3)]
+    assert not keeps_state_in_python(vae, EXAMPLE)
+    assert not waiting
 
 
 def test_a_graph_that_goes_stale_is_found_out():
