@@ -1,21 +1,25 @@
-"""Sets of images or vectors: a tensor, or something that is indexed like one and makes its batches on demand."""
+"""Sets of images or vectors, held or made on demand, and how much of one goes through a device at once."""
 
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-VALUES_AT_ONCE = 2**21
+Result = TypeVar("Result")
+CPU = torch.device("cpu")
+VALUES_AT_ONCE = 2**21  # on a CPU: 8 MB is large enough to hide Python's cost, and near the processor's cache
+BYTES_FOR_A_VALUE = 128  # on a GPU: room for 32 tensors of a chunk's size
+ASSUMED_MEMORY = 2**34  # of a device that does not say what it has free
 
 
 class LazyImages:
     """Indexes like a float32 tensor (N, C, H, W) or (N, D), without holding one."""
 
-    dtype, device = torch.float32, torch.device("cpu")
+    dtype, device = torch.float32, CPU
     shape: torch.Size
 
     def take(self, rows: Tensor) -> Tensor:
@@ -26,10 +30,10 @@ class LazyImages:
 
     def __getitem__(self, index: int | slice | Tensor | np.ndarray | list[int]) -> Tensor:
         if isinstance(index, int):
-            return self.take(torch.tensor([range(len(self))[index]]))[0]
+            return self.take(torch.tensor([range(len(self))[index]], device=CPU))[0]
         if isinstance(index, slice):
-            return self.take(torch.tensor(range(len(self))[index], dtype=torch.long))
-        rows = torch.as_tensor(index)
+            return self.take(torch.tensor(range(len(self))[index], dtype=torch.long, device=CPU))
+        rows = torch.as_tensor(index, device=CPU)
         return self.take(rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows % len(self))
 
 
@@ -43,7 +47,7 @@ class Subset(LazyImages):
         self.whole, self.rows, self.shape = whole, rows, torch.Size((len(rows), *whole.shape[1:]))
 
     def take(self, rows: Tensor) -> Tensor:
-        return torch.as_tensor(self.whole[self.rows[rows.cpu().numpy()]])
+        return torch.as_tensor(self.whole[self.rows[rows.cpu().numpy()]], device=CPU)
 
 
 def map_temporary(file: IO[bytes]) -> np.ndarray:
@@ -77,7 +81,7 @@ def join_batches(parts: Iterable[Iterable[Tensor]]) -> list[Tensor]:
 
 def subsample_rows(total: int, count: int) -> Tensor:
     """At most `count` row numbers, evenly spaced."""
-    return torch.linspace(0, total - 1, min(count, total), dtype=torch.float64).round().long()
+    return torch.linspace(0, total - 1, min(count, total), dtype=torch.float64, device=CPU).round().long()
 
 
 def subsample_batches(images: Images, count: int, size: int = 512) -> Iterator[Tensor]:
@@ -95,10 +99,37 @@ def contrast(x: Tensor, dims: int = 3) -> Tensor:
     return x.std(dim=tuple(range(-dims, 0)), correction=0)
 
 
-def chunk_size(values_each: int, most: int | None = None) -> int:
-    """How many items to take together, when each needs `values_each` numbers in memory. At least one.
-
-    The budget keeps a chunk's tensors at 8 MB each: large enough to hide Python's cost, and near the processor's cache.
-    """
-    size = max(1, VALUES_AT_ONCE // max(1, values_each))
+def chunk_size(values_each: int, most: int | None = None, device: torch.device = CPU) -> int:
+    """How many items to take together on a device, when each needs `values_each` numbers in memory. At least one."""
+    budget = VALUES_AT_ONCE if device.type == "cpu" else free_memory(device) // BYTES_FOR_A_VALUE
+    size = max(1, budget // max(1, values_each))
     return size if most is None else min(size, most)
+
+
+def in_chunks(
+    work: Callable[[slice], Result], count: int, values_each: int, device: torch.device, most_on_cpu: int | None = None
+) -> Iterator[Result]:
+    """`work(rows)` for consecutive slices of `count` items, as large as suit the device.
+
+    A slice that runs out of memory is tried again at half the size, so `work` must be safe to repeat.
+    """
+    start, size = 0, chunk_size(values_each, most_on_cpu if device.type == "cpu" else None, device)
+    while start < count:
+        stop = min(start + size, count)
+        try:
+            result = work(slice(start, stop))
+        except torch.OutOfMemoryError:
+            if not (size := (stop - start) // 2):
+                raise
+        else:
+            yield result
+            start = stop
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes, with what torch holds in its cache and does not use."""
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return ASSUMED_MEMORY
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device) if device.type == "cuda" else 0
+    return backend.mem_get_info(device)[0] + cached

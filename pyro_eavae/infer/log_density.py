@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_eavae.distributions.helpers import moments_of
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import reparam
-from pyro_eavae.infer.protocol import Nodes
+from pyro_eavae.infer.protocol import Node, Nodes
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
 from pyro_eavae.observations import Observations
 
@@ -87,13 +87,9 @@ class LogDensity:
             log_prior, data = self._run(particles, rows)
             gradient = torch.autograd.grad(log_prior.sum(), rows)[0]
             with torch.no_grad():
-                mean, sd = moments_of(data["x"]["fn"]) or (data["x"]["value"], 1.0)
-                residuals = particles.read("x", (data["x"]["value"] - mean) / sd).flatten(2)
-                return log_prior + particles.log_density(data), gradient, residuals
+                return log_prior + particles.log_density(data), gradient, _residuals(particles, data["x"])
 
-        value, gradient, residuals = self.program.collect(len(noise), work)
-        mask = self.program.batch.mask
-        return value, gradient, residuals if mask is None else residuals.where(mask.flatten(1), 0)
+        return self.program.collect(len(noise), work)
 
     def _log_joint(self, particles: Particles, noise: Tensor) -> Tensor:
         log_prior, data = self._run(particles, noise)
@@ -113,6 +109,15 @@ class LogDensity:
             log_guide = scale_and_mask(handler.log_densities[name], mask=model[name]["mask"])
             log_prior = log_prior - particles.per_observation(name, log_guide)
         return log_prior, {name: model[name] for name in self.data_sites}
+
+
+def _residuals(particles: Particles, x: Node) -> Tensor:
+    """About standard Normal, and 0 where a value was not seen, (particles, N, values)."""
+    if hasattr(x["fn"], "whiten"):  # a distribution of whole observations, which allows for any mask itself
+        return particles.read("x", x["fn"].whiten(x["value"])).flatten(2)
+    mean, sd = moments_of(x["fn"]) or (x["value"], 1.0)
+    residuals, mask = particles.read("x", (x["value"] - mean) / sd).flatten(2), particles.program.batch.mask
+    return residuals if mask is None else residuals.where(mask.flatten(1), 0)
 
 
 class Gaussian(NamedTuple):
