@@ -4,13 +4,18 @@ import ctypes
 import os
 import platform
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import numpy as np
 import torch
 
 from pyro_eavae.errors import EavaeError, UsageError, warn
+
+# Pyro's handlers and torch's generators are global, so two threads that ran programs at once would corrupt them.
+ONE_PROGRAM_AT_A_TIME = threading.RLock()
+PRODUCTS = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -44,33 +49,50 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def new_tensors_on(device: torch.device) -> AbstractContextManager:
+    """Inside, `torch.zeros(3)` or `dist.Gamma(4.0, 4.0)` is made on this device, whatever the caller's default is."""
+    return nullcontext() if device == torch.get_default_device() else device  # a device's context slows every call
+
+
 def new_tensors_beside(tensor: torch.Tensor) -> AbstractContextManager:
-    """Inside, a user's `dist.Gamma(4.0, 4.0)` or `torch.zeros(3)` is made on the GPU that the model is on."""
-    return nullcontext() if tensor.is_cpu else tensor.device
+    return new_tensors_on(tensor.device)
 
 
 @contextmanager
 def in_float32() -> Iterator[None]:
-    """Make new tensors float32, as the networks and the images are, and put the caller's default back afterwards."""
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
+    """Make new tensors float32, and keep matrix products from rounding to TF32 or bf16 at a user's setting.
+
+    Only what differs is set and put back, or a call that began inside another thread's would undo that one's restoring.
+    """
+    with ExitStack() as stack:
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            stack.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
+        if any(backend.fp32_precision not in ("none", "ieee") for backend in PRODUCTS):
+            for backend in PRODUCTS:
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            with suppress(RuntimeError):  # torch has two kinds of switch. Reading this one fails if the other was used
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
-    finally:
-        if usual != torch.float32:  # or a call that began inside another thread's would undo that one's restoring
-            torch.set_default_dtype(usual)
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """What our code assumes, and each public call sets: full float32, and new tensors on the CPU unless it says so."""
+    with in_float32(), new_tensors_on(torch.device("cpu")):
+        yield
 
 
 @contextmanager
 def seeded(*keys: int) -> Iterator[None]:
-    """Draw from a stream that the keys fix, and leave the caller's own stream as it was."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    """Draw from a stream that the keys fix, on any device, and leave the caller's own streams as they were."""
     seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    with torch.random.fork_rng(gpus):
-        # Not torch.manual_seed: it seeds every GPU, even those not yet started, and only these are put back.
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(seed)
+    with ONE_PROGRAM_AT_A_TIME, ExitStack() as stack:
+        # Not torch.manual_seed: it also leaves a seed for CUDA that has not started, which cannot be taken back.
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
         yield
 
 

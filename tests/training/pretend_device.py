@@ -1,7 +1,12 @@
 """An accelerator that computes on the CPU. Like a GPU, it refuses mixed devices and NumPy, and a host must wait for it.
 
-Importing this registers the device for the whole process, and makes it the one that every command picks.
+Importing this registers the device for the whole process, and makes it the one that every command picks. It poses as
+a GPU with 80 GB free. `counting` measures what some work would cost on one, and `out_of_memory` plants that error.
 """
+
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch.utils import backend_registration
@@ -13,12 +18,62 @@ COPIES = {aten._to_copy.default, aten.copy_.default, aten._copy_from.default}
 TAKE_HOST_INDICES = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
 ANSWER_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 FACTORIES = ("empty.memory_format", "empty_strided", "arange", "arange.start", "arange.start_step", "eye", "eye.m")
-waits = []  # the operations for which the host had to wait
+MEMORY = 80 * 10**9
+
+
+@dataclass
+class Counts:
+    operations: int = 0
+    waits: list = field(default_factory=list)  # the operations for which the host had to wait
+    bytes_to_host: int = 0
+    largest: int = 0  # the bytes of the largest new tensor
+
+
+@dataclass
+class Shortage:
+    above: int
+    times: float
+    raised: int = 0
+
+
+counters, shortages = [], []
+
+
+@contextmanager
+def counting():
+    counters.append(Counts())
+    try:
+        yield counters[-1]
+    finally:
+        counters.pop()
+
+
+@contextmanager
+def out_of_memory(above, times=math.inf):
+    """A new tensor of more than `above` bytes fails, at most so many `times`. The result's `raised` says how often."""
+    shortages.append(Shortage(above, times))
+    try:
+        yield shortages[-1]
+    finally:
+        shortages.pop()
 
 
 class Backend(backend_registration._DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
+
+    def mem_get_info(self, _device=None):
+        return MEMORY, MEMORY
+
+    def memory_reserved(self, _device=None):
+        return 0
+
+    memory_allocated = memory_reserved
+
+    def synchronize(self, _device=None):
+        pass
+
+    empty_cache = synchronize
 
 
 backend_registration._setup_privateuseone_for_python_backend("pretend", Backend())
@@ -73,18 +128,33 @@ def compute(operation, *arguments, **options):
     refuse_mixed_devices(operation, arguments, options, on_host)
     goes_to_host = (options.get("device") or DEVICE).type == "cpu"
     is_transfer = operation in COPIES and (goes_to_host or on_host)
-    if is_transfer or answers_the_host(operation, tensors):
-        waits.append(operation)
+    for counts in counters:
+        counts.operations += 1
+        if is_transfer or answers_the_host(operation, tensors):
+            counts.waits.append(operation)
+        if is_transfer and (goes_to_host or (len(tensors) == 2 and not isinstance(tensors[0], OnDevice))):
+            counts.bytes_to_host += tensors[-1].nbytes
     if "device" in options:
         options["device"] = torch.device("cpu")
     held_arguments, held_options = map_tensors(lambda each: getattr(each, "held", each), (arguments, options))
     result = operation(*held_arguments, **held_options)
     if goes_to_host:
         return result
+    if (counters or shortages) and not (operation.is_view or operation._schema.is_mutable):
+        map_tensors(allocate, result)
     if torch.Tag.inplace_view in operation.tags or "out" in options:
         return reshaped_in_place(options.get("out", arguments[0]))
     changed = {id(getattr(each, "held", each)): each for each in tensors if operation._schema.is_mutable}
     return map_tensors(lambda each: changed[id(each)] if id(each) in changed else OnDevice(each), result)
+
+
+def allocate(tensor):
+    for counts in counters:
+        counts.largest = max(counts.largest, tensor.nbytes)
+    for shortage in shortages:
+        if tensor.nbytes > shortage.above and shortage.raised < shortage.times:
+            shortage.raised += 1
+            raise torch.OutOfMemoryError(f"Out of memory. Tried to allocate {tensor.nbytes} bytes.")
 
 
 def refuse_mixed_devices(operation, arguments, options, on_host):
@@ -122,5 +192,6 @@ for name in FACTORIES:
     kernels.impl(name, lambda *given, factory=factory, **named: compute(factory, *given, **named), "PrivateUse1")
 
 torch.autograd.set_multithreading_enabled(False)
+torch.cuda.mem_get_info = torch.pretend.mem_get_info
 devices.pick_device = lambda name="auto": torch.device("cpu") if str(name) == "cpu" else DEVICE
 devices.has_bf16 = lambda _device: False

@@ -30,10 +30,10 @@ pytestmark = [
 @contextmanager
 def never_waiting():
     if pretend:
-        pretend.waits.clear()
-        yield
-        if pretend.waits:
-            raise RuntimeError(f"called a synchronizing operation: {pretend.waits}")
+        with pretend.counting() as counts:
+            yield
+        if counts.waits:
+            raise RuntimeError(f"called a synchronizing operation: {counts.waits}")
         return
     torch.cuda.set_sync_debug_mode("error")
     try:
