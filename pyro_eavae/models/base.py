@@ -535,14 +535,23 @@ class BaseVAE(RegisteredModule):
     def _impute(self, x: Tensor, mask: Tensor, covariates: Tensor | None) -> Tensor:
         """Fill the holes from the batch's own reconstruction, again and again: encoders learned on whole data."""
         if x.dim() == 4:  # an image's holes start at its mean level in each channel
-            seen = mask.sum((2, 3), keepdim=True)
-            x = x.where(mask | (seen == 0), (x * mask).sum((2, 3), keepdim=True) / seen.clamp(min=1))
+            background = self.observation_model.background
+            x = x.where(mask, background + _seen_level(x - background, mask))
         with evaluating(self):
             for _ in range(IMPUTATIONS):
                 moments = marginal_moments(self.encoder(Observations(x, None, covariates), self.generative), x)
                 s_mean = moments["s"][0] if "s" in moments else None
-                x = x.where(mask, centre_of(self.x_given(moments["z"][0], s_mean, covariates)))
+                likelihood = self.x_given(moments["z"][0], s_mean, covariates)
+                mean = centre_of(likelihood)
+                if x.dim() == 4 and hasattr(likelihood, "marginal"):  # its mean leaves out the image's flat level
+                    mean = mean + _seen_level(x - mean, mask)
+                x = x.where(mask, mean)
         return x
+
+
+def _seen_level(images: Tensor, mask: Tensor) -> Tensor:
+    """The mean of each channel's seen pixels, or 0 if it has none."""
+    return (images * mask).sum((2, 3), keepdim=True) / mask.sum((2, 3), keepdim=True).clamp(min=1)
 
 
 def _checksum(module: nn.Module) -> int:

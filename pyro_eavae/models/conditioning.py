@@ -64,6 +64,8 @@ def check_covariate_values(covariates: Tensor, settings: Architecture) -> None:
 
 def masked(distribution: Distribution, mask: Tensor) -> Distribution:
     """The distribution of observations, with no density for the values that were not seen."""
+    if hasattr(distribution, "marginal"):  # a distribution of whole observations, whose values are correlated
+        return distribution.marginal(mask)
     if isinstance(distribution, Independent):
         return dist.Independent(masked(distribution.base_dist, mask), distribution.reinterpreted_batch_ndims)
     if distribution.event_shape:

@@ -180,7 +180,8 @@ class EAVAE(BaseVAE):
             output = self.regression.decode(self.decoder, z, covariates)
         f, dims = self.observation_model.link(output), len(self.architecture.shape)
         signal = f if s is None else s[(..., *[None] * dims)] * f
-        return dist.Independent(self.likelihood(signal), dims)
+        likelihood = self.likelihood(signal)
+        return likelihood if likelihood.event_shape else dist.Independent(likelihood, dims)
 
     def encode(self, x: Tensor, mask: Any = None, covariates: Any = None) -> Encoding:
         """Run the encoder, once for both sites.
