@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from pydantic import Field
@@ -18,6 +20,7 @@ from pyro_eavae.data.splits import SPLITS, SplitRecord, find_copies
 from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.observations import Observations
+from pyro_eavae.schema import Schema, SparseRows
 from pyro_eavae.settings import Settings
 
 Scene = Callable[[], Tensor]  # a picture (C, H, W) that is read on demand, since thousands do not fit in memory
@@ -58,6 +61,9 @@ class Source(Settings):
     out_of_range: OutOfRange = "refuse"
     range_from_bits: int = 0
     group_by: str | None = None
+    covariates: tuple[str, ...] = ()
+    labels: str | None = None
+    ignore: tuple[str, ...] = ()
 
     @property
     def scaling(self) -> Scaling:
@@ -99,6 +105,12 @@ class Data:
         Set by `load_data`: the settings that load this data again.
     split_record : SplitRecord, optional
         Set by `load_data` and `fit`: which picture went to which split.
+    class_names : tuple of str, optional
+        The name of each class number in `labels`.
+    index : dict of pandas.Index, optional
+        The names of each split's rows. By default, a DataFrame's own.
+    schema : Schema, optional
+        The names of the columns and covariates. By default, those of `train`.
 
     Raises
     ------
@@ -129,6 +141,9 @@ class Data:
     pictures: Mapping[str, Sequence[Scene]] = field(default_factory=dict)
     source: Source | None = None
     split_record: SplitRecord | None = None
+    class_names: tuple[str, ...] = ()
+    index: dict[str, pd.Index] = field(default_factory=dict)
+    schema: Schema = field(default_factory=Schema)
 
     def __post_init__(self) -> None:
         if any(self.train is held_out for held_out in (self.val, self.test)) and isinstance(self.train, Dataset):
@@ -155,6 +170,24 @@ class Data:
         """The shape of one observation, (C, H, W) or (D,)."""
         return tuple(self.train.shape[1:])
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the modelled columns of vectors. Those of a bare array are "0", "1" and so on."""
+        return list(self.schema.columns or map(str, range(self.shape[0]))) if len(self.shape) == 1 else []
+
+    @cached_property
+    def has_missing(self) -> bool:
+        """Whether any value is NaN. A Dataset is not searched."""
+        held = [getattr(self, split) for split in SPLITS]
+        held = [torch.from_numpy(x.matrix.data) if isinstance(x, SparseRows) else x for x in held]
+        return any(isinstance(x, Tensor) and x.numel() and x.max().isnan() for x in held)
+
+    def matching(self, schema: Schema) -> "Data":
+        """The same data, with its columns and covariates as a model of that schema takes them."""
+        if schema != self.schema:
+            raise UsageError("The data has other columns or covariates than the model.")
+        return self
+
     def observations(self, split: str, rows: slice | Tensor | list[int] = slice(None)) -> Observations:
         """Some rows of a split, with their covariates.
 
@@ -168,7 +201,7 @@ class Data:
         Returns
         -------
         Observations
-            With `values`, and `covariates` if the data has some.
+            With `values`, a `mask` if the data has NaN anywhere, and `covariates` if it has some.
 
         Examples
         --------
@@ -178,7 +211,8 @@ class Data:
         torch.Size([5, 1, 6, 6])
         """
         covariates = self.covariates[split][rows] if self.covariates else None
-        return Observations(getattr(self, split)[rows], covariates=covariates)
+        values = getattr(self, split)[rows]
+        return Observations(values, ~values.isnan() if self.has_missing else None, covariates)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{split}={len(getattr(self, split))}" for split in SPLITS)

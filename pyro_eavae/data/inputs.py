@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -24,13 +24,14 @@ from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling,
 from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.data.vectors import read_vectors
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.schema import Schema
 
 
 class Prepared(NamedTuple):
     """`x` is (K, *shape): one image or vector, the patches of one picture, or nothing where there is an `error`.
 
     `picture` is (C, H, W) from 0 to 1, at its own resolution. It is None for what was a model input already.
-    `covariates` has one row, if the input came from an archive that has some.
+    `covariates` has one row, if the input came from an archive or a table that has some. `index` is a table's row name.
     """
 
     path: str
@@ -38,6 +39,7 @@ class Prepared(NamedTuple):
     error: str = ""
     picture: Tensor | None = None
     covariates: Tensor | None = None
+    index: Any = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Preparer:
     intensity_range: Range | None = None
     out_of_range: OutOfRange | None = None
     is_older: bool = False  # whether an earlier release trained the run
+    schema: Schema = field(default_factory=Schema)
 
     def __post_init__(self) -> None:
         Source.checked(name="", intensity_range=self.intensity_range, out_of_range=self.out_of_range)

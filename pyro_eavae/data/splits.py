@@ -15,6 +15,7 @@ from torch import Tensor
 from pyro_eavae.batching import Images, batches
 from pyro_eavae.data.preparation import Preparation, Shape
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +107,7 @@ class ResumeState(NamedTuple):
     is_reload: bool = False
     rebuild_record: Callable[..., SplitRecord] | None = None
     is_older: bool = False
+    schema: Schema | None = None
 
     def known(self) -> dict[int, str]:
         return self.split_record.known() if self.split_record else {}

@@ -1,0 +1,266 @@
+"""The one conversion from what a user holds to what a model takes, and the names that a model keeps for it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+from pandas.api.types import is_integer_dtype, is_numeric_dtype
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from pyro_eavae.batching import Images, LazyImages
+from pyro_eavae.errors import UsageError
+from pyro_eavae.observations import Observations
+from pyro_eavae.settings import Settings
+
+NO_CLASS = "(none)"
+MOST_CLASSES, MOST_NAMED, SAMPLED_ROWS = 4096, 8, 1000
+FAR_FROM_ZERO = 1e5  # times a column's spread. float32 has seven digits, so that leaves it two
+
+
+class SparseRows(LazyImages):
+    """A SciPy sparse matrix (N, D), of which only a batch is ever dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix, self.shape = scipy.sparse.csr_array(matrix, dtype="f4"), torch.Size(matrix.shape)
+
+    def take(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.matrix[rows.cpu().numpy()].toarray())
+
+
+class Covariate(Settings):
+    """One of `classes`, or else a number, which the model counts from `offset`."""
+
+    name: str
+    classes: tuple[str, ...] = ()
+    offset: float = 0.0
+
+    def coded(self, column: pd.Series) -> Tensor:
+        """Class numbers (N,), or numbers (N, 1)."""
+        if not self.classes:
+            return as_tensor(column.to_frame(self.name), "covariates").double() - self.offset
+        numbers, names = as_classes(column)
+        if unknown := set(names) - set(self.classes):
+            raise UsageError(
+                f"The model is not trained on the class {min(unknown)!r} of the covariate {self.name!r}, but on "
+                f"{listed(self.classes)}. If it is a measurement, give it as floats."
+            )
+        return torch.from_numpy(pd.Index(self.classes).get_indexer(names)[numbers])
+
+
+class Schema(Settings):
+    """The names of a model's columns and covariates. Without names, they go by position.
+
+    Timestamps and the like differ only in digits that float32 lacks, so the model counts each column from its entry
+    in `offsets`. An array of float32 cannot hold those digits, and so is taken to be counted from there already.
+    """
+
+    columns: tuple[str, ...] = ()
+    offsets: tuple[float, ...] = ()
+    covariates: tuple[Covariate, ...] = ()
+
+    @classmethod
+    def of(cls, values: Any, covariates: Any = None) -> Self:
+        """The schema of training data. Text and categories are classes, and so are the integers of a bare array."""
+        columns, offsets, known = (), np.zeros(0), []
+        if is_table(values):
+            values = as_frame(values)
+            columns = tuple(values.columns)
+        if len(getattr(values, "shape", ())) == 2 and not _is_float32(values) and not _is_sparse(values):
+            step = max(1, len(values) // SAMPLED_ROWS)
+            offsets = _offsets(as_tensor(values[::step], "The data"))
+        for name, column in ({} if covariates is None else as_frame(covariates)).items():
+            if is_numeric_dtype(column) and (is_table(covariates) or not is_integer_dtype(column)):
+                offset = 0 if _is_float32(covariates) else _offsets(as_tensor(column.to_frame(), "covariates"))[0]
+                known.append(Covariate(name=name, offset=offset))
+            elif len(classes := as_classes(column)[1]) > MOST_CLASSES:
+                raise UsageError(f"The covariate {name!r} has over {MOST_CLASSES:,} classes. Give numbers as floats.")
+            else:
+                known.append(Covariate(name=name, classes=classes))
+        if covariates is not None and not is_table(covariates) and _needs_no_names(covariates, known):
+            known = []
+        return cls(columns=columns, offsets=tuple(offsets) if offsets.any() else (), covariates=tuple(known))
+
+    def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
+        """A user's batch. What is NaN or masked was not seen. A DataFrame may hold its own covariates."""
+        values = self.values_of(x)[:]
+        seen = ~values.isnan()
+        if mask is not None:
+            if is_table(x) and not is_table(mask) and np.shape(mask) == x.shape:
+                mask = pd.DataFrame(np.asarray(mask), columns=x.columns)
+            mask = as_tensor(self._columns_of(mask).to_numpy() if is_table(mask) else mask, "The mask")
+            if mask.dtype != torch.bool:
+                raise UsageError(f"The mask must be boolean, True where a value was seen. This one holds {mask.dtype}.")
+            try:
+                seen &= mask.to(seen.device)
+            except RuntimeError:
+                shapes = f"{tuple(mask.shape)} does not broadcast to {tuple(seen.shape)}"
+                raise UsageError(f"A mask of shape {shapes}.") from None
+        if covariates is None and is_table(x) and self.covariates:
+            covariates = x
+        known = None if covariates is None else self.covariates_of(covariates)
+        return Observations(values, None if mask is None and seen.all() else seen, known)
+
+    def values_of(self, x: Any, name: str = "The input") -> Images:
+        """Floats, with the model's columns in its order. A tensor of floats keeps its type and its device."""
+        if isinstance(x, LazyImages):
+            return x
+        if is_table(x):
+            x = self._columns_of(x)
+        if _is_sparse(x):
+            return SparseRows(x.sparse.to_coo() if is_table(x) else x)
+        values = as_tensor(x, name)
+        if self._is_offset(x) and values.shape[-1:] == (len(self.offsets),):
+            return (values.double() - torch.tensor(self.offsets, dtype=torch.float64, device=values.device)).float()
+        return values if isinstance(x, Tensor) and values.is_floating_point() else values.float()
+
+    def in_units_of(self, x: Any, values: Tensor) -> Tensor:
+        """The model's `values` (..., D), with the offsets that `values_of` took from `x` added back."""
+        return values.double() + values.new_tensor(self.offsets, dtype=torch.float64) if self._is_offset(x) else values
+
+    def covariates_of(self, given: Any) -> Tensor:
+        """Class numbers (N,) as int64, or else numbers (N, K) as float32, where each class has a column of 0 and 1."""
+        is_coded = _is_float32(given) and np.shape(given)[1:] == (self.covariate_width,)
+        if self.has_classes and not is_table(given) and not is_coded:
+            is_coded = np.ndim(given) == 1 and is_integer_dtype(as_frame(given).dtypes.iloc[0])
+        if is_coded or not self.covariates:
+            return _plain_covariates(given)
+        frame, names = as_frame(given), [each.name for each in self.covariates]
+        if not is_table(given) or names == [str(number) for number in range(frame.shape[1])]:
+            if frame.shape[1] != len(names):
+                raise UsageError(f"The model takes the covariates {listed(names)}, and these are {frame.shape}.")
+            frame = frame.set_axis(names, axis=1)
+        coded = [each.coded(select(frame, [each.name], "covariate")[each.name]) for each in self.covariates]
+        if self.has_classes:
+            return coded[0]
+        pairs = zip(coded, self.covariates)
+        columns = [one_hot(values, len(each.classes)) if each.classes else values for values, each in pairs]
+        return _plain_covariates(torch.cat(columns, 1).float())
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the covariates are one class number. Classes called 1 and 2 are not, lest 1 be read as the second."""
+        classes = self.covariates[0].classes if len(self.covariates) == 1 else ()
+        return bool(classes) and all(name == str(at) or not name.isdecimal() for at, name in enumerate(classes))
+
+    @property
+    def covariate_width(self) -> int:
+        return sum(len(each.classes) or 1 for each in self.covariates)
+
+    def _columns_of(self, table: Any) -> pd.DataFrame:
+        frame = as_frame(table)
+        return select(frame, self.columns) if self.columns else frame
+
+    def _is_offset(self, x: Any) -> bool:
+        return bool(self.offsets) and not _is_float32(x) and not isinstance(x, LazyImages)
+
+
+def as_tensor(values: Any, name: str = "The input") -> Tensor:
+    """Numbers of any type, with NaN for those that are masked or missing."""
+    if isinstance(values, Tensor) and not values.is_complex():
+        return values.to_dense()
+    if isinstance(values, pd.DataFrame):
+        values = values.infer_objects()
+        if text := [key for key, kind in values.dtypes.items() if kind.kind not in "biuf" and values[key].count()]:
+            raise UsageError(f"{name} must hold numbers, and these columns do not: {listed(text)}.")
+        values = values.to_numpy("f8", na_value=np.nan)
+    try:
+        array = np.ma.asarray(values) if isinstance(values, np.ndarray) else np.ma.asarray(np.asarray(values))
+        if array.dtype.kind not in "biufO":
+            raise TypeError
+        if array.mask.any() or array.dtype.kind == "O" or array.dtype.char in "HILQg":  # types that torch lacks
+            array = array.astype("f4" if _is_float32(array) else "f8").filled(np.nan)
+        return torch.from_numpy(np.require(np.asarray(array), array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} must be a tensor or an array of real numbers. This is {values!r:.60}.") from None
+
+
+def is_table(values: Any) -> bool:
+    """Whether its columns have names, as a DataFrame's and a structured array's do."""
+    if isinstance(values, np.ndarray):
+        return bool(values.dtype.names)
+    return isinstance(values, Mapping | pd.Series) or hasattr(values, "columns")
+
+
+def as_frame(values: Any) -> pd.DataFrame:
+    """A DataFrame whose columns' names are text. Those of a bare array are "0", "1" and so on."""
+    if isinstance(values, Tensor):
+        values = values.detach().cpu().numpy()
+    elif hasattr(values, "columns") and not isinstance(values, pd.DataFrame):  # another library's table
+        values = {name: np.asarray(values[name]) for name in values.columns}
+    try:
+        frame = pd.DataFrame(values)
+    except (TypeError, ValueError):
+        raise UsageError(f"This must be a table, or an array (N,) or (N, K): {values!r:.60}.") from None
+    return frame.set_axis([str(name) for name in frame.columns], axis=1)
+
+
+def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> pd.DataFrame:
+    if missing := [name for name in names if name not in frame.columns]:
+        raise UsageError(f"The table lacks the {noun} {listed(missing)}. It has {listed(frame.columns)}.")
+    if (chosen := frame[list(names)]).columns.has_duplicates:
+        raise UsageError(f"Several columns are called {chosen.columns[chosen.columns.duplicated()][0]!r}.")
+    return chosen
+
+
+def as_classes(column: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each row's class number, and the classes' names in order. Rows without a class share the last."""
+    classes = pd.Categorical(column).remove_unused_categories()
+    names = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in classes.categories]
+    names += [NO_CLASS] * bool(classes.isna().any())
+    return classes.codes.astype("i8") % max(1, len(names)), tuple(names)
+
+
+def listed(names: Any) -> str:
+    names = list(map(str, names))
+    rest = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + rest
+
+
+def _plain_covariates(given: Any) -> Tensor:
+    """Floats (N,) are one number for each observation."""
+    covariates = as_tensor(given, "covariates")
+    if covariates.ndim == 1 and not covariates.is_floating_point():
+        if (covariates.long() < 0).any():
+            raise UsageError("Covariates that are integers (N,) are classes, counted from 0. Give numbers as floats.")
+        return covariates.long()
+    if covariates.ndim not in (1, 2) or not covariates.numel():
+        raise UsageError(f"Covariates must be classes (N,) or numbers (N, K). These are {tuple(covariates.shape)}.")
+    if not (covariates := covariates.float().reshape(len(covariates), -1)).isfinite().all():
+        raise UsageError("Covariates must be finite, and these hold NaN or infinite values. Leave those rows out.")
+    return covariates
+
+
+def _needs_no_names(covariates: Any, known: list[Covariate]) -> bool:
+    """Whether a bare array goes to the model as it is: plain numbers, or integers (N,), which are class numbers."""
+    is_numbered = np.ndim(covariates) == 1 and is_integer_dtype(as_frame(covariates).dtypes.iloc[0])
+    return is_numbered or not any(each.classes or each.offset for each in known)
+
+
+def _offsets(values: Tensor) -> np.ndarray:
+    """Each column's median if it lies far from zero, and else 0."""
+    if not values.numel():
+        return np.zeros(values.shape[1])
+    medians = values.double().nanmedian(0).values
+    distances = (values.double() - medians).abs()
+    spreads = distances.where(distances > 0, torch.nan).nanmedian(0).values
+    return medians.where(medians.abs() > FAR_FROM_ZERO * spreads, 0).numpy(force=True)
+
+
+def _is_float32(values: Any) -> bool:
+    return not is_table(values) and str(getattr(values, "dtype", "")).endswith("float32")
+
+
+def _is_sparse(values: Any) -> bool:
+    if not isinstance(values, pd.DataFrame):
+        return scipy.sparse.issparse(values) or isinstance(values, LazyImages)
+    fills = [kind.fill_value for kind in set(values.dtypes) if isinstance(kind, pd.SparseDtype)]
+    if pd.isna(fills).any():
+        raise UsageError(
+            "The DataFrame is sparse, with NaN in its gaps. If they are zeros, give the SciPy matrix, from "
+            "`table.sparse.to_coo()`. If they are missing values, give `table.sparse.to_dense()`."
+        )
+    return bool(fills) and not any(fills) and len(fills) == len(set(values.dtypes))
