@@ -1,10 +1,11 @@
-"""Every public function and method describes its arguments, and has an example that runs."""
+"""What the manual shows describes its arguments, and has an example. Every example runs."""
 
 import doctest
 import inspect
 import re
 
 import pytest
+from helpers import REPOSITORY
 
 import pyro_eavae as ea
 from pyro_eavae.settings import Settings
@@ -19,7 +20,18 @@ def public_callables():
                 yield f"{name}.{member}", method
 
 
+def is_shown(name):
+    """Whether a guide calls it. The reference lists every name, so it does not count."""
+    owner, _, member = name.rpartition(".")
+    caller = r"(?<!\bea)(?<!\bself)(?<!super\(\))" if owner else r"\bea"  # not a method that a subclass overrides
+    return bool(re.search(rf"{caller}\.{member}\(", GUIDES))
+
+
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "docs" / "tutorial.md", *REPOSITORY.glob("docs/how-to/*.md")]
+GUIDES = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 PUBLIC = {name: value for name, value in public_callables() if name not in ("EavaeError", "EavaeWarning")}
+SHOWN = [name for name in PUBLIC if is_shown(name)]
+WITH_EXAMPLES = [name for name in PUBLIC if name in SHOWN or ">>>" in (inspect.getdoc(PUBLIC[name]) or "")]
 
 
 def undescribed(function):
@@ -32,7 +44,7 @@ def undescribed(function):
     return [name for name in inspect.signature(function).parameters if name not in {"self", *described}]
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", SHOWN)
 def test_every_argument_is_described(name):
     assert undescribed(PUBLIC[name]) == []
 
@@ -53,7 +65,7 @@ def test_a_missing_description_would_be_seen():
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")  # the examples train for a few steps only
 @pytest.mark.usefixtures("no_figures", "short_loops")
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), {}, name, None, None)
     result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example)

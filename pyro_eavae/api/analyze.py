@@ -46,6 +46,7 @@ def analyze(
     only: Iterable[str | int] | str | int | None = None,
     substitutes: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    figure_format: str = "svg",
 ) -> Report:
     """Run the paper's experiments on runs, side by side. One that does not fit a run is skipped, with the reason.
 
@@ -61,6 +62,8 @@ def analyze(
         `{"chestmnist": path}` names the x-rays to use as a foreign domain.
     overwrite : bool, default False
         Whether to replace another report in `out`.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        Of the files in `figures/`.
 
     Returns
     -------
@@ -85,9 +88,9 @@ def analyze(
         raise UsageError(f"In analyze only chestmnist takes a substitute, not {unknown.pop()!r}.")
     models = {label: [run.vae, run.settings.data] for label, run in by_label.items()}
     origin = ["analyze", models, [experiment.name for experiment in experiments], substitutes]
-    with report_folder(out, origin, overwrite) as outputs:
+    with report_folder(out, origin, overwrite, figure_format=figure_format) as outputs:
         report = analyze_labelled(by_label, experiments, substitutes)
-        report.write(out, outputs)
+        report.write(out, outputs, figure_format=figure_format)
     return report
 
 
@@ -171,7 +174,7 @@ def _training_section(runs: dict[str, Run], twins: Sequence[str]) -> Section:
         "training",
         "Training",
         {label: training_record(Evaluation(run.vae, run.load_data()), run.metrics) for label, run in runs.items()},
-        [Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
+        [Curve("loss"), Curve("kl"), Curve("beta")],
         "the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per observation.",
     )
     if twins:

@@ -50,6 +50,7 @@ def compare(
     temperatures: int | None = None,
     seed: int | None = None,
     overwrite: bool = False,
+    figure_format: str = "svg",
 ) -> Report:
     """Rank variants of a model by held-out log p(x), allowing for the luck of the test set and of the seeds.
 
@@ -70,6 +71,8 @@ def compare(
         Of the estimates' random numbers.
     overwrite : bool, default False
         Whether to replace another report in `out`.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        Of the files in `figures/`.
 
     Returns
     -------
@@ -99,7 +102,7 @@ def compare(
     is_sweep = out and all(run.path and run.path.resolve().parent == Path(out).resolve() for run in by_label.values())
     models = None if is_sweep else {label: run.vae for label, run in by_label.items()}
     origin = ["compare", images, temperatures, seed, models]
-    with report_folder(out, origin, overwrite) as outputs:
+    with report_folder(out, origin, overwrite, figure_format=figure_format) as outputs:
         rows, evidence = [], {}
         for variant in variants:
             for label, run in variant.runs.items():
@@ -107,7 +110,7 @@ def compare(
                 path = str(run.path) if run.path else None
                 rows.append({"name": variant.label, "seed": run.settings.plan.seed, **figures, "path": path})
         report = comparison_report(variants, evidence, pd.DataFrame(rows))
-        report.write(out, outputs)
+        report.write(out, outputs, figure_format=figure_format)
     return report
 
 

@@ -17,8 +17,9 @@ from pyro_eavae.diagnostics.ppc import OwnStatistics, by_name, own_statistics, p
 from pyro_eavae.diagnostics.ranking import estimate_evidence, held_out_batch
 from pyro_eavae.diagnostics.variants import find_variants, runs_of
 from pyro_eavae.infer.arviz import arviz_groups
-from pyro_eavae.report.page import Report, file_name, report_folder
+from pyro_eavae.report.page import Report, report_folder
 from pyro_eavae.report.ppc import ppc_report
+from pyro_eavae.report.section import file_name
 from pyro_eavae.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def ppc(
     refine: bool | None = None,
     seed: int = 0,
     overwrite: bool = False,
+    figure_format: str = "svg",
 ) -> Report:
     """Check whether data drawn from a model look like its test data, and rank the models by held-out log p(x).
 
@@ -68,6 +70,8 @@ def ppc(
         Fixes the random numbers.
     overwrite : bool, default False
         Whether a different report in `out` may be replaced.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        Of the files in `figures/`.
 
     Returns
     -------
@@ -101,7 +105,7 @@ def ppc(
     origin = ["ppc", [run.vae for run in subjects.values()], settings, own_values]
     checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
     evidence = {}
-    with report_folder(out, origin, overwrite, names.values()) as outputs:
+    with report_folder(out, origin, overwrite, names.values(), figure_format=figure_format) as outputs:
         keep_freed_memory()
         for label, run in subjects.items():
             log.info("%s: predictive checks and log p(x).", label)
@@ -116,7 +120,8 @@ def ppc(
                 results[label] = with_advice(result, run.vae, is_posterior, null_size).assign_coords(image=rows.numpy())
             evidence[label] = estimate_evidence(run, batch, settings.temperatures, settings.seed)
         report = ppc_report(variants, checks, evidence, settings.model_dump())
-        report.write(out, outputs, ((names[label], _netcdf(run, settings)) for label, run in subjects.items()))
+        files = ((names[label], _netcdf(run, settings)) for label, run in subjects.items())
+        report.write(out, outputs, files, figure_format)
     return report
 
 

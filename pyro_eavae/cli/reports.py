@@ -15,6 +15,9 @@ LONGEST_NAME = 120  # characters of a default folder's name
 runs_argument = click.argument("folders", nargs=-1, required=True, type=Path, metavar="RUN...")
 out_option = click.option("--out", type=FOLDER, help="The report's folder. [default: under runs/]")
 temperatures_option = click.option("--temperatures", type=int, help="Annealing steps for log p(x). [default: 20]")
+figure_format_option = click.option(
+    "--figure-format", type=click.Choice(["svg", "pdf", "png"]), default="svg", show_default=True, help="Of figures/."
+)
 substitute_option = click.option(
     "--substitute",
     multiple=True,
@@ -25,7 +28,7 @@ substitute_option = click.option(
 
 def report_command(function: Callable[..., None]) -> click.Command:
     """A command that opens runs and writes a report, with the options that all of those have."""
-    return click.command()(out_option(overwrite_option(root_option(device_option(function)))))
+    return click.command()(out_option(overwrite_option(figure_format_option(root_option(device_option(function))))))
 
 
 @report_command
@@ -80,6 +83,7 @@ def ppc(folders: Sequence[Path], out: Path | None, root: str | None, device: str
 def audit(folder: Path, out: Path | None, root: str | None, device: str, **options: Any) -> None:
     """Compare a run's guide with its true posterior."""
     out = out or _default_out("audit-refined" if options["refine"] else "audit", [folder])
+    del options["figure_format"]
     print_report(ea.audit(_open([folder], root, device)[0], out, **options), out)
 
 
@@ -91,6 +95,7 @@ def audit(folder: Path, out: Path | None, root: str | None, device: str, **optio
 @click.option("--jobs", type=int, help="How many runs train at once, as in sweep.")
 @click.option("--steps", type=int, help="Cut every run to this many steps, for a dry run.")
 @overwrite_option
+@figure_format_option
 @substitute_option
 @root_option
 @device_option

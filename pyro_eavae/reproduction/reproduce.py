@@ -43,6 +43,7 @@ def reproduce(
     device: str = "auto",
     steps: int | None = None,
     overwrite: bool = False,
+    figure_format: str = "svg",
 ) -> Report:
     """Redo the paper: train each study's models as a sweep, run the experiments, and judge each claim.
 
@@ -68,6 +69,8 @@ def reproduce(
         Cut every run to this many steps, for a dry run.
     overwrite : bool, default False
         Whether to replace a page in `out` that was made with other options. Runs are never replaced.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        Of the files in `figures/`.
 
     Returns
     -------
@@ -100,7 +103,7 @@ def reproduce(
     pick_device(device)
     facts: dict[str, Any] = {"preset": preset, "steps": steps, "seeds": seeds, "substitutes": stand_ins}
     training = {"device": device, "fading": 0, "detector": False}
-    with report_folder(out, ["reproduce", facts, studies, root], overwrite) as outputs:
+    with report_folder(out, ["reproduce", facts, studies, root], overwrite, figure_format=figure_format) as outputs:
         data_sets, skipped = _load(studies, preset, root, stand_ins)
         reports: dict[str, list[Report]] = {}
         for study in (study for study in studies if study.name in data_sets):
@@ -116,7 +119,7 @@ def reproduce(
         for kind, is_extra in (("claims", False), ("extras", True)):
             facts[kind] = [judge(claim, reports, preset, control) for claim in CLAIMS if claim.is_extra == is_extra]
         report = make_page(reports, skipped, facts)
-        report.write(out, outputs)
+        report.write(out, outputs, figure_format=figure_format)
     return report
 
 
