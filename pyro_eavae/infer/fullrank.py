@@ -167,13 +167,13 @@ def _put(batch: Rows, rows: Tensor, new: Rows) -> None:
 
 
 def _gauss_newton_derivatives(density: LogDensity, gaussian: Gaussian) -> Derivatives:
-    """As if x were Normal, with residuals that are linear in the noise. Their Jacobian comes from a regression."""
+    """As if the location of x were linear in the noise. Its Jacobian comes from a regression."""
     white = reparam.for_every_observation(_simplex_points(density.size), density.x)
-    value, prior_gradient, residuals = density.with_residuals(gaussian.noise(white))
-    deviations = residuals - residuals.mean(0)  # or rounding in the large common part would swamp the Jacobian
-    inner_products = residuals.transpose(0, 1) @ deviations.permute(1, 2, 0)
-    # Each point's residuals times the Jacobian, which is the covariance of the residuals with the points.
-    gradient = gaussian.whitened(prior_gradient) - torch.einsum("nkj,jni->kni", inner_products, white) / len(white)
+    value, prior_gradient, location, score = density.with_linearisation(gaussian.noise(white))
+    location = location - location.mean(0)  # or rounding in the large common part would swamp the Jacobian
+    inner_products = score.transpose(0, 1) @ location.permute(1, 2, 0)
+    # Each point's score times the Jacobian, which is the covariance of the location with the points.
+    gradient = gaussian.whitened(prior_gradient) + torch.einsum("nkj,jni->kni", inner_products, white) / len(white)
     return _averaged(gaussian, white, value, gradient)
 
 

@@ -12,7 +12,7 @@ from pyro_eavae.distributions.helpers import moments_of
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import reparam
 from pyro_eavae.infer.protocol import Node, Nodes
-from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
+from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram, scaled_and_masked
 from pyro_eavae.observations import Observations
 
 
@@ -76,18 +76,19 @@ class LogDensity:
         return self.program.collect(len(noise), work)
 
     @torch.enable_grad()
-    def with_residuals(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The log density, the gradient of its prior part alone, and the standardised residuals of x.
+    def with_linearisation(self, noise: Tensor) -> tuple[Tensor, ...]:
+        """The log density, the gradient of its prior part alone, and the location and score of `_linearised`.
 
         This is what Gauss-Newton needs, and it costs no backward pass through the decoder.
         """
 
-        def work(particles: Particles) -> tuple[Tensor, Tensor, Tensor]:
+        def work(particles: Particles) -> tuple[Tensor, ...]:
             rows = noise[particles.rows].detach().requires_grad_()
             log_prior, data = self._run(particles, rows)
             gradient = torch.autograd.grad(log_prior.sum(), rows)[0]
-            with torch.no_grad():
-                return log_prior + particles.log_density(data), gradient, _residuals(particles, data["x"])
+            log_likelihood, location, score = _linearised(particles, data.pop("x"))
+            value = log_prior + log_likelihood + particles.log_density(data)
+            return value.detach(), gradient, location.detach().flatten(2), score.flatten(2)
 
         return self.program.collect(len(noise), work)
 
@@ -111,13 +112,19 @@ class LogDensity:
         return log_prior, {name: model[name] for name in self.data_sites}
 
 
-def _residuals(particles: Particles, x: Node) -> Tensor:
-    """About standard Normal, and 0 where a value was not seen, (particles, N, values)."""
-    if hasattr(x["fn"], "whiten"):  # a distribution of whole observations, which allows for any mask itself
-        return particles.read("x", x["fn"].whiten(x["value"])).flatten(2)
-    mean, sd = moments_of(x["fn"]) or (x["value"], 1.0)
-    residuals, mask = particles.read("x", (x["value"] - mean) / sd).flatten(2), particles.program.batch.mask
-    return residuals if mask is None else residuals.where(mask.flatten(1), 0)
+def _linearised(particles: Particles, x: Node) -> tuple[Tensor, Tensor, Tensor]:
+    """The log likelihood of x, a location through which the latents act on it, and its gradient by that location."""
+    if hasattr(x["fn"], "marginal"):  # a location family of whole observations, which allows for any mask itself
+        value = x["value"].expand(x["fn"].shape()).detach().requires_grad_()
+        log_prob = x["fn"].log_prob(value)
+        score = -torch.autograd.grad(log_prob.sum(), value)[0]
+        log_likelihood = particles.per_observation("x", scaled_and_masked(x, log_prob))
+        return log_likelihood, particles.read("x", x["fn"].mean), particles.read("x", score)
+    with torch.no_grad():  # single values are taken as Normal, in units of their sd
+        mean, sd = moments_of(x["fn"]) or (x["value"], 1.0)
+        residuals, mask = particles.read("x", (x["value"] - mean) / sd), particles.program.batch.mask
+        residuals = residuals if mask is None else residuals.where(mask.reshape(residuals.shape[1:]), 0)
+        return particles.log_density({"x": x}), -residuals, residuals
 
 
 class Gaussian(NamedTuple):

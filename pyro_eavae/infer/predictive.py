@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from pyro_eavae.devices import seeded
 from pyro_eavae.distributions.helpers import centre_of
 from pyro_eavae.errors import UsageError
-from pyro_eavae.infer.protocol import Program
+from pyro_eavae.infer.protocol import Node, Program
 from pyro_eavae.infer.reparam import Reparameterisation, with_globals_fixed
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
 from pyro_eavae.observations import Observations
@@ -69,7 +69,7 @@ def replicate(program: VectorisedProgram, count: int, latents: Draws | None = No
         real.update({name: particles.read(name, nodes[name]["value"])[0] for name in observed})
         drawn = particles.values(nodes) | particles.deterministic_values()
         data = {name: particles.read(name, nodes[name]["fn"].sample()) for name in observed}
-        means = {name: particles.read(name, centre_of(nodes[name]["fn"])) for name in observed}
+        means = {name: particles.read(name, _fitted_mean(nodes[name], bool(latents))) for name in observed}
         log_likelihoods = {name: particles.log_density({name: nodes[name]}) for name in observed}
         return tree_map(Tensor.cpu, [drawn, data, means, log_likelihoods])
 
@@ -81,6 +81,10 @@ def replicate(program: VectorisedProgram, count: int, latents: Draws | None = No
 
 def likelihood_at(particles: Particles, latents: Draws, from_guide: bool) -> Distribution:
     """The distribution of x at one value of some latents. The rest take their medians, in the guide or the prior."""
+    return _x_at(particles, latents, from_guide)["fn"]
+
+
+def _x_at(particles: Particles, latents: Draws, from_guide: bool) -> Node:
     program = particles.program
     sites = {name: site for name, site in program.latents.items() if name in latents}
     shaped = {name: latents[name].reshape(1, len(program.x), *site.plates, *site.event) for name, site in sites.items()}
@@ -88,13 +92,20 @@ def likelihood_at(particles: Particles, latents: Draws, from_guide: bool) -> Dis
     with Reparameterisation(particles, {}):
         if from_guide and len(sites) < len(program.latents):
             handler = particles.replaying(particles.guide(handler))
-        return particles.model(handler)["x"]["fn"]
+        return particles.model(handler)["x"]
 
 
-def mean_of_x(program: VectorisedProgram, latents: Draws, from_guide: bool = False) -> Tensor:
-    """The mean of `likelihood_at`, in the batch's shape."""
+def mean_of_x(program: VectorisedProgram, latents: Draws, from_guide: bool = False, is_seen: bool = True) -> Tensor:
+    """The mean of `likelihood_at`, in the batch's shape. Unless it `is_seen`, the batch's values do not count."""
     with seeded(0), program.one_pass() as particles:
-        return particles.read("x", centre_of(likelihood_at(particles, latents, from_guide))).reshape(program.x.shape)
+        mean = _fitted_mean(_x_at(particles, latents, from_guide), is_seen)
+        return particles.read("x", mean).reshape(program.x.shape)
+
+
+def _fitted_mean(node: Node, is_seen: bool) -> Tensor:
+    """A distribution may integrate out part of its mean, such as a picture's flat level. A seen value tells that."""
+    has_more = is_seen and hasattr(node["fn"], "mean_given")
+    return node["fn"].mean_given(node["value"]) if has_more else centre_of(node["fn"])
 
 
 def decode(program: Program, z: Tensor, s: Tensor | None = None, covariates: Any = None) -> Tensor:
@@ -112,7 +123,8 @@ def decode(program: Program, z: Tensor, s: Tensor | None = None, covariates: Any
     repeated = blank.on(batch[torch.arange(count) % len(batch)])
     with torch.set_grad_enabled(torch.is_grad_enabled() and (z.requires_grad or s.requires_grad)):
         latents = {"z": z.expand((*leading, -1)).to(blank.x), "s": s.expand((*leading, *scales)).to(blank.x)}
-        return mean_of_x(with_globals_fixed(repeated), latents).reshape(*leading, *blank.x.shape[1:]).to(z.device)
+        means = mean_of_x(with_globals_fixed(repeated), latents, is_seen=False)
+        return means.reshape(*leading, *blank.x.shape[1:]).to(z.device)
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """What inference needs of a model, and the mode in which it runs one."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -10,12 +9,8 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from pyro_eavae.devices import in_float32
+from pyro_eavae.devices import ONE_PROGRAM_AT_A_TIME, in_float32
 from pyro_eavae.observations import Observations
-
-# Pyro's handlers and torch's seed are global, so two threads that ran programs at once would corrupt them.
-ONE_PROGRAM_AT_A_TIME = threading.RLock()
-
 
 Node = dict[str, Any]  # a site in a trace
 Nodes = dict[str, Node]
