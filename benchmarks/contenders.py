@@ -18,7 +18,7 @@ from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.step import Step
+from pyro_eavae.training.step import TrainingStep
 
 STEPS = 10
 RATE = 1e-5
@@ -30,7 +30,8 @@ Steps = Callable[[], object]
 def ours(vae: EAVAE, plan: Plan, x: Tensor) -> Steps:
     """The step as `svi` makes it for this plan."""
     batch, coefficients = Observations(x), x.new_tensor([1, 1, 1 / len(x), 1])
-    step = Step(vae, plan, batch)
+    step = TrainingStep(vae, plan, batch)
+    step.prepare(batch)
     return lambda: [step(batch, coefficients, RATE) for _ in range(STEPS)]
 
 

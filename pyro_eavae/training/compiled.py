@@ -16,9 +16,9 @@ aten = torch.ops.aten
 
 Function = Callable[..., Sequence[Tensor]]
 
-ARITHMETIC = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
-# Other frequent operations, each of which takes the same arguments as the tensor's method of its name.
+# Frequent operations, each of which takes the same arguments as the tensor's method of its name.
 SAME_AS_METHODS = {
+    *(aten.add, aten.div, aten.mul, aten.sub),
     *(aten.abs, aten.exp, aten.log, aten.neg, aten.reciprocal, aten.sign, aten.sqrt),
     *(aten.addcmul, aten.clamp, aten.gt, aten.lerp, aten.lt, aten.mm, aten.pow, aten.sum),
     *(aten.expand, aten.new_full, aten.select, aten.squeeze, aten.t, aten.unsqueeze, aten.view),
@@ -41,24 +41,8 @@ WARM_UP_CALLS = 3
 
 
 def simplify(traced: fx.GraphModule) -> Function:
-    """The same numbers, with less overhead in the operations that are most of a graph.
-
-    Each becomes a tensor's method, which is quicker to call than an operator. A sum or a product works in place where
-    its first operand is a temporary, and its Python number is made into a tensor once, and not at every call.
-    """
+    """The same numbers, from tensors' methods, which are quicker to call than operators."""
     module = fx.GraphModule({}, copy.deepcopy(traced.graph))
-    for node in list(module.graph.nodes):
-        if node.target not in ARITHMETIC or not isinstance(node.args[0], fx.Node):
-            continue
-        first, second = node.args
-        is_temporary = first.op == "call_method" and len(first.users) == 1 and first.meta == node.meta
-        node.op, node.target = "call_method", ARITHMETIC[node.target] + ("_" if is_temporary else "")
-        if isinstance(second, int | float) and first.meta["dtype"] == torch.float32:
-            setattr(module, name := f"{node.name}_number", torch.tensor(second, dtype=torch.float32, device="cpu"))
-            with module.graph.inserting_before(node):
-                node.update_arg(1, module.graph.create_node("get_attr", name))
-    # This comes second, because the loop above takes any method's result for a new tensor that it may overwrite.
-    # A view is not one: it shares its memory with the tensor that it was made from.
     for node in module.graph.nodes:
         operation: Any = getattr(node.target, "overloadpacket", None)
         if operation in SAME_AS_METHODS and isinstance(node.args[0], fx.Node):
@@ -103,38 +87,33 @@ def _product_then_bias(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight + bias
 
 
-def as_cuda_graph(function: Function, arguments: list[Tensor]) -> Function | None:
-    """One launch in place of hundreds. If the capture fails it warns, and gives None."""
+def as_cuda_graph(function: Function, arguments: list[Tensor]) -> Function:
+    """One launch in place of hundreds. If the capture fails it warns, and gives the function back."""
+    buffers, graph, device = [each.clone() for each in arguments], torch.cuda.CUDAGraph(), arguments[0].device
+    generator = torch.cuda.default_generators[device.index]
+    spare_state = generator.clone_state()
+    # Without a stream of its own, torch would capture on one that it made for the first GPU ever used.
+    usual, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    side.wait_stream(usual)
     try:
-        return _CudaGraph(function, arguments)
+        # A failed capture does not put the stream back, and this outer context does.
+        with torch.no_grad(), torch.cuda.device(device), torch.cuda.stream(side):
+            for _ in range(WARM_UP_CALLS):
+                function(*buffers)
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL has a thread too
+                outputs = function(*buffers)
     except RuntimeError as error:
+        generator.graphsafe_set_state(spare_state)  # its own is still marked as capturing, and would refuse to draw
         warn(f"The step could not be captured as a CUDA graph ({error}). Training works, but is slower.")
-        return None
+        return function
+    finally:
+        usual.wait_stream(side)
 
-
-class _CudaGraph:
-    """Arguments are copied into fixed buffers, and every call returns the same output tensors."""
-
-    def __init__(self, function: Function, arguments: list[Tensor]) -> None:
-        self.function = function  # it owns constants that the graph reads, and that the graph does not keep alive
-        self.buffers = [argument.clone() for argument in arguments]
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.no_grad(), torch.cuda.device(arguments[0].device):
-            # Without a stream of its own, torch would capture on one that it made for the first GPU ever used.
-            usual, side = torch.cuda.current_stream(), torch.cuda.Stream()
-            side.wait_stream(usual)
-            try:
-                with torch.cuda.stream(side):
-                    for _ in range(WARM_UP_CALLS):
-                        function(*self.buffers)
-                with torch.cuda.graph(self.graph, stream=side):
-                    self.outputs = function(*self.buffers)
-            finally:
-                torch.cuda.set_stream(usual)  # a failed capture leaves its own stream current
-            usual.wait_stream(side)
-
-    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
-        for buffer, argument in zip(self.buffers, arguments):
+    def replay(_owner_of_constants: Function, *arguments: Tensor) -> Sequence[Tensor]:
+        """Every call returns the same tensors. The graph reads constants that only `function` keeps alive."""
+        for buffer, argument in zip(buffers, arguments):
             buffer.copy_(argument)
-        self.graph.replay()
-        return self.outputs
+        graph.replay()
+        return outputs
+
+    return partial(replay, function)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor, distributed
 from pyro_eavae.errors import EavaeError
 
 T = TypeVar("T")
+# The others wait while the first process fits ICA or the detector, and NCCL would give up after ten minutes.
+# No short limit is needed, since torchrun ends them all if one dies.
+LONGEST_WAIT = timedelta(days=7)
 
 
 @contextmanager
@@ -19,7 +23,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or _has_group():
         yield
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=LONGEST_WAIT)
     try:
         yield
     finally:
@@ -40,7 +44,8 @@ def world_size() -> int:
 
 
 def shard(rows: Tensor) -> Tensor:
-    return rows[rank() :: world_size()]
+    """This process's part of each batch's rows (..., batch size)."""
+    return rows[..., rank() :: world_size()]
 
 
 def all_reduce_sum(tensors: list[Tensor]) -> list[Tensor]:

@@ -3,11 +3,9 @@
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
 
 import numpy as np
 import torch
@@ -15,7 +13,7 @@ from pyro.infer import ELBO
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_eavae.batching import batches, subsample_rows
+from pyro_eavae.batching import chunk_size, in_chunks, join_batches, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import EavaeError, UsageError
@@ -28,13 +26,15 @@ from pyro_eavae.models.priors import is_named
 from pyro_eavae.observations import Observations
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.training import distributed
-from pyro_eavae.training.ica import spare_unit_masks, warm_start
+from pyro_eavae.training.ica import warm_start
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.step import Step
+from pyro_eavae.training.step import TrainingStep
 
 log = logging.getLogger(__name__)
 STEPS_BEFORE_THE_ESTIMATE = 20  # of the time that training will take
 STEPS_BETWEEN_FLUSHES = 100  # of vanishing weights to zero
+VALIDATED_AT_ONCE = 512  # on a CPU
+ROOM_FOR_A_VALUE = 16  # free bytes on a GPU: the training set stays there if it takes about a quarter of them
 
 Metrics = dict[str, float]
 Callback = Callable[[Metrics], bool | None]
@@ -82,7 +82,7 @@ def train(
         raise UsageError(f"The run was started in another model: {error}.") from None
     vae.train()
     training_set = TrainingSet(data, plan, vae.device)
-    step = Step(vae, plan, training_set.share_of(torch.arange(plan.batch_size)), loss)
+    step = TrainingStep(vae, plan, training_set.batch(training_set.rows_of(range(1, 2))[0]), loss)
     for name, moment in state.optimiser.items():
         step.state[name].copy_(moment)
     is_shown = log.isEnabledFor(logging.INFO) and distributed.rank() == 0
@@ -91,7 +91,8 @@ def train(
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
             with seeded(plan.seed, steps[0], distributed.rank()):
-                train_loss = _train_round(step, training_set, steps, bar)
+                step.prepare(training_set.batch(training_set.rows_of(steps[:1])[0]))
+                train_loss = float(_train_round(step, training_set, steps, bar))
             metrics = distributed.on_rank_zero(partial(_validate, vae, data, plan, loss))
             if not math.isfinite(train_loss + metrics["val_loss"]):
                 restore(vae, without_fingerprint(state.best))
@@ -117,48 +118,58 @@ def train(
 
 
 class TrainingSet:
-    """The training split, on the device unless it would take more than half of the memory that is free there."""
+    """The batches of the training split. All have one size, so that one graph takes every step."""
 
     def __init__(self, data: Data, plan: Plan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
-        # The values may be a set that makes its batches on demand, which is indexed as a tensor is.
-        self.all = Observations(data.train, covariates=data.covariates.get("train"))  # type: ignore[arg-type]
-        has_room = device.type != "cuda" or 4 * data.train.shape.numel() < torch.cuda.mem_get_info(device)[0] / 2
-        if isinstance(data.train, Tensor) and has_room:
-            self.all = self.all.to(device)
+        if plan.batch_size < distributed.world_size():
+            raise UsageError(
+                f"A batch of {plan.batch_size} cannot be shared among {distributed.world_size()} processes."
+            )
+        self.data, self.plan, self.device, self.on_device = data, plan, device, None
+        is_fixed = isinstance(data.train, Tensor) or data.source  # a user's Dataset may be augmented at each reading
+        if device.type != "cpu" and is_fixed:
+            free, _ = torch.get_device_module(device).mem_get_info(device)
+            if ROOM_FOR_A_VALUE * data.train.shape.numel() < free:
+                parts = map(self.batch, torch.arange(len(data.train)).split(chunk_size(math.prod(data.shape))))
+                values, *known = join_batches((part.values, *part.keywords.values()) for part in parts)
+                self.on_device = Observations(values, **dict(zip(data.observations("train", [0]).keywords, known)))
 
-    def rows_after(self, done: int) -> Iterator[Tensor]:
-        """The rows of each batch after the first `done`. Each epoch has its own seeded order."""
-        first, skipped = divmod(done, math.ceil(len(self.all) / self.plan.batch_size))
-        for epoch in count(first):
-            order = torch.from_numpy(np.random.default_rng([self.plan.seed, epoch]).permutation(len(self.all)))
-            yield from order.to(self.all.values.device).split(self.plan.batch_size)[skipped if epoch == first else 0 :]
+    def rows_of(self, steps: range) -> Tensor:
+        """This process's rows for each of the steps, which count from 1.
 
-    def share_of(self, rows: Tensor) -> Observations:
-        """This process's part of a batch."""
-        return self.all[distributed.shard(rows)].to(self.device)
+        Each epoch has its own seeded order. Its last batch is filled up from the start of that order.
+        """
+        count, size = len(self.data.train), self.plan.batch_size
+        per_epoch = math.ceil(count / size)
+        first, skipped = divmod(steps[0] - 1, per_epoch)
+        epochs = range(first, math.ceil(steps[-1] / per_epoch))
+        orders = [np.random.default_rng([self.plan.seed, epoch]).permutation(count) for epoch in epochs]
+        rows = torch.from_numpy(np.concatenate([np.resize(order, (per_epoch, size)) for order in orders]))
+        rows = distributed.shard(rows[skipped : skipped + len(steps)]).contiguous()
+        return rows if self.on_device is None else rows.to(self.device, non_blocking=True)
+
+    def batch(self, rows: Tensor) -> Observations:
+        if self.on_device is not None:
+            return self.on_device[rows]
+        batch, upload = self.data.observations("train", rows), partial(Tensor.to, device=self.device, non_blocking=True)
+        return Observations(upload(batch.values), **{name: upload(known) for name, known in batch.keywords.items()})
 
 
-def _train_round(step: Step, training_set: TrainingSet, steps: range, bar: tqdm) -> float:
-    """The mean loss of the steps. It stays on the device until the round ends."""
+def _train_round(step: TrainingStep, training_set: TrainingSet, steps: range, bar: tqdm) -> Tensor:
+    """The mean loss of the steps. The host never waits for the device here."""
     plan, device, started = step.plan, step.vae.device, time.perf_counter()
-    batch_rows = list(islice(training_set.rows_after(steps[0] - 1), len(steps)))
-    listed = [(*plan.betas(n), 1 / len(rows), plan.weight_of_faded(n)) for n, rows in zip(steps, batch_rows)]
-    coefficients = torch.tensor(listed, device=device)
-    step.gradient_masks = spare_unit_masks(step.vae)
-    if step.vae.has_own_code:
-        step.verify(training_set.share_of(max(batch_rows, key=len)))
+    listed = [(*plan.betas(number), 1 / plan.batch_size, plan.weight_of_faded(number)) for number in steps]
+    all_coefficients = torch.tensor(listed).to(device, non_blocking=True)
     total = torch.zeros((), device=device)
-    for index, number in enumerate(steps):
-        total += step(training_set.share_of(batch_rows[index]), coefficients[index].clone(), plan.rate(number))
-        if number % STEPS_BETWEEN_FLUSHES == 0:
+    for number, rows, coefficients in zip(steps, training_set.rows_of(steps), all_coefficients):
+        total += step(training_set.batch(rows), coefficients.clone(), plan.rate(number))
+        if number % STEPS_BETWEEN_FLUSHES == 0 and total.is_cpu:
             step.drop_vanishing()
         bar.update()
-        if number == min(STEPS_BEFORE_THE_ESTIMATE, plan.steps) and not bar.disable:
-            total.item()  # wait, this once, for a GPU to catch up
-            seconds = (time.perf_counter() - started) / (index + 1) * plan.steps
+        if number == min(STEPS_BEFORE_THE_ESTIMATE, plan.steps) and total.is_cpu and not bar.disable:
+            seconds = (time.perf_counter() - started) / (number - steps[0] + 1) * plan.steps
             bar.write(f"Estimated training time: {tqdm.format_interval(seconds)} for {plan.steps:,} steps.")
-    return float(total) / len(steps)
+    return total / len(steps)
 
 
 def _asks_to_stop(callback: Callback, metrics: Metrics) -> bool:
@@ -181,17 +192,18 @@ def _validate(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> Metrics:
     """The loss at the final βs, and its terms without them: that of all observed sites, and each latent's KL."""
     rows = subsample_rows(len(data.val), plan.check_images)
 
+    def totals(betas: tuple[float, float], elbo: ELBO | None, some: slice) -> Metrics:
+        batch = data.observations("val", rows[some]).to(vae.device)
+        if elbo is not None:
+            return {"total": elbo.loss(vae.model, vae.guide, batch.values, *betas, **batch.keywords)}
+        terms = loss_terms(vae, batch.values, *betas, **batch.keywords)
+        return {name: float(term.sum()) for name, term in terms.items()}
+
     def means(betas: tuple[float, float], elbo: ELBO | None = None) -> Metrics:
-        totals = Counter[str]()
+        work = partial(totals, betas, elbo)
         with evaluating(vae), seeded(0):  # the same noise each time, so that validations can be compared
-            for some in batches(rows):
-                batch = data.observations("val", some).to(vae.device)
-                if elbo is None:
-                    terms = loss_terms(vae, batch.values, *betas, **batch.keywords)
-                    totals.update({name: float(term.sum()) for name, term in terms.items()})
-                else:
-                    totals["total"] += elbo.loss(vae.model, vae.guide, batch.values, *betas, **batch.keywords)
-        return {name: float(total) / len(rows) for name, total in totals.items()}
+            parts = list(in_chunks(work, len(rows), math.prod(data.shape), vae.device, VALIDATED_AT_ONCE))
+        return {name: float(sum(part[name] for part in parts)) / len(rows) for name in parts[0]}
 
     terms, sites = means((1.0, 1.0)), read_sites(vae)
     weighted = terms if loss is None and plan.final_betas == (1, 1) else means(plan.final_betas, loss)

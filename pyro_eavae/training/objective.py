@@ -56,8 +56,7 @@ class Objective:
                     _, *extras = differentiate(self._faded(batch), coefficients, self.guide_weights)
                 for weight, extra in zip(self.guide_weights, extras):
                     by_weight[weight] = by_weight[weight] + coefficients[3] * extra
-        # Fused Adam reads a gradient as if it were laid out like its weight.
-        return [loss, *(gradient.contiguous() for gradient in by_weight.values())]
+        return [loss, *by_weight.values()]
 
     def _faded(self, batch: Observations) -> Observations:
         """Only the values fade. Each copy keeps its covariates."""

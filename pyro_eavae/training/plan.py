@@ -9,6 +9,7 @@ from pyro_eavae.settings import Settings
 
 UNFADED_SHARE = 0.15  # of the run, before faded copies count
 WARM_UP_SHARE = 0.1  # of the run, in which a one-cycle rate rises to its peak
+USUAL_HOLD_AND_RAMP = {"hold": 0.1, "ramp": 0.1}
 
 
 class Anneal(Settings):
@@ -20,10 +21,11 @@ class Anneal(Settings):
         β at the first step. It must be positive.
     end : float, default 1
         β once it has been annealed, and in every validation.
-    hold : float, default 0
+    hold : float, optional
         The share of the run for which β stays at `start`.
-    ramp : float, default 0
-        The share of the run over which β then moves to `end`.
+    ramp : float, optional
+        The share of the run over which β then moves to `end`. If neither is given, each is 0.1, as in the text
+        "START:END". If one is, the other is 0.
 
     Raises
     ------
@@ -47,15 +49,15 @@ class Anneal(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_number_or_text(cls, value: object) -> object:
+    def _completed(cls, value: object) -> object:
         """Also take `4`, and `START:END` or `START:END:HOLD:RAMP`."""
-        if not isinstance(value, int | float | str):
-            return value
-        parts = str(value).split(":")
-        if len(parts) not in (1, 2, 4):
-            raise ValueError("write BETA, START:END or START:END:HOLD:RAMP")
-        complete = {1: [*parts, *parts, "0", "0"], 2: [*parts, "0.1", "0.1"], 4: parts}[len(parts)]
-        return dict(zip(("start", "end", "hold", "ramp"), complete))
+        if isinstance(value, int | float | str):
+            if len(parts := str(value).split(":")) not in (1, 2, 4):
+                raise ValueError("write BETA, START:END or START:END:HOLD:RAMP")
+            value = dict(zip(("start", "end", "hold", "ramp"), 2 * parts if len(parts) == 1 else parts))
+        if isinstance(value, dict) and not value.keys() & {"hold", "ramp"}:
+            return value if value.get("start", 1) == value.get("end", 1) else value | USUAL_HOLD_AND_RAMP
+        return value
 
     @model_validator(mode="after")
     def _ends_in_time(self) -> Self:
@@ -64,24 +66,7 @@ class Anneal(Settings):
         return self
 
     def at(self, progress: float) -> float:
-        """β at some point of a run.
-
-        Parameters
-        ----------
-        progress : float
-            The share of the run that is done, from 0 to 1.
-
-        Returns
-        -------
-        float
-            The weight of the KL.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> ea.Anneal(start=3, end=1, hold=0.25, ramp=0.5).at(0.5)
-        2.0
-        """
+        """β when this share of the run is done."""
         if progress >= self.hold + self.ramp:
             return self.end
         if progress <= self.hold:

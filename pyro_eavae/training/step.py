@@ -1,7 +1,6 @@
 """One step of stochastic variational inference: a gradient, and an update by Adam (Kingma and Ba, 2015)."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from pyro.infer import ELBO
@@ -9,18 +8,19 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from pyro_eavae.devices import has_bf16, keep_freed_memory
-from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
 from pyro_eavae.training import distributed
+from pyro_eavae.training.ica import spare_unit_masks
 from pyro_eavae.training.objective import Gradients, Objective
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.traced import TracedGradients
+from pyro_eavae.training.traced import TracedGradients, gradients_agree
 
 # Tracing and compiling pay for themselves in about this many steps. The plan decides, and never a clock, so that a
 # resumed run decides alike.
 STEPS_TO_TRACE, STEPS_TO_COMPILE = 50, 5000
 STEPS_TO_COMPILE_IF_LARGE, LARGE_RUN = 1000, 1e12  # steps × batch size × weights
+BF16_TOLERANCE = 0.25  # how far rounding may move a batch's gradient, as a share of its length
 # Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
 PRIOR_RATE_MULTIPLIER = 10
 ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
@@ -38,29 +38,51 @@ def threads_for(vae: EAVAE, plan: Plan) -> int:
     return 1 if work < WORK_FOR_SEVERAL_THREADS else torch.get_num_threads()
 
 
-class Step:
+class TrainingStep:
     """Takes the gradient from a Pyro ELBO, or from the traced graph of the default one, and updates the weights.
 
-    It calls Adam as a function, because every `torch.optim.Optimizer` imports torch's compiler, which takes seconds.
-    `state` holds Adam's moments by the weight's name, and `gradient_masks` what to multiply some gradients by.
+    Every batch has the form of the `example`. Call `prepare` before each round of steps. `state` holds Adam's moments
+    by the weight's name. Adam is called as a function, because an `Optimizer` takes seconds to import torch's compiler.
     """
 
+    gradients: Gradients
+
     def __init__(self, vae: EAVAE, plan: Plan, example: Observations, loss: ELBO | None = None) -> None:
-        self.vae, self.plan = vae, plan
+        self.vae, self.plan, self.is_stock = vae, plan, not plan.tuned or loss is not None
         self.weights = {name: weight for name, weight in vae.named_parameters() if weight.requires_grad}
-        self.gradient_masks: dict[str, Tensor] = {}
         self.state: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
+            weight.data = weight.data.contiguous()  # fused Adam pairs tensors by their memory, whatever their strides
             self.state[f"{name}/step"] = torch.zeros((), device=weight.device)
             self.state |= {f"{name}/{moment}": torch.zeros_like(weight) for moment in ("exp_avg", "exp_avg_sq")}
         of_priors = {weight for prior in vae.priors.values() for weight in prior.hyperparameters()}
         self.of_priors = [name for name, weight in self.weights.items() if weight in of_priors]
         self.of_networks = [name for name in self.weights if name not in self.of_priors]
-        self.gradients = self._choose_gradients(example, loss)
+        self.in_fp32 = Objective(vae, example, plan.fading, loss)
+        may_round = has_bf16(vae.device) and not vae.has_own_code  # a user's networks would hand bf16 to distributions
+        self.in_bf16 = Objective(vae, example, plan.fading, bf16=True) if may_round else None
+        self.graphs: dict[Objective, TracedGradients] = {}
+
+    def prepare(self, batch: Observations) -> None:
+        """Choose how the next steps are taken. Only the weights and the batch decide, so a resumed run agrees."""
+        self.gradient_masks = spare_unit_masks(self.vae)
+        if self.is_stock:
+            self.gradients = self.in_fp32.stock
+            return
+        keep_freed_memory()
+        # bf16 has three digits, which are too few once the model's noise is far below its signal.
+        objective = self.in_fp32
+        if self.in_bf16 and gradients_agree(self.vae, self.in_bf16, objective, batch, BF16_TOLERANCE):
+            objective = self.in_bf16
+        if objective in self.graphs:
+            self.graphs[objective].verify(batch)
+        elif self.plan.steps >= STEPS_TO_TRACE or self.vae.has_own_code or not batch.values.is_cpu:
+            self.graphs[objective] = TracedGradients(objective, batch, self._is_worth_compiling())
+        self.gradients = self.graphs.get(objective, objective)
 
     def __call__(self, batch: Observations, coefficients: Tensor, rate: float) -> Tensor:
         """Train on this process's share of a batch. The `coefficients` are as for `Gradients`, for the whole batch."""
-        loss, *listed = self.loss_and_gradients(batch, coefficients)
+        loss, *listed = distributed.all_reduce_sum(list(self.gradients(batch, coefficients)))
         gradients = dict(zip(self.weights, listed))
         for name in self.gradient_masks.keys() & gradients:
             gradients[name] = gradients[name] * self.gradient_masks[name]
@@ -72,42 +94,22 @@ class Step:
         self._update(self.of_priors, gradients, rate * PRIOR_RATE_MULTIPLIER, weight_decay=0.0)
         return loss
 
-    def loss_and_gradients(self, batch: Observations, coefficients: Tensor) -> list[Tensor]:
-        if len(batch):
-            # An epoch can end on one observation, which has no batch statistics.
-            with evaluating(self.vae) if len(batch) == 1 and self.vae.has_own_code else nullcontext():
-                results = list(self.gradients(batch, coefficients))
-        else:
-            results = [torch.zeros_like(like) for like in (coefficients[0], *self.weights.values())]
-        return distributed.all_reduce_sum(results)
-
     def drop_vanishing(self) -> None:
         """A dead unit's weights and moments decay into subnormal numbers, on which many CPUs are very slow."""
         for values in (*self.weights.values(), *self.state.values()):
             values.detach().masked_fill_(values.abs() < VANISHING, 0)
 
-    def verify(self, batch: Observations) -> None:
-        if isinstance(self.gradients, TracedGradients):
-            self.gradients.verify(batch)
-
-    def _choose_gradients(self, example: Observations, loss: ELBO | None) -> Gradients:
-        vae, plan = self.vae, self.plan
-        bf16 = has_bf16(vae.device) and not vae.has_own_code  # a user's networks would hand bf16 to distributions
-        objective = Objective(vae, example, plan.fading if len(example) else 0.0, loss, bf16)
-        if not plan.tuned or loss is not None or not len(example):
-            return objective.stock
-        keep_freed_memory()
-        if plan.steps < STEPS_TO_TRACE and not vae.has_own_code:
-            return objective
-        is_large = plan.steps * plan.batch_size * sum(weight.numel() for weight in self.weights.values()) >= LARGE_RUN
-        is_worth_compiling = plan.steps >= (STEPS_TO_COMPILE_IF_LARGE if is_large else STEPS_TO_COMPILE)
-        return TracedGradients(objective, example, is_worth_compiling)
+    def _is_worth_compiling(self) -> bool:
+        """A GPU's time goes on the number of kernels, so fusing them gains more there, as it does in a large model."""
+        work = self.plan.steps * self.plan.batch_size * sum(weight.numel() for weight in self.weights.values())
+        gains_more = self.vae.device.type == "cuda" or work >= LARGE_RUN
+        return self.plan.steps >= (STEPS_TO_COMPILE_IF_LARGE if gains_more else STEPS_TO_COMPILE)
 
     @torch.no_grad()
     def _update(self, names: list[str], gradients: dict[str, Tensor], rate: float, weight_decay: float) -> None:
         adam(
             params=[self.weights[name] for name in names],
-            grads=[gradients[name] for name in names],
+            grads=[gradients[name].contiguous() for name in names],
             exp_avgs=[self.state[f"{name}/exp_avg"] for name in names],
             exp_avg_sqs=[self.state[f"{name}/exp_avg_sq"] for name in names],
             max_exp_avg_sqs=[],

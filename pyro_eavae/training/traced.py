@@ -27,17 +27,18 @@ from pyro_eavae.training.objective import Gradients, Objective
 aten = torch.ops.aten
 TRIAL_COEFFICIENTS = (0.7, 1.3, 0.1, 0.9)  # all different, so that a graph which confuses them is found out
 TOLERANCE = 1e-3
+NEGLIGIBLE = 0.01  # of the whole gradient: a part that is shorter is judged as if it were this long
 
 
 class TracedGradients:
-    """Takes a batch and its coefficients, as an `Objective` does. A graph fixes the batch size, so only that replays.
+    """Takes a batch and its coefficients, as an `Objective` does. Each batch must have the example's form.
 
     A user's code may do what a graph misses. So its graph is compared with stock Pyro, which takes over if the two
     ever differ. `replay` is None from then on.
     """
 
     def __init__(self, objective: Objective, example: Observations, compiled: bool = False) -> None:
-        self.objective, self.vae, self.batch_size = objective, objective.vae, len(example)
+        self.objective, self.vae = objective, objective.vae
         self.replay: Function | None = None
         arguments = [example.values.new_tensor(TRIAL_COEFFICIENTS), *_tensors(example)]
         with _dry_run(self.vae):
@@ -51,28 +52,23 @@ class TracedGradients:
             if self.replay is not None and compiled:
                 self.replay = compile_graph(graph, captured, arguments) or self.replay
             if self.replay is not None and example.values.is_cuda:
-                self.replay = as_cuda_graph(self.replay, arguments) or self.replay
+                self.replay = as_cuda_graph(self.replay, arguments)
 
     def __call__(self, batch: Observations, coefficients: Tensor) -> Sequence[Tensor]:
-        if self.replay and len(batch) == self.batch_size:
-            with torch.no_grad():
-                return self.replay(coefficients, *_tensors(batch))
-        return (
-            self.objective.stock(batch, coefficients) if self.vae.has_own_code else self.objective(batch, coefficients)
-        )
+        if self.replay is None:
+            return self.objective.stock(batch, coefficients)
+        with torch.no_grad():
+            return self.replay(coefficients, *_tensors(batch))
 
     def verify(self, batch: Observations) -> None:
         """Compare a user's graph with stock Pyro, on a batch that it was not made from and at today's weights."""
-        if not (self.vae.has_own_code and self.replay and len(batch) == self.batch_size):
+        if not (self.vae.has_own_code and self.replay):
             return
         try:
-            ours, stock = self._trial(self, batch), self._trial(self.objective.stock, batch)
+            if not gradients_agree(self.vae, self, self.objective.stock, batch, TOLERANCE):
+                self._give_up("its graph and stock Pyro disagree")
         except (RuntimeError, IndexError):
             self._give_up("its graph failed on another batch")
-            return
-        slack = 1e-2 * TOLERANCE * torch.stack([part.norm() for part in stock[1:]]).norm()
-        if any((found - right).norm() > TOLERANCE * right.norm() + slack for found, right in zip(ours, stock)):
-            self._give_up("its graph and stock Pyro disagree")
 
     def _trace(self, example: Observations, arguments: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
         if self.vae.has_own_code and keeps_state_in_python(self.vae, example):
@@ -82,17 +78,24 @@ class TracedGradients:
         with _NoExports() if self.vae.has_own_code else nullcontext():
             return trace(lambda: self.objective(batch, coefficients), arguments)
 
-    def _trial(self, gradients: Gradients, batch: Observations) -> list[Tensor]:
-        """The loss and the gradients, and then how the step changed each buffer."""
-        before = [buffer.float().clone() for buffer in self.vae.buffers()]
-        with _dry_run(self.vae):
-            results = gradients(batch, batch.values.new_tensor(TRIAL_COEFFICIENTS))
-            changes = [(buffer.float() - old).nan_to_num(0) for buffer, old in zip(self.vae.buffers(), before)]
-        return [*results, *changes]
-
     def _give_up(self, reason: str) -> None:
         self.replay = None
         warn(f"The model's step cannot be traced: {reason}. Training takes stock Pyro's path, which is slower.")
+
+
+def gradients_agree(vae: nn.Module, first: Gradients, second: Gradients, batch: Observations, tolerance: float) -> bool:
+    """Whether two ways to take a step give the same loss, gradients and changes to buffers, from the same noise."""
+
+    def trial(gradients: Gradients) -> list[Tensor]:
+        before = [buffer.float().clone() for buffer in vae.buffers()]
+        with _dry_run(vae):
+            results = gradients(batch, batch.values.new_tensor(TRIAL_COEFFICIENTS))
+            return [*results, *((buffer.float() - old).nan_to_num(0) for buffer, old in zip(vae.buffers(), before))]
+
+    found, right = trial(first), trial(second)
+    errors = torch.stack([(one - other).norm() for one, other in zip(found, right)])
+    lengths = torch.stack([part.norm() for part in right])
+    return not (errors > tolerance * (lengths + NEGLIGIBLE * lengths[1:].norm())).any()
 
 
 def _tensors(batch: Observations) -> list[Tensor]:
@@ -163,7 +166,6 @@ class _Tracer(TorchDispatchMode):
     def _remember(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self.nodes[result] = node
-            node.meta = {"dtype": result.dtype, "layout": (result.device, result.shape, result.stride())}
         elif isinstance(result, tuple | list):
             for index, part in enumerate(result):
                 self._remember(part, self.graph.call_function(operator.getitem, (node, index)))

@@ -128,9 +128,11 @@ def compute(operation, *arguments, **options):
     refuse_mixed_devices(operation, arguments, options, on_host)
     goes_to_host = (options.get("device") or DEVICE).type == "cpu"
     is_transfer = operation in COPIES and (goes_to_host or on_host)
+    # As in torch's own count of waits, a copy to the device is only queued if it is `non_blocking`.
+    is_queued = operation is aten.copy_.default and arguments[2:] == (True,) and isinstance(arguments[0], OnDevice)
     for counts in counters:
         counts.operations += 1
-        if is_transfer or answers_the_host(operation, tensors):
+        if (is_transfer and not is_queued) or answers_the_host(operation, tensors):
             counts.waits.append(operation)
         if is_transfer and (goes_to_host or (len(tensors) == 2 and not isinstance(tensors[0], OnDevice))):
             counts.bytes_to_host += tensors[-1].nbytes
@@ -179,8 +181,8 @@ def reshaped_in_place(tensor):
     return tensor
 
 
-def copy_from(source, target, _non_blocking=False):
-    return compute(aten.copy_.default, target, source)
+def copy_from(source, target, non_blocking=False):
+    return compute(aten.copy_.default, target, source, non_blocking)
 
 
 fallback, kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

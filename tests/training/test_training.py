@@ -1,5 +1,6 @@
 import dataclasses
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pyro.distributions as dist
@@ -15,7 +16,7 @@ from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.training import ica, loop
 from pyro_eavae.training.ica import independent_components, spare_unit_masks
 from pyro_eavae.training.planning import make_plan
-from pyro_eavae.training.step import Step
+from pyro_eavae.training.step import TrainingStep
 
 
 def test_a_short_real_training_shows_the_central_result(trained, twin):
@@ -36,7 +37,7 @@ def test_hundreds_of_spare_units_cost_nothing(tiny, monkeypatch):
 
     with_few = loss(40)
     assert loss(400) == pytest.approx(with_few, rel=0.05)
-    monkeypatch.setattr(loop, "spare_unit_masks", lambda _: {})
+    monkeypatch.setattr("pyro_eavae.training.step.spare_unit_masks", lambda _: {})
     assert loss(400) > 1.1 * with_few
 
 
@@ -70,6 +71,15 @@ def test_annealing_holds_then_ramps():
     assert ea.Anneal.model_validate("10:1:0.2:0.4") == schedule
 
 
+def test_a_schedule_means_the_same_as_an_object_and_as_text():
+    schedule = ea.Anneal(start=10, end=1)
+    assert schedule == ea.Anneal.model_validate("10:1")
+    assert [schedule.at(share) for share in (0.05, 0.15, 0.5)] == pytest.approx([10, 5.5, 1])
+    assert ea.Anneal.model_validate(4) == ea.Anneal(start=4, end=4)
+    saved = ea.Anneal.model_validate({"start": 10, "end": 1, "hold": 0, "ramp": 0})  # such a run had β = 1 throughout
+    assert saved.at(0.01) == 1
+
+
 @pytest.mark.parametrize("steps", [1, 7, 1000])
 def test_any_run_ends_at_its_final_betas(tiny, steps):
     plan = make_plan(ea.build("gamma-laplace", tiny), tiny, steps=steps, beta_z="0.01:2:0.5:0.5", beta_s="10:3")
@@ -88,14 +98,14 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, monkeypatch, tuned):
         "device": "cpu",
     }
     unbroken = ea.fit(ea.build("gamma-laplace", tiny), tiny, **plan)
-    real_step, calls = Step.__call__, iter(range(1000))
+    real_step, calls = TrainingStep.__call__, iter(range(1000))
 
     def interrupted(*arguments):
         if next(calls) == 25:
             raise KeyboardInterrupt
         return real_step(*arguments)
 
-    monkeypatch.setattr(Step, "__call__", interrupted)
+    monkeypatch.setattr(TrainingStep, "__call__", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ea.fit(ea.build("gamma-laplace", tiny), tiny, out="run", **plan)
     with pytest.warns(ea.EavaeWarning, match="stopped at step 20"):
@@ -104,6 +114,59 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, monkeypatch, tuned):
     assert next(calls) == 26 + 30
     assert same_weights(resumed.vae, unbroken.vae)
     pd.testing.assert_frame_equal(*(run.metrics.drop(columns="seconds") for run in (resumed, unbroken)))
+
+
+def test_all_batches_are_full_and_each_epoch_has_every_row():
+    data = ea.Data(*torch.randn(30, 4).split([10, 10, 10]))
+    plan = make_plan(ea.build("vae-normal", data), data, batch_size=4)
+    batches = loop.TrainingSet(data, plan, torch.device("cpu"))
+    rows = batches.rows_of(range(1, 10))
+    assert rows.shape == (9, 4)
+    assert [len(epoch.unique()) for epoch in rows.split(3)] == [10, 10, 10]
+    assert all(len(batch.unique()) == 4 for batch in rows)
+    assert not rows[:3].equal(rows[3:6])
+    assert batches.rows_of(range(3, 8)).equal(rows[2:7])
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_weights_layout_does_not_change_the_run(tuned):
+    data, start = ea.Data(*torch.randn(300, 8).split(100)), torch.linalg.qr(torch.randn(8, 3)).Q
+    assert not start.is_contiguous()
+
+    def trained(weight):
+        decoder = torch.nn.Linear(3, 8, bias=False)
+        decoder.weight = torch.nn.Parameter(weight)
+        vae = ea.build("vae-normal", data, decoder=decoder, latents=3, hidden=(4,))
+        return ea.fit(vae, data, steps=5, tuned=tuned, detector=False, device="cpu").vae.decoder.weight
+
+    expected = trained(start.contiguous())
+    assert (expected - start).abs().max() > 1e-3
+    for layout in (start.clone(), start.repeat(1, 2)[:, :3]):
+        torch.testing.assert_close(trained(layout), expected)
+
+
+@pytest.mark.parametrize(("noise", "rounds"), [(0.3, True), (0.001, False)])
+def test_bf16_is_used_only_while_it_gives_the_gradient_of_fp32(monkeypatch, noise, rounds):
+    x = torch.randn(600, 3) @ torch.randn(3, 12) + noise * torch.randn(600, 12)
+    data = ea.Data(*x.split(200))
+
+    def loss(has_bf16):
+        monkeypatch.setattr("pyro_eavae.training.step.has_bf16", lambda _: has_bf16)
+        vae = ea.build("vae-normal", data, latents=3, sigma=noise, learn_sigma=False)
+        return ea.fit(vae, data, steps=20, learning_rate=1e-4, detector=False, device="cpu").metrics["train_loss"][0]
+
+    exact, found = loss(False), loss(True)
+    assert found == pytest.approx(exact, abs=0.1)
+    assert (found != exact) == rounds
+
+
+def test_models_that_threads_build_at_once_are_those_of_their_seeds(tiny):
+    def build(seed):
+        return ea.build("gamma-laplace", tiny, encoder="mean-field", seed=seed)
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(build, range(12)))
+    assert all(same_weights(vae, build(seed)) for seed, vae in enumerate(together))
 
 
 def test_seeds_decide_the_run_and_leave_the_callers_stream(tiny):
@@ -200,8 +263,8 @@ def test_pixels_outside_the_likelihood_are_refused(tiny):
     with pytest.raises(ea.EavaeError, match="Bernoulli likelihood needs values from 0 to 1"):
         ea.fit(ea.build("vae-normal", tiny, likelihood="bernoulli"), tiny, steps=1)
     data = random_data()
-    data.train[30, 0, 0, 0] = torch.nan
-    with pytest.raises(ea.EavaeError, match="NaN"):
+    data.train[30, 0, 0, 0] = torch.inf
+    with pytest.raises(ea.EavaeError, match="infinite"):
         ea.fit(ea.build("vae-normal", data), data, steps=1)
 
 
@@ -213,7 +276,8 @@ def test_fitting_again_goes_on_from_the_weights(trained, photos):
 
 def test_clipping_limits_the_gradient_that_adam_sees(tiny):
     vae, x = ea.build("gamma-laplace", tiny), Observations(100 * tiny.train[:8])
-    step = Step(vae, make_plan(vae, tiny, clip_norm=0.5, steps=1), x)
+    step = TrainingStep(vae, make_plan(vae, tiny, clip_norm=0.5, steps=1), x)
+    step.prepare(x)
     step(x, torch.ones(3), 1e-3)
     first_moment = torch.cat([value.flatten() for name, value in step.state.items() if name.endswith("/exp_avg")])
     assert first_moment.norm().item() == pytest.approx(0.1 * 0.5, rel=1e-3)

@@ -9,10 +9,10 @@ import pyro_eavae as ea
 from pyro_eavae.observations import Observations
 from pyro_eavae.training import distributed
 from pyro_eavae.training.planning import make_plan
-from pyro_eavae.training.step import Step
+from pyro_eavae.training.step import TrainingStep
 
 data = random_data()
-vae = ea.build("lognormal-normal", data, network="dense")
+vae = ea.build("lognormal-normal", data, network="dense", likelihood="normal")
 x, noise = data.train[:7], torch.randn(7, vae.architecture.latents, generator=torch.Generator().manual_seed(0))
 
 
@@ -39,7 +39,9 @@ with distributed.process_group(torch.device("cpu")):
     rows = distributed.shard(torch.arange(7))
     assert len(rows) in (3, 4)
     with NoiseByImage(rows):
-        step = Step(vae, make_plan(vae, data, tuned=False, fading=0), Observations(x[rows]))
-        found = step.loss_and_gradients(Observations(x[rows]), torch.tensor([0.5, 2.0, 1 / 7, 1]))
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        step = TrainingStep(vae, make_plan(vae, data, tuned=False, fading=0, clip_norm=1e12), Observations(x[rows]))
+        step.prepare(Observations(x[rows]))
+        loss = step(Observations(x[rows]), torch.tensor([0.5, 2.0, 1 / 7, 1]), rate=0.0)
+    gradients = [10 * step.state[f"{name}/exp_avg"] for name in step.weights]  # Adam's first moment is a tenth of each
+    torch.testing.assert_close([loss, *gradients], expected, rtol=1e-4, atol=1e-4)
     print("gradients match")
