@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,19 +23,14 @@ SAME_AS_METHODS = {
     *(aten.addcmul, aten.clamp, aten.gt, aten.lerp, aten.lt, aten.mm, aten.pow, aten.sum),
     *(aten.expand, aten.new_full, aten.select, aten.squeeze, aten.t, aten.unsqueeze, aten.view),
 }
-COMPILER_OPTIONS = {
-    "fallback_random": True,  # torch's generator is faster than the compiler's on a CPU, and draws what Pyro would
-    "cpp.enable_floating_point_contract_flag": "fast",  # a product and a sum in one instruction
-}
+# torch's generator is faster than the compiler's on a CPU, and draws what Pyro would.
+COMPILER_OPTIONS = {"fallback_random": True}
 CPU_OPTIONS = {
-    "pattern_matcher": False,  # it would undo `_product_then_bias`
     # Together these halve the C++ compiler's time.
     "cpp_wrapper": True,  # one file for all kernels, so torch's headers are read once
     "cpp_cache_precompile_headers": False,
     "cpp.vec_isa_ok": True,  # no trial builds for the processor's vector instructions
 }
-# log(1 + t) / t for t from 0 to 1, from the highest power down. It was fitted to five parts in 10⁷.
-LOG1P = (-0.00846795, 0.0436669, -0.10681352, 0.17661173, -0.24454023, 0.33265414, -0.49996374, 0.99999952)
 CHATTY_LOGGERS = ("torch.utils.cpp_extension", "torch._inductor.ir")  # about absent CUDA, and about how they call ops
 WARM_UP_CALLS = 3
 
@@ -56,12 +51,6 @@ def compile_graph(traced: fx.GraphModule, captured: list[Tensor], arguments: lis
     from torch._inductor import standalone_compile  # slow to import
 
     log.info("Compiling the training step.")
-    if arguments[0].is_cpu:
-        quicker = {aten.softplus.default: _polynomial_softplus, aten.addmm.default: _product_then_bias}
-        for node in traced.graph.nodes:
-            if node.target in quicker and node.args == tuple(node.all_input_nodes) and not node.kwargs:
-                node.target = quicker[node.target]
-        traced.recompile()
     inputs: list = [tensor.detach() for tensor in captured]
     options = {"config_patches": COMPILER_OPTIONS | (CPU_OPTIONS if arguments[0].is_cpu else {})}
     for name in CHATTY_LOGGERS:
@@ -74,17 +63,6 @@ def compile_graph(traced: fx.GraphModule, captured: list[Tensor], arguments: lis
         warn(f"The step could not be compiled ({reason}). Training works, but is slower.")
         return None
     return partial(compiled, *inputs)
-
-
-def _polynomial_softplus(x: Tensor) -> Tensor:
-    """The compiler inlines a polynomial, where it would call a slow `log1p`."""
-    t = torch.exp(-x.float().abs())
-    return (x.clamp(min=0) + t * reduce(lambda total, term: total * t + term, LOG1P)).to(x.dtype)  # type: ignore[arg-type, return-value]
-
-
-def _product_then_bias(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """Apart from the product, the sum is fused into the next kernel."""
-    return x @ weight + bias
 
 
 def as_cuda_graph(function: Function, arguments: list[Tensor]) -> Function:

@@ -31,11 +31,11 @@ VANISHING = 1e-25  # from there, a dead unit's weight takes some 500 steps to tu
 
 
 def threads_for(vae: EAVAE, plan: Plan) -> int:
-    """One thread for small work. The choice never rests on a clock or the load, so a resumed run makes it alike."""
+    """One thread for small work on a CPU. The choice never rests on a clock, so a resumed run makes it alike."""
     pixels = math.prod(vae.architecture.shape[1:])
     uses = max(1, pixels // PIXELS_PER_USE) if vae.architecture.network == "conv" else 1
     work = plan.batch_size * uses * sum(weight.numel() for weight in vae.parameters())
-    return 1 if work < WORK_FOR_SEVERAL_THREADS else torch.get_num_threads()
+    return 1 if work < WORK_FOR_SEVERAL_THREADS and vae.device.type == "cpu" else torch.get_num_threads()
 
 
 class TrainingStep:

@@ -11,7 +11,7 @@ from torch import nn
 
 import pyro_eavae as ea
 from pyro_eavae.observations import Observations
-from pyro_eavae.training.compiled import _polynomial_softplus, simplify
+from pyro_eavae.training.compiled import simplify
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.traced import TracedGradients, trace
 
@@ -81,11 +81,6 @@ def test_a_users_compiled_step_follows_and_updates_its_buffers(tiny):
     traced.verify(Observations(tiny.train[16:32]))  # it would warn
     traced(Observations(x), torch.ones(4))
     assert decoder[0].num_batches_tracked == 1
-
-
-def test_the_compiled_softplus_is_accurate_in_both_tails():
-    x = torch.linspace(-60, 60, 10_001)
-    torch.testing.assert_close(_polynomial_softplus(x), torch.nn.functional.softplus(x), rtol=1e-6, atol=0)
 
 
 def test_simplifying_changes_no_number_and_no_input():
