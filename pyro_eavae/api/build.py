@@ -10,10 +10,11 @@ from pyro_eavae.batching import chunk_size, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError, warn
-from pyro_eavae.models.config import MOST_COVARIATES, OWN, Architecture, is_gain
+from pyro_eavae.models.column_noise import FIRST_NOISE_SHARE
+from pyro_eavae.models.config import MOST_COVARIATES, USER_MODULE, Architecture, is_gain
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.guides.families import scale_family_for
-from pyro_eavae.models.parts import Choices, has_sigma
+from pyro_eavae.models.parts import GivenParts, has_sigma
 from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.validate import try_program
@@ -24,7 +25,6 @@ from pyro_eavae.training.presets import Recipe, Request, choose_recipe
 SAMPLED_IMAGES, MOST_SAMPLED_ROWS = 256, 20_000
 MID_GREY = 0.5
 LARGEST_PIXEL_SIZE = 20  # their root mean square
-FIRST_NOISE_SHARE = 0.3  # of the sd of vectors: where a learned σ starts
 MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE = 4096, 2
 
 
@@ -66,10 +66,11 @@ def build(
     scale_prior, latent_prior : Distribution or nn.Module, optional
         In place of the named priors: a Pyro distribution, or a module whose `forward()` returns one.
     learn_prior : {"s", "z", "both"}, optional
-        Fit the parameters of these priors too.
+        Fit the parameters of these priors too. Under `structured`, vectors always fit those of the named prior of s.
     likelihood : str or nn.Module, optional
-        `normal`, `laplace`, `student-t`, `bernoulli`, `poisson` or `poisson-gain`. Or a module from the signal
-        s · f(z), shaped as a batch, to the distribution of its single values.
+        `structured`, which is the default for vectors and for your own images; `normal`, `laplace` or `student-t`,
+        which are white noise of one σ; `bernoulli`; or for counts `negative-binomial`, `poisson` or `poisson-gain`. Or
+        a module from the signal s · f(z), shaped as a batch, to the distribution of its single values.
     decoder : nn.Module, optional
         Your own f, from z (N, units) to a batch. It is given the covariates if it has an argument `covariates`.
     encoder : str or nn.Module, optional
@@ -90,11 +91,11 @@ def build(
     reads_contrast : bool, optional
         Give a mean-field encoder divisive normalisation. It is on for your own images, and for counts.
     sigma : float, optional
-        The sd of the noise, in the data's units.
+        The sd of white noise, in the data's units. This or `learn_sigma` chooses `normal` in place of `structured`.
     learn_sigma : bool, optional
         By default σ is learned only if neither you nor the preset gives it.
     background : float, optional
-        What s = 0 draws. The default is 0.5 for whole images, 0 for patches, and each dimension's median for vectors.
+        What s = 0 draws. The default is 0.5 for whole images, 0 for patches, and each column's centre for vectors.
     scale_guide : {"gamma", "gamma-fixed", "lognormal", "softlaplace"}, optional
         The family of q(s | x). By default it suits the prior.
     latent_guide : {"tilted-laplace", "laplace", "normal"}, optional
@@ -126,9 +127,9 @@ def build(
     """
     scale_name, latent_name = split_name(model)
     _check_call(model, twin_of, seed, model_class)
-    own_likelihood, own_encoder = (None if isinstance(part, str) else part for part in (likelihood, encoder))
+    user_likelihood, user_encoder = (None if isinstance(part, str) else part for part in (likelihood, encoder))
     has_gain = isinstance(likelihood, str) and is_gain(likelihood, data.shape)
-    encoder_name = OWN if own_encoder is not None else encoder
+    encoder_name = USER_MODULE if user_encoder is not None else encoder
     if encoder is None and (decoder is not None or has_gain):
         encoder_name = "mean-field"  # the conditional one needs x to be linear in z
     if network is None and (scales or 1) > 1:
@@ -138,9 +139,12 @@ def build(
         warn(recipe.caveat)
 
     encoder_name = first_given(encoder_name, recipe.encoder)
-    likelihood_name = OWN if own_likelihood is not None else first_given(likelihood, recipe.likelihood)
+    if likelihood is None and recipe.likelihood == "structured" and (sigma is not None or learn_sigma is not None):
+        likelihood = "normal"  # only white noise has one σ
+    likelihood_name = USER_MODULE if user_likelihood is not None else first_given(likelihood, recipe.likelihood)
     named_scale_prior, named_latent_prior = SCALE_PRIORS[scale_name], recipe.latent_prior or LATENT_PRIORS[latent_name]
-    can_read_contrast = encoder_name in ("mean-field", OWN) and named_scale_prior is not None and (scales or 1) == 1
+    has_one_scale = named_scale_prior is not None and (scales or 1) == 1
+    can_read_contrast = has_one_scale and encoder_name in ("mean-field", USER_MODULE)
     if reads_contrast and not can_read_contrast:
         raise UsageError("reads_contrast needs a mean-field encoder, and a model with one scale.")
     sample = _training_sample(data)
@@ -151,12 +155,14 @@ def build(
         twin_of=twin_of,
         shape=data.shape,
         **_covariate_settings(data),
+        data_schema=data.schema,
+        has_missing=data.has_missing,
         latents=first_given(latents, recipe.latents),
         scales=scales,
         network=recipe.network,
         encoder=encoder_name,
         hidden=first_given(hidden, recipe.hidden),
-        scale_branch=first_given(scale_branch, recipe.scale_branch and own_encoder is None),
+        scale_branch=first_given(scale_branch, recipe.scale_branch and user_encoder is None),
         tempers_scale=recipe.tempers_scale,
         reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0 or has_gain),
         likelihood=likelihood_name,
@@ -168,14 +174,15 @@ def build(
         latent_prior=PriorSpec.of(named_latent_prior),
         latent_guide=latent_name,
         learn_prior=learn_prior,
+        learns_named_scale=has_one_scale and len(data.shape) == 1 and likelihood_name == "structured",
     )
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")
 
     latent_prior = first_given(latent_prior, named_latent_prior)
-    parts = scale_prior, latent_prior, own_likelihood, decoder, own_encoder
+    parts = scale_prior, latent_prior, user_likelihood, decoder, user_encoder
     with seeded(seed, 1):  # for any layers of a subclass's own
-        vae = model_class(architecture, Choices(*parts, scale_guide, latent_guide, seed, sample))
+        vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
     vae.training_size = len(data.train)
     try_program(vae, sample)
     return vae
@@ -187,7 +194,17 @@ def _training_sample(data: Data) -> Observations:
     if len(data.shape) == 1 or data.covariates:
         count = max(count, chunk_size(math.prod(data.shape), most=MOST_SAMPLED_ROWS))
     sample = data.observations("train", subsample_rows(len(data.train), count)).to(torch.device("cpu"))
-    return Observations(sample.values.nan_to_num(0, 0, 0), None, sample.covariates)  # `fit` will name any NaN
+    if sample.mask is not None and data.columns and not (is_seen := sample.mask.any(0)).all():
+        name = data.columns[int(is_seen.int().argmin())]
+        raise UsageError(f"The column {name} has no value in {len(sample):,} training rows. Leave it out.")
+    values = sample.values if sample.mask is None else _hot_deck(sample.values, sample.mask)
+    return Observations(values.nan_to_num(0, 0, 0), None, sample.covariates)  # `fit` will name any infinite value
+
+
+def _hot_deck(x: Tensor, seen: Tensor) -> Tensor:
+    """Fill each dimension's holes with its seen values in turn, which keeps its distribution."""
+    seen_first = (~seen).argsort(dim=0, stable=True)
+    return x.where(seen, x.gather(0, seen_first.gather(0, (~seen).cumsum(0) % seen.sum(0).clamp(min=1))))
 
 
 def _check_call(model: str, twin_of: str | None, seed: int, model_class: Any) -> None:

@@ -5,18 +5,19 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pyro_eavae.models.priors import PriorSpec
+from pyro_eavae.schema import Schema
 from pyro_eavae.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
-OWN = "own"  # in place of a name: the part is a user's module
+USER_MODULE = OWN = "own"  # in place of a part's name
 MOST_SCALES = 64
 MOST_COVARIATES = 4096
 FIRST_SIGMA = 0.1  # where a learned σ starts, for images
 
 
 def is_gain(likelihood: str, shape: tuple[int, ...]) -> bool:
-    """Whether s multiplies a Poisson rate. Otherwise it multiplies the departure from the background."""
-    return likelihood == "poisson-gain" or (likelihood == "poisson" and len(shape) == 1)
+    """Whether s multiplies the rate of counts. Otherwise it multiplies the departure from the background."""
+    return likelihood in ("poisson-gain", "negative-binomial") or (likelihood == "poisson" and len(shape) == 1)
 
 
 class Architecture(Settings):
@@ -33,6 +34,8 @@ class Architecture(Settings):
     covariates: int = Field(default=0, ge=0, le=MOST_COVARIATES)
     has_classes: bool = False
     absent_classes: tuple[int, ...] = ()  # numbers below the highest class that the training data lacks
+    data_schema: Schema = Schema()  # the names of a table's columns and covariates
+    has_missing: bool = False  # the training data has holes, so the encoder learns on them
     latents: Width
     scales: int = Field(default=1, ge=1, le=MOST_SCALES)
     network: str
@@ -49,6 +52,7 @@ class Architecture(Settings):
     scale_prior: PriorSpec | None = None
     latent_prior: PriorSpec
     learn_prior: Literal["s", "z", "both"] | None = None
+    learns_named_scale: bool = False  # a table's rows differ far less in size than the named priors of s expect
     scale_guide: str | None = None
     latent_guide: str
 
@@ -71,7 +75,7 @@ class Architecture(Settings):
         return is_gain(self.likelihood, self.shape)
 
     def learns(self, site: str) -> bool:
-        return self.learn_prior in (site, "both")
+        return self.learn_prior in (site, "both") or (site == "s" and self.learns_named_scale)
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:

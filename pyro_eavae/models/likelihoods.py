@@ -6,9 +6,10 @@ from typing import Literal
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 from torch.nn.functional import softplus
 
+from pyro_eavae.distributions.counts import Counts
 from pyro_eavae.distributions.helpers import centre_of, noise_sd
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.models.config import Architecture
@@ -24,6 +25,8 @@ SOFTPLUS_SLOPE = 1 - 1 / math.e  # at that point
 LEAST_RATE = 1e-6
 COUNTS_IN_8_BITS, COUNTS_IN_16_BITS = 255, 65_535
 WHOLE_WITHIN = 0.02
+LEAST_DISPERSION, FIRST_DISPERSION_SHARE = 1e-10, 0.3
+LEAST_EXCESS = 0.1  # of a Poisson's variance
 
 
 class Likelihood(nn.Module):
@@ -52,8 +55,8 @@ class Likelihood(nn.Module):
 
     def at(self, signal: float) -> Distribution:
         """The distribution of one observation whose signal is the same everywhere."""
-        like = next(self.parameters(), next(self.buffers(), torch.zeros(())))
-        return self(torch.full((1, *self.shape), signal, device=like.device))
+        device = next(self.parameters(), next(self.buffers(), torch.zeros(()))).device
+        return self(torch.full((1, *self.shape), signal, device=device))
 
     @property
     def background(self) -> Tensor | float:
@@ -65,6 +68,10 @@ class Likelihood(nn.Module):
         slope = self.slope()
         return (x - self.background) / slope, x.new_full((), noise_sd(self.at(0.0)) / abs(slope))
 
+    def filled(self, x: Tensor, mask: Tensor) -> Tensor:
+        """x with values in its holes that say nothing about z."""
+        return x.where(mask, self.background)
+
     def slope(self) -> float:
         """How far the observation moves with a small signal."""
         rise = (centre_of(self.at(SMALL_SIGNAL)) - centre_of(self.at(-SMALL_SIGNAL))).detach().mean()
@@ -74,7 +81,7 @@ class Likelihood(nn.Module):
         return f"{type(self).__name__} likelihood"
 
 
-class OwnLikelihood(Likelihood):
+class UserLikelihood(Likelihood):
     """A user's plain module, with the methods of a `Likelihood`."""
 
     def __init__(self, module: nn.Module, settings: Architecture) -> None:
@@ -182,46 +189,15 @@ class BernoulliPixels(Likelihood):
         return "Bernoulli pixels"
 
 
-class ScaledPoisson(dist.TorchDistribution):
-    """A Poisson count divided by `per_unit`, the count that a value of 1 stands for.
-
-    Between whole counts, the factorial is the gamma function.
-    """
-
-    arg_constraints = {"expected": constraints.positive}
-    support = constraints.nonnegative
-
-    def __init__(self, expected: Tensor, per_unit: Tensor) -> None:
-        self.expected, self.per_unit = expected, per_unit
-        super().__init__(expected.shape, validate_args=False)
-
-    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "ScaledPoisson":
-        return ScaledPoisson(self.expected.expand(batch_shape), self.per_unit)
-
-    @property
-    def mean(self) -> Tensor:
-        return self.expected
-
-    @property
-    def variance(self) -> Tensor:
-        return self.expected / self.per_unit
-
-    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        return self._counts().sample(sample_shape) / self.per_unit
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._counts().log_prob(value * self.per_unit)
-
-    def _counts(self) -> Distribution:
-        return dist.Poisson(self.expected * self.per_unit, validate_args=False)
-
-
 class PoissonCounts(Likelihood):
     """Counts about a baseline, `level`, that is the training data's mean. s acts in one of two ways.
 
     As a gain, the rate is s · level · softplus(f(z)), and each dimension has a level of its own.
     As a contrast, the rate is level · softplus(s · f(z)), with one level for all pixels.
     """
+
+    label = "Poisson"
+    dispersion: Tensor | None = None
 
     def __init__(self, settings: Architecture) -> None:
         super().__init__(settings)
@@ -233,7 +209,7 @@ class PoissonCounts(Likelihood):
 
     def forward(self, signal: Tensor) -> Distribution:
         factor = signal if self.settings.has_gain else softplus(signal + SOFTPLUS_OF_ONE)
-        return ScaledPoisson(self.level * (factor + LEAST_RATE), self.per_unit)
+        return Counts(self.level * (factor + LEAST_RATE), self.per_unit, self.dispersion)
 
     def init_from_data(self, x: Tensor) -> None:
         """One count is the step between the data's values: 1 for whole numbers, and 1/255 for 8-bit files."""
@@ -256,10 +232,10 @@ class PoissonCounts(Likelihood):
 
     def check(self, x: Tensor) -> None:
         if (low := float(x.min())) < 0:
-            raise UsageError(f"The Poisson likelihood needs counts, and these values go down to {low:.3g}.")
+            raise UsageError(f"The {self.label} likelihood needs counts, and these values go down to {low:.3g}.")
         blank = 2 * LEAST_RATE * float(self.level.max())  # up to here, a value is the mean that s = 0 draws
         if len(self.shape) == 1 and not _is_whole(x[x > blank]):
-            raise UsageError("The Poisson likelihood needs unscaled counts, and these vectors hold fractions.")
+            raise UsageError(f"The {self.label} likelihood needs unscaled counts, and these vectors hold fractions.")
 
     @property
     def measure(self) -> Measure:  # type: ignore[override]
@@ -274,6 +250,13 @@ class PoissonCounts(Likelihood):
         one_count = 1 / self.per_unit
         return (x.flatten(1).sum(1, keepdim=True) + one_count) / (self.level.sum() + one_count)
 
+    def filled(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The baseline, times the gain that the seen counts suggest."""
+        if not self.settings.has_gain:
+            return super().filled(x, mask)
+        gain = self.relative_total(x.where(mask, 0)) / self.relative_total(self.level * mask)
+        return x.where(mask, (gain * self.level.flatten()).reshape(x.shape))
+
     def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A gain is divided out first, so that what remains is the decoder's output."""
         if self.settings.has_gain and self.settings.scale_count:
@@ -284,7 +267,29 @@ class PoissonCounts(Likelihood):
     def describe(self) -> str:
         role = "with s as a gain" if self.settings.has_gain else "about their mean"
         unit = "" if self.per_unit == 1 else f", {float(self.per_unit):g} to a pixel value of 1"
-        return f"Poisson counts {role}{unit}"
+        return f"{self.label} counts {role}{unit}"
+
+
+class NegativeBinomialCounts(PoissonCounts):
+    """Counts with s as a gain, which vary more than a Poisson's. Each dimension has its own dispersion."""
+
+    label = "negative binomial"
+
+    def __init__(self, settings: Architecture) -> None:
+        super().__init__(settings)
+        self.log_dispersion = nn.Parameter(torch.zeros(settings.shape))
+
+    @property
+    def dispersion(self) -> Tensor:  # type: ignore[override]
+        return self.log_dispersion.exp() + LEAST_DISPERSION
+
+    def init_from_data(self, x: Tensor) -> None:
+        """Start at a share of the dispersion about the gains alone, since z will explain the rest."""
+        super().init_from_data(x)
+        rates = (self.relative_total(x) * self.level.flatten() * self.per_unit).double()
+        excess = (x.flatten(1) * self.per_unit - rates).square().sum(0) - rates.sum(0)
+        excess = excess.clamp(min=LEAST_EXCESS * rates.sum(0))
+        self.log_dispersion.copy_((FIRST_DISPERSION_SHARE * excess / rates.square().sum(0)).log().reshape(self.shape))
 
 
 def _is_whole(counts: Tensor) -> bool:

@@ -15,11 +15,13 @@ from pyro_eavae.distributions.summaries import check_latent_prior, check_scale_p
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.models import likelihoods
-from pyro_eavae.models.config import FIRST_SIGMA, OWN, Architecture
+from pyro_eavae.models.column_noise import ColumnNoise
+from pyro_eavae.models.config import FIRST_SIGMA, USER_MODULE, Architecture
 from pyro_eavae.models.decoders import ConvDecoder, LinearDecoder, Regression, takes_covariates
 from pyro_eavae.models.guides import families
 from pyro_eavae.models.guides.conditional import ConditionalEncoder
 from pyro_eavae.models.guides.encoder import Encoder, Generative
+from pyro_eavae.models.guides.factor import FactorEncoder
 from pyro_eavae.models.guides.mean_field import ConvEncoder, DenseEncoder, MeanFieldEncoder, OwnEncoder
 from pyro_eavae.models.guides.wiener import OrthogonalDecoder, WienerEncoder
 from pyro_eavae.models.likelihoods import Likelihood
@@ -36,13 +38,25 @@ def _mean_field(settings: Architecture, generative: Generative) -> Encoder:
     return (ConvEncoder if settings.network == "conv" else DenseEncoder)(settings, generative)
 
 
-LIKELIHOODS: dict[str, type[Likelihood]] = {
+def _conditional(settings: Architecture, generative: Generative) -> Encoder:
+    if isinstance(generative.likelihood, ColumnNoise) or (settings.has_missing and len(settings.shape) == 1):
+        return FactorEncoder(settings, generative)
+    return ConditionalEncoder(settings, generative)
+
+
+def _structured(settings: Architecture) -> Likelihood:
+    return ColumnNoise(settings)
+
+
+LIKELIHOODS: dict[str, Callable[[Architecture], Likelihood]] = {
+    "structured": _structured,
     "normal": likelihoods.NormalNoise,
     "bernoulli": likelihoods.BernoulliPixels,
     "student-t": likelihoods.StudentNoise,
     "laplace": likelihoods.LaplaceNoise,
     "poisson": likelihoods.PoissonCounts,
     "poisson-gain": likelihoods.PoissonCounts,
+    "negative-binomial": likelihoods.NegativeBinomialCounts,
 }
 DECODERS: dict[str, Callable[[Architecture], nn.Module]] = {
     "dense": lambda settings: LinearDecoder(settings.units, settings.shape),
@@ -50,13 +64,13 @@ DECODERS: dict[str, Callable[[Architecture], nn.Module]] = {
     "orthogonal": lambda settings: OrthogonalDecoder(settings.units, settings.shape),
 }
 ENCODERS: dict[str, Callable[[Architecture, Generative], Encoder]] = {
-    "conditional": ConditionalEncoder,
+    "conditional": _conditional,
     "mean-field": _mean_field,
     "wiener": WienerEncoder,
 }
 
 
-class Choices(NamedTuple):
+class GivenParts(NamedTuple):
     """What was passed to `build`, by its arguments' names. None leaves a thing as the settings have it."""
 
     scale_prior: Any = None
@@ -70,22 +84,26 @@ class Choices(NamedTuple):
     sample: Observations | None = None  # of the training data, from which some parts start
 
 
-def make_parts(settings: Architecture, choices: Choices) -> tuple[Architecture, Generative, Encoder]:
+Choices = GivenParts
+
+
+def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture, Generative, Encoder]:
     """Check the chosen parts, write them into the settings, and make the remaining parts to suit them."""
-    with seeded(choices.seed):
-        settings, scale_prior, latent_prior = _with_priors(settings, choices)
-    with seeded(choices.seed), torch.no_grad():
+    with seeded(given.seed):
+        settings, scale_prior, latent_prior = _with_priors(settings, given)
+    with seeded(given.seed), torch.no_grad():
         scale = Scale(scale_prior, settings.scale_count, settings.units)
 
-        if choices.likelihood is None:
+        if given.likelihood is None:
             likelihood = named(LIKELIHOODS, settings.likelihood, "likelihood")(settings)
         else:
-            _check_likelihood(choices.likelihood, settings)
-            settings = settings.model_copy(update={"likelihood": OWN, "sigma": FIRST_SIGMA, "learn_sigma": False})
-            likelihood = as_likelihood(choices.likelihood, settings)
+            _check_likelihood(given.likelihood, settings)
+            without_sigma = {"likelihood": USER_MODULE, "sigma": FIRST_SIGMA, "learn_sigma": False}
+            settings = settings.model_copy(update=without_sigma)
+            likelihood = as_likelihood(given.likelihood, settings)
 
         make_decoder = named(DECODERS, settings.network, "network")
-        if (decoder := choices.decoder) is None:
+        if (decoder := given.decoder) is None:
             decoder = make_decoder(settings)
         else:
             _check_decoder(decoder, settings)
@@ -93,36 +111,36 @@ def make_parts(settings: Architecture, choices: Choices) -> tuple[Architecture, 
         _check_that_they_fit(settings, latent_prior, decoder)
 
         regression = Regression(settings, decoder) if settings.covariates else None
-        if (sample := choices.sample) is not None:
+        if (sample := given.sample) is not None:
             likelihood.init_from_data(sample.values)
             if regression is not None and sample.covariates is not None:
                 signal = likelihood.linearised(sample.values)[0]
                 regression.init_from_data(sample.covariates, signal / usual_scale(scale, settings))
 
         generative = Generative(scale, latent_prior, decoder, likelihood, regression)
-        if choices.encoder is None:
+        if given.encoder is None:
             encoder = named(ENCODERS, settings.encoder, "encoder")(settings, generative)
         else:
-            encoder = OwnEncoder(settings, generative, choices.encoder, _count_features(choices.encoder, settings))
+            encoder = OwnEncoder(settings, generative, given.encoder, _count_features(given.encoder, settings))
         if sample is not None and isinstance(encoder, MeanFieldEncoder) and encoder.contrast:
             encoder.contrast.init_from_data(sample.values, likelihood)
     return settings, generative, encoder
 
 
-def usual_scale(scale: Scale, settings: Architecture) -> float:
+def usual_scale(scale: Scale, settings: Architecture, level: float = USUAL_SCALE_LEVEL) -> float:
     """The s of an ordinary observation, which relates its signal to f(z). A gain is not part of the signal."""
     if scale.prior is None or settings.has_gain:
         return 1.0
-    return prior_quantiles(scale.prior.at_medians(), [USUAL_SCALE_LEVEL])[0]
+    return prior_quantiles(scale.prior.at_medians(), [level])[0]
 
 
 def as_likelihood(module: nn.Module, settings: Architecture) -> Likelihood:
     """Any likelihood module, with the methods of `Likelihood`."""
-    return module if isinstance(module, Likelihood) else likelihoods.OwnLikelihood(module, settings)
+    return module if isinstance(module, Likelihood) else likelihoods.UserLikelihood(module, settings)
 
 
 def has_sigma(likelihood: str) -> bool:
-    return likelihood != OWN and named(LIKELIHOODS, likelihood, "likelihood").has_sigma
+    return likelihood != USER_MODULE and getattr(named(LIKELIHOODS, likelihood, "likelihood"), "has_sigma", False)
 
 
 def named(table: Mapping[str, Entry], name: str, kind: str) -> Entry:
@@ -131,25 +149,26 @@ def named(table: Mapping[str, Entry], name: str, kind: str) -> Entry:
     return table[name]
 
 
-def _with_priors(settings: Architecture, choices: Choices) -> tuple[Architecture, Prior | None, Prior]:
+def _with_priors(settings: Architecture, given: GivenParts) -> tuple[Architecture, Prior | None, Prior]:
     """A prior that was chosen brings the guide family that suits it, unless a family was chosen too."""
     scale, updates = None, dict[str, Any]()
     if settings.scale_prior is not None:
-        is_chosen = choices.scale_prior is not None
-        scale = as_part(choices.scale_prior if is_chosen else settings.scale_prior.create(), settings.learns("s"))
+        if is_chosen := given.scale_prior is not None:
+            settings = settings.model_copy(update={"learns_named_scale": False})
+        scale = as_part(given.scale_prior if is_chosen else settings.scale_prior.create(), settings.learns("s"))
         check_scale_prior(scale.at_medians(), settings.scales)
         suited = families.scale_family_for(scale.at_medians()) if is_chosen else settings.scale_guide
-        updates |= {"scale_guide": choices.scale_guide or suited}
+        updates |= {"scale_guide": given.scale_guide or suited}
         updates |= {"scale_prior": scale.spec} if is_chosen else {}
-    elif choices.scale_prior is not None or choices.scale_guide is not None:
+    elif given.scale_prior is not None or given.scale_guide is not None:
         raise UsageError(f"{settings.model} has no scale. To give it a scale prior, start from a gamma- model.")
 
-    is_chosen = choices.latent_prior is not None
-    latent = as_part(choices.latent_prior if is_chosen else settings.latent_prior.create(), settings.learns("z"))
+    is_chosen = given.latent_prior is not None
+    latent = as_part(given.latent_prior if is_chosen else settings.latent_prior.create(), settings.learns("z"))
     check_latent_prior(latent.at_medians(), settings.units)
     if is_chosen:
         suited = families.TILTED if _can_tilt(settings, latent) else families.latent_family_for(latent.at_medians())
-        updates |= {"latent_prior": latent.spec, "latent_guide": choices.latent_guide or suited}
+        updates |= {"latent_prior": latent.spec, "latent_guide": given.latent_guide or suited}
     return settings.model_copy(update=updates), scale, latent
 
 

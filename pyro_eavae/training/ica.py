@@ -1,9 +1,9 @@
 """The warm start: a linear decoder begins at the independent components of the data, by FastICA (Hyvärinen, 1999).
 
-From random weights, its filters take days to form.
+From random weights, its filters take days to form. A table with a noise for each column begins at factor analysis.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,19 +11,25 @@ from torch import Tensor
 from pyro_eavae.batching import batches, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import has_bf16, keep_freed_memory
-from pyro_eavae.distributions.summaries import prior_quantiles, prior_variance
+from pyro_eavae.distributions.summaries import prior_variance, tail_power
 from pyro_eavae.errors import UsageError
 from pyro_eavae.files import digest
 from pyro_eavae.infer.protocol import evaluating
+from pyro_eavae.models.column_noise import ColumnNoise
 from pyro_eavae.models.decoders import LinearDecoder
 from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.guides.factor import FactorEncoder
+from pyro_eavae.models.guides.families import LIGHTER_THAN_A_LAPLACE
 from pyro_eavae.models.guides.mean_field import DenseEncoder
+from pyro_eavae.models.parts import usual_scale
+from pyro_eavae.training.factor_analysis import factor_analysis
 
 MOST_ROWS, BATCH, SWEEPS = 200_000, 20_000, 60
 LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
 MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
 MOMENTUM = 0.6
-TYPICAL_QUANTILE = 0.7  # of the scale's prior
+FACTOR_VALUES, FEWEST_FACTOR_ROWS = 2**22, 512
+MOST_UNEVEN = 10  # the ratio of the strongest factor's sd to the weakest's, up to which they are rotated
 # Under the conditional encoder a spare filter is never trained, and with a small σ even a faint one would answer.
 SPARE_WEIGHT, SPARE_WEIGHT_IF_CONDITIONAL = 1e-3, 1e-7
 NO_VARIANCE = 1e-3  # of the largest: a direction with less does not count towards the data's rank
@@ -36,35 +42,80 @@ _rotations: dict[str, Tensor] = {}  # the variants of a sweep start from the sam
 @torch.no_grad()
 def warm_start(vae: EAVAE, data: Data) -> None:
     """Give each independent component of the data a unit. Units beyond its rank start almost silent."""
-    decoder = vae.decoder
+    decoder, settings = vae.decoder, vae.architecture
     assert isinstance(decoder, LinearDecoder)
     keep_freed_memory()
+    if isinstance(likelihood := vae.generative.likelihood, ColumnNoise):
+        typical_scale = usual_scale(vae.generative.scale, settings, level=0.5)  # factor analysis fits the median row
+        sds, axes, rotation = _from_factor_analysis(vae, likelihood, data, typical_scale)
+    else:
+        typical_scale = usual_scale(vae.generative.scale, settings)
+        sds, axes, rotation = _from_all_rows(vae, decoder, data, typical_scale)
+    if rank := len(sds):
+        unit_sds = prior_variance(vae.prior_of("z"))[0].sqrt().expand(decoder.in_features)[:rank]
+        lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
+        decoder.weight.mul_(SPARE_WEIGHT_IF_CONDITIONAL if settings.encoder == "conditional" else SPARE_WEIGHT)
+        decoder.weight[:, :rank] = axes @ rotation * lengths
+        if isinstance(vae.encoder, DenseEncoder):  # the conditional encoder reads the decoder's filters itself
+            _pass_through(vae.encoder, torch.linalg.pinv(decoder.weight[:, :rank] * typical_scale))
+
+
+def _from_all_rows(vae: EAVAE, decoder: LinearDecoder, data: Data, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The principal sds and axes of what covariates leave of the signal, and their rotation to independence."""
+    _, _, _, likelihood, regression = vae.generative
     rows = subsample_rows(len(data.train), MOST_ROWS)
     batch_size = min(BATCH, max(1, BATCH * LARGEST_PATCH // decoder.out_features))
 
     def signals() -> Iterator[Tensor]:
         for chunk in batches(rows, batch_size):
-            yield vae.unexplained_signal(data.observations("train", chunk).to(vae.device)).nan_to_num(0)
+            batch = data.observations("train", chunk).to(vae.device)
+            values = batch.values if batch.mask is None else likelihood.filled(batch.values, batch.mask)
+            signal = likelihood.linearised(values)[0].flatten(1)
+            if regression is not None and regression.effect is not None:
+                signal = signal - scale * regression.effect(regression(batch.covariates))
+            yield signal.nan_to_num(0)
 
     variances, axes = _principal_axes(signals, len(rows), decoder)
-    rank = min(decoder.in_features, int((variances > NO_VARIANCE * variances[-1]).sum()))
-    if rank == 0:
-        return
-    sds, axes = variances[-rank:].sqrt().float(), axes[:, -rank:].float()
-    precision = torch.bfloat16 if has_bf16(vae.device) else torch.float32
-    white = [_even_out_contrast(batch @ (axes / sds)).to(precision) for batch in signals()]
-    # Single pixels are a much nearer start for localised filters than a random rotation is.
-    rotation = _remembered_components(white, axes[subsample_rows(len(axes), rank)].T)
-
-    is_scaled = vae.architecture.scale_count and not vae.architecture.has_gain  # a gain is not part of the signal
-    typical_scale = prior_quantiles(vae.prior_of("s"), [TYPICAL_QUANTILE])[0] if is_scaled else 1.0
-    unit_sds = prior_variance(vae.prior_of("z"))[0].sqrt().expand(decoder.in_features)[:rank]
-    lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
-    decoder.weight.mul_(SPARE_WEIGHT_IF_CONDITIONAL if vae.architecture.encoder == "conditional" else SPARE_WEIGHT)
-    decoder.weight[:, :rank] = axes @ rotation * lengths
+    first = len(variances) - min(decoder.in_features, int((variances > NO_VARIANCE * variances[-1]).sum()))
+    sds, axes = variances[first:].sqrt().float(), axes[:, first:].float()
     decoder.bias.zero_()
-    if isinstance(vae.encoder, DenseEncoder):  # the conditional encoder reads the decoder's filters itself
-        _pass_through(vae.encoder, (axes @ rotation).T / (lengths * typical_scale)[:, None])
+    return sds, axes, _rotation_to_independence(signals(), sds, axes) if len(sds) else sds
+
+
+def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Set the noise, the background and the covariates' effect, and give the factors as `_from_all_rows` does."""
+    _, _, decoder, _, regression = vae.generative
+    rows = subsample_rows(len(data.train), min(BATCH, max(FEWEST_FACTOR_ROWS, FACTOR_VALUES // data.shape[0])))
+    batch = data.observations("train", rows).to(vae.device)
+    x = noise.linearised(batch.values)[0]
+    seen = torch.ones_like(x, dtype=torch.bool) if batch.mask is None else batch.mask
+    design = torch.cat([torch.ones_like(x[:, :1]), *([regression(batch.covariates)] if regression else [])], 1)
+    found = factor_analysis(x, seen, design, vae.architecture.units, noise.least_sigma / noise.unit)
+
+    # Adam's steps are as long for every weight, so they must be measured in each column's noise. Only an encoder that
+    # reads the filters can take such large values.
+    unit = found.noise if vae.architecture.encoder == "conditional" else torch.ones_like(found.noise)
+    is_centred = vae.architecture.background is None
+    noise.offset += is_centred * found.coefficients[0] * noise.unit
+    decoder.get_parameter("bias").copy_((not is_centred) * found.coefficients[0] / (unit * scale))
+    if regression is not None and regression.effect is not None:
+        regression.effect.weight.copy_((found.coefficients[1:] / (unit * scale)).T)
+    noise.unit *= unit
+    noise.log_sigma.copy_((found.noise / unit).log())
+
+    # The guide takes units to be independent, which principal axes are. Others nearly are if all are about as strong.
+    total_sds = (found.sds.square() + 1).sqrt()
+    rotation = torch.eye(len(total_sds), device=x.device)
+    if tail_power(vae.prior_of("z")) < LIGHTER_THAN_A_LAPLACE and total_sds[-1] < MOST_UNEVEN * total_sds[0]:
+        rotation = _rotation_to_independence([found.whitened], total_sds, found.axes)
+    return found.sds, found.axes * (found.noise / unit)[:, None], rotation
+
+
+def _rotation_to_independence(signals: Iterable[Tensor], sds: Tensor, axes: Tensor) -> Tensor:
+    precision = torch.bfloat16 if has_bf16(axes.device) else torch.float32
+    white = [_even_out_contrast(batch @ (axes / sds)).to(precision) for batch in signals]
+    # Single pixels are a much nearer start for localised filters than a random rotation is.
+    return _remembered_components(white, axes[subsample_rows(len(axes), len(sds))].T)
 
 
 def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:
@@ -74,7 +125,7 @@ def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:
     filters to be orthogonal, so it would count their shared direction once for each, and training would not recover.
     The masks follow from the weights, so a resumed run agrees.
     """
-    if vae.architecture.encoder != "conditional":
+    if vae.architecture.encoder != "conditional" or isinstance(vae.encoder, FactorEncoder):
         return {}
     with evaluating(vae):
         variances, _ = prior_variance(vae.prior_of("z"))

@@ -156,7 +156,7 @@ def _own_images(recipe: Recipe, data: Data) -> Recipe:
 def _vectors(recipe: Recipe, data: Data) -> Recipe:
     """Half as many units as dimensions, so that the other half tell how large the noise is."""
     units = min(math.ceil(data.shape[0] / 2), MOST_VECTOR_UNITS)
-    return replace(recipe, latents=units + 1, steps=2000, learning_rate=5e-3, fading=0.0)
+    return replace(recipe, latents=units + 1, likelihood="structured", steps=2000, learning_rate=5e-3, fading=0.0)
 
 
 def _named_images(recipe: Recipe, data: Data) -> Recipe:

@@ -10,6 +10,7 @@ A small network corrects them, since real filters are not quite orthogonal, and 
 """
 
 import math
+from typing import NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -37,12 +38,26 @@ UNUSED = 0.1  # of the mean precision: a unit with less hardly counts
 LARGEST_DIFFERENCE = 3
 
 
+class Responses(NamedTuple):
+    """What the filters make of a batch at s = 1. `response` and `precision` are each unit's natural parameters."""
+
+    inputs: list[Tensor]  # of the network
+    response: Tensor
+    from_bias: Tensor  # the parts of the response that the bias and the prior's centre explain
+    from_centres: Tensor
+    precision: Tensor
+    shift_size: Tensor  # of the network's correction to the response
+    for_scale: tuple[Tensor, Tensor]  # the response and the precision that the head for s is shown
+
+
 class ConditionalEncoder(Encoder):
+    summaries = 1  # what the network is shown besides the values and the covariates
+
     def __init__(self, settings: Architecture, generative: Generative) -> None:
         super().__init__(settings)
         values, units = math.prod(settings.shape), settings.units
         scales, width = settings.scale_count, settings.hidden[-1]
-        self.layers = dense_layers((values + 1 + settings.covariates, *settings.hidden))
+        self.layers = dense_layers((values + self.summaries + settings.covariates, *settings.hidden))
         self.correction = zero_linear(width, 2 * units)
         if settings.latent_guide != TILTED:
             self.prior = GaussianApproximation(generative.latent_prior)
@@ -56,35 +71,38 @@ class ConditionalEncoder(Encoder):
         knows_its_linearisation = type(generative.likelihood).linearised is not Likelihood.linearised
         self.linearisation = None if knows_its_linearisation else LearnedLinearisation(generative.likelihood)
 
-    def forward(self, batch: Observations, generative: Generative) -> Encoding:
-        scale, prior, decoder, likelihood, regression = generative
+    def respond(self, batch: Observations, generative: Generative, centre: Tensor) -> Responses:
+        _, _, decoder, likelihood, regression = generative
         x, sigma = (self.linearisation or likelihood).linearised(batch.values)
         assert isinstance(decoder, nn.Linear)
-        x, filters, bias = x.flatten(1), decoder.weight, decoder.bias
-        laplace = prior() if self.settings.latent_guide == TILTED else None
-        centre = self.prior.centre if laplace is None else laplace.loc
-
-        # Each unit's natural parameters at s = 1, and the parts of its response that the bias and the priors explain.
-        unit_precision = filters.square().sum(0) / sigma**2
+        x, filters = x.flatten(1), decoder.weight
+        precision = filters.square().sum(0) / sigma**2
         response = (x @ filters).to(x.dtype) / sigma**2
-        from_bias = (bias[:, None] * filters).sum(0) / sigma**2
+        from_bias = (decoder.bias[:, None] * filters).sum(0) / sigma**2
         from_centres = ((filters * centre).sum(1, keepdim=True) * filters).sum(0) / sigma**2
-
+        if regression is not None and regression.effect is not None:
+            from_bias = from_bias + (regression.effect(regression(batch.covariates)) @ filters).to(x.dtype) / sigma**2
         rms = (x.square().mean(-1, keepdim=True) + sigma**2).sqrt()
         inputs = [x / rms, rms.log()]
-        if regression is not None and regression.effect is not None:
-            inputs.append(regression(batch.covariates))
-            from_bias = from_bias + (regression.effect(inputs[-1]) @ filters).to(x.dtype) / sigma**2
-        features = self.layers(torch.cat(inputs, -1))
-        shift, raw_factor = self.correction(features).to(x.dtype).chunk(2, -1)
-        corrected, factor = response + CORRECTION_GAIN * shift * unit_precision * rms, raw_factor.tanh().exp()
-        share_seen = None if batch.mask is None else _share_of_each_filter(filters, batch.mask)
+        return Responses(inputs, response, from_bias, from_centres, precision, precision * rms, (response, precision))
+
+    def forward(self, batch: Observations, generative: Generative) -> Encoding:
+        scale, prior, decoder, _, regression = generative
+        laplace = prior() if self.settings.latent_guide == TILTED else None
+        centre = self.prior.centre if laplace is None else laplace.loc
+        found = self.respond(batch, generative, centre)
+        dtype = found.response.dtype
+        features = self.layers(torch.cat(found.inputs + ([regression(batch.covariates)] if regression else []), -1))
+        shift, raw_factor = self.correction(features).to(dtype).chunk(2, -1)
+        corrected, factor = found.response + CORRECTION_GAIN * shift * found.shift_size, raw_factor.tanh().exp()
+        imputed = None if self.handles_masks else batch.mask  # the guide must not count imputed values as seen
+        share_seen = None if imputed is None else _share_of_each_filter(decoder.get_parameter("weight"), imputed)
 
         def z_guide(s: Tensor | None) -> Distribution:
             gain = scale.gains(s)
             bias_gain = 1.0 if s is None else scale.overall(s)[..., None]
-            natural = gain * (corrected - bias_gain * from_bias - gain * from_centres)
-            precision = gain**2 * unit_precision
+            natural = gain * (corrected - bias_gain * found.from_bias - gain * found.from_centres)
+            precision = gain**2 * found.precision
             if share_seen is not None:
                 natural, precision = natural * share_seen, precision * share_seen
             if laplace is not None:
@@ -94,11 +112,11 @@ class ConditionalEncoder(Encoder):
 
         if self.s_head is None or scale.prior is None:
             return Encoding(None, z_guide)
-        location, spread = self.s_head(response, unit_precision)
+        location, spread = self.s_head(*found.for_scale)
         if self.s_correction is not None:
-            s_shift, log_factor = self.s_correction(features).to(x.dtype).chunk(2, -1)
+            s_shift, log_factor = self.s_correction(features).to(dtype).chunk(2, -1)
             location, spread = location + s_shift, spread * log_factor.asinh().exp()
-        return Encoding(scale_guide(self.settings.scale_guide, location, spread, scale.prior, batch.mask), z_guide)
+        return Encoding(scale_guide(self.settings.scale_guide, location, spread, scale.prior, imputed), z_guide)
 
     def _gaussian_shrinkage(self, natural: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and sd of each unit, for a prior that is not a Laplace.
