@@ -20,6 +20,11 @@ def coarsest_grid(shape: Shape, depth: int) -> tuple[int, int]:
     return math.ceil(shape[1] / 2**depth), math.ceil(shape[2] / 2**depth)
 
 
+def activation(is_smooth: bool) -> nn.Module:
+    """The paper's networks have ReLUs. SiLUs give a posterior without kinks, which is refined in fewer steps."""
+    return nn.SiLU() if is_smooth else nn.ReLU(inplace=True)
+
+
 def decode_any(decoder: nn.Module, z: Tensor, *others: Tensor) -> Tensor:
     """f(z) for any leading dimensions. The decoder sees one, as torch's convolutions and batch norms need."""
     leading = z.shape[:-1]
@@ -60,13 +65,15 @@ class Upsample(nn.ConvTranspose2d):
 class ConvDecoder(nn.Module):
     """A linear layer, then transposed convolutions that mirror the encoder's."""
 
-    def __init__(self, units: int, shape: Shape, channels: tuple[int, ...], covariates: int = 0) -> None:
+    def __init__(
+        self, units: int, shape: Shape, channels: tuple[int, ...], covariates: int = 0, is_smooth: bool = False
+    ) -> None:
         super().__init__()
         self.shape, self.grid = shape, (channels[-1], *coarsest_grid(shape, len(channels)))
         self.project = nn.Linear(units + covariates, math.prod(self.grid))
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise((*reversed(channels), shape[0])):
-            self.layers.extend([nn.ReLU(inplace=True), Upsample(inputs, outputs)])
+            self.layers.extend([activation(is_smooth), Upsample(inputs, outputs)])
 
     def forward(self, z: Tensor, regressors: Tensor | None = None) -> Tensor:
         inputs = z if regressors is None else torch.cat([z, regressors], -1)
