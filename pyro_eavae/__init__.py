@@ -12,15 +12,15 @@ _find, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> Any:
-    """Every public function works in float32, whatever default the caller has set in torch."""
+    """Every public function works alike, whatever default type and device the caller has set in torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pyro_eavae.devices import in_float32
+    from pyro_eavae.devices import torch_defaults
 
-    with in_float32():
+    with torch_defaults():
         found = _find(name)
     if isfunction(found):
-        found = in_float32()(found)
+        found = torch_defaults()(found)
         found.__module__ = __name__  # where pickle will look for it
     globals()[name] = found
     return found

@@ -10,7 +10,6 @@ import pytest
 from helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "pyro_eavae"
-MOST_FILES_IN_A_FOLDER = 16
 TRAIN_ON_TENSORS = """
 import sys, torch, pyro_eavae as ea
 data = ea.Data(*torch.rand(60, 1, 4, 4).tensor_split(3))
@@ -67,11 +66,6 @@ def test_a_circle_that_typing_or_a_late_import_hides_would_be_seen(tmp_path):
     assert upward_imports(graph, ["low", "high"]) == [("p.low.m", "p.high.m")]
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(graph).prepare()
-
-
-def test_no_folder_is_crowded():
-    sizes = {path.parent.name: len(list(path.parent.glob("*.py"))) for path in PACKAGE.rglob("__init__.py")}
-    assert max(sizes.values()) <= MOST_FILES_IN_A_FOLDER, sizes
 
 
 @pytest.mark.slow

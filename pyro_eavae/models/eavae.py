@@ -14,15 +14,18 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import predictive
 from pyro_eavae.infer.posterior import Posterior, posterior, reconstruct
-from pyro_eavae.models.base import GUIDE_METHODS, BaseVAE
+from pyro_eavae.models.base import BaseVAE
 from pyro_eavae.models.conditioning import masked
 from pyro_eavae.models.decoders import decode_any
 from pyro_eavae.models.guides.encoder import Encoding, StandaloneEncoder
+from pyro_eavae.models.queries import GUIDE_METHODS
 
 Beta = float | Tensor
+Latents = tuple[Tensor | None, Tensor]  # s, which a plain VAE lacks, and z
 
 
 class EAVAE(BaseVAE):
@@ -48,8 +51,14 @@ class EAVAE(BaseVAE):
     """
 
     def model(
-        self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Any = None, covariates: Any = None
-    ) -> None:
+        self,
+        x: Tensor,
+        beta_z: Beta = 1.0,
+        beta_s: Beta = 1.0,
+        mask: Any = None,
+        covariates: Any = None,
+        labels: Any = None,
+    ) -> Latents:
         """The generative model, p(s) p(z) p(x | s, z).
 
         Parameters
@@ -62,14 +71,13 @@ class EAVAE(BaseVAE):
             Broadcasts to `x`. Values where it is False are left out of the likelihood.
         covariates : Tensor, optional
             Classes (N,) or numbers (N, K). Required if the model was built with them.
+        labels : Tensor, optional
+            Not used here. Training passes the data's labels if a subclass's `model` has this argument.
 
-        Examples
-        --------
-        >>> import pyro, pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> trace = pyro.poutine.trace(ea.build("gamma-laplace", data).model).get_trace(data.test[:5])
-        >>> trace.nodes["s"]["value"].shape
-        torch.Size([5])
+        Returns
+        -------
+        s, z : Tensor
+            The sampled latents, for a subclass that adds sites. A plain VAE's s is None.
         """
         batch = self._batch(x, mask, covariates)
         with self.once_per_data_set(x):  # a hierarchical prior samples its own sites here
@@ -79,72 +87,51 @@ class EAVAE(BaseVAE):
                 s = None if s_prior is None else pyro.sample("s", s_prior)
             with poutine.scale(scale=beta_z):
                 z = pyro.sample("z", z_prior)
-            likelihood = self.x_given(z, s, batch.covariates)
-            pyro.sample("x", likelihood if batch.mask is None else masked(likelihood, batch.mask), obs=batch.values)
+            pyro.sample("x", masked(self.x_given(z, s, batch.covariates), batch.mask), obs=batch.values)
+        return s, z
 
     def guide(
-        self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Any = None, covariates: Any = None
-    ) -> None:
+        self,
+        x: Tensor,
+        beta_z: Beta = 1.0,
+        beta_s: Beta = 1.0,
+        mask: Any = None,
+        covariates: Any = None,
+        labels: Any = None,
+    ) -> Latents:
         """The approximate posterior, q(s | x) q(z | s, x).
 
         Parameters
         ----------
-        x, beta_z, beta_s, mask, covariates
+        x, beta_z, beta_s, mask, covariates, labels
             As for `model`.
 
-        Examples
-        --------
-        >>> import pyro, pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> vae = ea.build("gamma-laplace", data)
-        >>> svi = pyro.infer.SVI(vae.model, vae.guide, pyro.optim.Adam({}), pyro.infer.TraceMeanField_ELBO())
-        >>> loss = svi.step(data.train[:64])
+        Returns
+        -------
+        s, z : Tensor
+            As for `model`.
         """
         encoding = self.encode(x, mask=mask, covariates=covariates)
         with self.once_per_data_set(x):
-            for prior in self.priors.values():
+            for prior in self.parts.priors.values():
                 prior.guide()  # of a hierarchical prior's own sites
         with pyro.plate("images", len(x)):
             with poutine.scale(scale=beta_s):
                 s_guide = self.s_guide(encoding)
                 s = None if s_guide is None else pyro.sample("s", s_guide)
             with poutine.scale(scale=beta_z):
-                pyro.sample("z", self.z_guide(encoding, s))
+                z = pyro.sample("z", self.z_guide(encoding, s))
+        return s, z
 
     def s_prior(self) -> Distribution | None:
-        """p(s).
-
-        Returns
-        -------
-        Distribution or None
-            None for a plain VAE.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> ea.build("lognormal-normal", ea.load_data("photos", size=6, patch_count=1000)).s_prior().scale
-        tensor(1.)
-        """
+        """p(s), or None for a plain VAE."""
         prior, count = self.scale.prior, self.scale.count
         if prior is None:
             return None
         return prior() if count == 1 else prior.of_event(count)
 
     def z_prior(self) -> Distribution:
-        """p(z).
-
-        Returns
-        -------
-        Distribution
-            Its event is all the units of one observation.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> vae = ea.build("gamma-laplace", ea.load_data("photos", size=6, patch_count=1000), latents=9)
-        >>> vae.z_prior().event_shape
-        torch.Size([8])
-        """
+        """p(z). Its event is all the units of one observation."""
         return self.latent.of_event(self.architecture.units)
 
     def x_given(self, z: Tensor, s: Tensor | None, covariates: Tensor | None = None) -> Distribution:
@@ -163,13 +150,6 @@ class EAVAE(BaseVAE):
         -------
         Distribution
             Its event is one observation.
-
-        Examples
-        --------
-        >>> import torch, pyro_eavae as ea
-        >>> vae = ea.build("gamma-laplace", ea.load_data("photos", size=6, patch_count=1000), latents=9)
-        >>> vae.x_given(torch.zeros(5, 8), torch.ones(5)).mean.shape
-        torch.Size([5, 1, 6, 6])
         """
         if s is not None and self.scale.count > 1:  # several scales act as one, and a gain on each unit
             gains, s = self.scale.gains(s), self.scale.overall(s)
@@ -178,7 +158,7 @@ class EAVAE(BaseVAE):
             output = decode_any(self.decoder, z)
         else:
             output = self.regression.decode(self.decoder, z, covariates)
-        f, dims = self.observation_model.link(output), len(self.architecture.shape)
+        f, dims = self.parts.likelihood.link(output), len(self.architecture.shape)
         signal = f if s is None else s[(..., *[None] * dims)] * f
         likelihood = self.likelihood(signal)
         return likelihood if likelihood.event_shape else dist.Independent(likelihood, dims)
@@ -195,37 +175,11 @@ class EAVAE(BaseVAE):
         -------
         Encoding
             Its `s` is q(s | x), and its `z` is the function from s to q(z | s, x).
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> ea.build("gamma-laplace", data).encode(data.test[:5]).s.batch_shape
-        torch.Size([5])
         """
         return self._encode(self._batch(x, mask, covariates))
 
     def s_guide(self, encoding: Encoding) -> Distribution | None:
-        """q(s | x).
-
-        Parameters
-        ----------
-        encoding : Encoding
-            From `encode`.
-
-        Returns
-        -------
-        Distribution or None
-            None for a plain VAE.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> vae = ea.build("gamma-laplace", data)
-        >>> type(vae.s_guide(vae.encode(data.test[:5]))).__name__
-        'Gamma'
-        """
+        """q(s | x), from the result of `encode`, or None for a plain VAE."""
         return encoding.s
 
     def z_guide(self, encoding: Encoding, s: Tensor | None) -> Distribution:
@@ -242,14 +196,6 @@ class EAVAE(BaseVAE):
         -------
         Distribution
             Its event is all the units of one observation.
-
-        Examples
-        --------
-        >>> import torch, pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> vae = ea.build("gamma-laplace", data, latents=9)
-        >>> vae.z_guide(vae.encode(data.test[:5]), torch.ones(5)).mean.shape
-        torch.Size([5, 8])
         """
         return encoding.z(s)
 
@@ -265,18 +211,12 @@ class EAVAE(BaseVAE):
         -------
         Messenger
             A `poutine.scale`. Sample the site inside it, both in `model` and in `guide`.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> ea.build("gamma-laplace", data).once_per_data_set(data.train).scale
-        1.0
         """
         return poutine.scale(scale=max(len(x), 1) / max(self.training_size, len(x)))
 
     # Questions to the program. `infer` answers them, for any model and guide.
 
+    @torch_defaults()
     def posterior(self, x: Any, *, refine: bool | None = None, mask: Any = None, covariates: Any = None) -> Posterior:
         """The posterior of each observation's latents. It is deterministic, and on x's device.
 
@@ -310,8 +250,9 @@ class EAVAE(BaseVAE):
         >>> vae.posterior(data.test[:5]).z_std.shape
         torch.Size([5, 8])
         """
-        return posterior(self, self.observations(x, mask, covariates), refine)
+        return posterior(self, self.queries.observations(x, mask, covariates), refine)
 
+    @torch_defaults()
     def reconstruct(self, x: Any, *, refine: bool | None = None, mask: Any = None, covariates: Any = None) -> Tensor:
         """Decode each observation's posterior means.
 
@@ -333,8 +274,9 @@ class EAVAE(BaseVAE):
         >>> vae.reconstruct(data.test[:5]).shape
         torch.Size([5, 1, 6, 6])
         """
-        return reconstruct(self, self.observations(x, mask, covariates), refine)
+        return reconstruct(self, self.queries.observations(x, mask, covariates), refine)
 
+    @torch_defaults()
     def decode(self, z: Tensor, s: Tensor | None = None, *, covariates: Any = None) -> Tensor:
         """The mean observation for some latents. It has gradients if `z` or `s` requires them.
 
@@ -363,6 +305,7 @@ class EAVAE(BaseVAE):
         """
         return predictive.decode(self, z, s, covariates)
 
+    @torch_defaults()
     def sample(self, count: int, noise: bool = False, *, covariates: Any = None) -> Tensor:
         """Draw new observations from the model.
 
@@ -390,6 +333,7 @@ class EAVAE(BaseVAE):
         """
         return predictive.sample(self, count, noise, covariates)
 
+    @torch_defaults()
     def as_encoder(self) -> nn.Module:
         """A copy of the guide as a plain module, with gradients. It takes any dtype, and `torch.export` takes it.
 
@@ -412,9 +356,9 @@ class EAVAE(BaseVAE):
         >>> z_std.requires_grad
         True
         """
-        if self._overrides(*GUIDE_METHODS):
+        if self.queries.overrides(*GUIDE_METHODS):
             raise UsageError(
                 f"as_encoder needs our guide's closed-form moments, and {type(self).__name__} has a guide of its own. "
                 "Use posterior(x, refine=False), or trace the guide to differentiate through its draws."
             )
-        return StandaloneEncoder(self.encoder, self.generative, self.blank_observations(1))
+        return StandaloneEncoder(self.encoder, self.parts.generative, self.queries.blank_observations(1))

@@ -5,11 +5,10 @@ would lack them. So a user's `pyro.param` makes a weight of the module, and the 
 module's weights, under a name that is unique to it.
 """
 
-import functools
 import uuid
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -17,114 +16,105 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.nn import PyroModule
-from pyro.nn.module import _Context
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
+from pyro_eavae.errors import UsageError
+
 PARAM_PREFIX = "param:"  # starts the module's name for a weight that `pyro.param` made
 STORE_PREFIX = "eavae-"  # starts the store's name for a model's weights
 PYRO_SUFFIX = "_unconstrained"
 
-_COLLECTED_MODELS: list[str] = []  # their names in the store
+_MODELS: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()  # by their names in the store
+_LENT: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()  # what they have put there
 
 
-class RegisteredModule(nn.Module):
-    """A module whose weights stock SVI trains, and no other model shares. See `registering`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._take_store_name()
-
-    def _take_store_name(self) -> None:
-        self.store_name = STORE_PREFIX + uuid.uuid4().hex[:12]
-        weakref.finalize(self, _COLLECTED_MODELS.append, self.store_name)
-        collected = tuple(_COLLECTED_MODELS)  # cleared here, since a finaliser may fire while the store is being read
-        del _COLLECTED_MODELS[: len(collected)]
-        _remove_from_store(collected)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module):
-            _use_local_params(value)
-        if name in vars(self).get("_modules", ()):  # the store would go on handing out the part that is replaced
-            _remove_from_store((self.store_name,))
-        super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        for weight in self.parameters():
-            vars(weight).pop("unconstrained", None)  # the store's weak reference, which it sets again on each use
-        return super().__getstate__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._take_store_name()
-
-
-def registering(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Wrap a method of the program, so that `pyro.param` in it makes the module's own weights, on its device.
-
-    `model` and `guide` also register all weights with Pyro, as `pyro.module` would. Without that, stock SVI would
-    return a loss and train nothing.
-    """
-
-    @functools.wraps(method)
-    def wrapped(self: RegisteredModule, *args: Any, **kwargs: Any) -> Any:
-        if name in ("model", "guide"):
-            _register_weights(self)
-        weight = next(self.parameters())
-        with LocalParams(self), nullcontext() if weight.is_cpu else weight.device:
-            return method(self, *args, **kwargs)
-
-    wrapped.is_registering = True  # type: ignore[attr-defined]
-    return wrapped
+def name_in_store(module: nn.Module) -> str:
+    """A new name for the module's weights. Those of modules that no longer exist leave the store."""
+    _remove_from_store([name for name in _LENT if name.partition("$$$")[0] not in _MODELS])
+    _MODELS[name := STORE_PREFIX + uuid.uuid4().hex[:12]] = module
+    return name
 
 
 @effectful(type="register_weights")
-def _register_weights(module: RegisteredModule) -> None:
-    """An effect, so that a handler which trains nothing can skip it."""
-    for name, weight in module.named_parameters():
-        if weight.requires_grad:
-            pyro.param(f"{module.store_name}$$${name}", weight)  # as `pyro.module` names it
-            weight.unconstrained = _PicklableReference(weight)  # type: ignore[attr-defined]
+def register_weights(module: nn.Module, prefix: str) -> None:
+    """Without this, stock SVI would train nothing. It is an effect, so that a handler that trains nothing skips it."""
+    weights = {f"{prefix}$$${name}": weight for name, weight in module.named_parameters() if weight.requires_grad}
+    _LENT.update(weights)
+    # Not `pyro.module`, which would hand SVI a copy of any weight that is not contiguous.
+    pyro.get_param_store().set_state({"params": weights, "constraints": dict.fromkeys(weights, constraints.real)})
+    for name, weight in weights.items():
+        _announce(name, weight, name=name)
 
 
-def _remove_from_store(prefixes: tuple[str, ...]) -> None:
+@effectful(type="param")
+def _announce(_name: str, weight: Tensor, **_options: Any) -> Tensor:
+    """The `pyro.param` statement from which SVI learns of a weight. Pyro's own leaves the weight unfit for pickle."""
+    return _with_source(weight.detach(), weight)
+
+
+def _with_source(value: Tensor, weight: Tensor) -> Tensor:
+    value.unconstrained = weakref.ref(weight)  # type: ignore[attr-defined]
+    return value
+
+
+def refuse_loaded_store() -> None:
+    """Loading Pyro's store changes no module, and the user would go on with weights that are not the loaded ones."""
+    stored = pyro.get_param_store().named_parameters()
+    if loaded := [name for name, value in stored if name.startswith(STORE_PREFIX) and _LENT.get(name) is not value]:
+        _remove_from_store(loaded)
+        raise UsageError(
+            "Loading Pyro's parameter store does not restore a model of pyro_eavae, which holds its own weights. "
+            "Save and load it with state_dict() and load_state_dict(), or as a run. In the store's file, each weight "
+            "has its name in the state_dict after '$$$'."
+        )
+
+
+def _remove_from_store(names: list[str]) -> None:
     """Not by `del`, which fails on a weight that two models have registered."""
     store = pyro.get_param_store()
-    if names := [name for name in list(store) if name.startswith(prefixes)]:
-        state: dict[str, dict[str, Tensor]] = store.get_state()
-        for name in names:
-            del state["params"][name], state["constraints"][name]
+    if any(name in store for name in names):
+        state = store.get_state()
         store.clear()
-        store.set_state(state)
+        store.set_state({kind: {k: v for k, v in state[kind].items() if k not in names} for kind in state})
+
+
+@contextmanager
+def empty_store() -> Iterator[None]:
+    """Pyro's `scope`, which takes from each parameter the reference that an SVI step in progress still needs."""
+    store = pyro.get_param_store()
+    in_use = [weight for _, weight in store.named_parameters() if hasattr(weight, "unconstrained")]
+    with store.scope():
+        for weight in in_use:
+            _with_source(weight, weight)
+        yield
 
 
 class LocalParams(Messenger):
-    """Answers `pyro.param` from the module, and makes the weight on first use."""
+    """Answers `pyro.param` from the module. If it `makes_weights`, it does so on their first use."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, makes_weights: bool = True) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.makes_weights = module, makes_weights
 
     def _pyro_param(self, message: dict[str, Any]) -> None:
         name, *rest = message["args"]
+        if name.startswith(STORE_PREFIX):
+            return
         first = rest[0] if rest else message["kwargs"].get("init_tensor")
         key, existing = PARAM_PREFIX + name.replace(".", ":"), dict(self.module.named_parameters(recurse=False))
-        if message["fn"] != pyro.get_param_store().get_param:  # a PyroModule, which reads its own weight
-            message["stop"] = True
-            return
-        if name.startswith(STORE_PREFIX) or (first is None and key not in existing):
-            return
-        if isinstance(first, nn.Parameter):  # from `pyro.module`
-            if not any(first is weight for weight in self.module.parameters()):
+        if isinstance(first, nn.Parameter):  # from `pyro.module`, or a PyroModule
+            if self.makes_weights and not any(first is weight for weight in self.module.parameters()):
                 self.module.register_parameter(key, first)
-            weight, value = first, first
-        else:
+            message.update(value=first, done=True, stop=True)
+        elif self.makes_weights and (first is not None or key in existing):
             weight = existing[key] if key in existing else self._create(key, first, message["kwargs"].get("constraint"))
-            value = transform_to(self.module.param_constraints[key])(weight)  # type: ignore[index]
-        value.unconstrained = _PicklableReference(weight)  # type: ignore[attr-defined]
-        message.update(value=value, done=True, stop=True)
+            value = transform_to(self.module.param_constraints[key])(weight.view_as(weight))  # type: ignore[index]
+            message.update(value=_with_source(value, weight), done=True, stop=True)
+        elif first is None:  # a PyroModule reads its own weight, which the model has registered
+            message["stop"] = True
 
     @torch.no_grad()
     def _create(self, key: str, first: Any, constraint: constraints.Constraint | None) -> nn.Parameter:
@@ -135,21 +125,42 @@ class LocalParams(Messenger):
         return weight
 
 
-class _PicklableReference(weakref.ref):
-    """In place of the plain weak reference that Pyro leaves on a weight, with which its module would not pickle."""
-
-    def __reduce__(self) -> tuple[type, tuple]:
-        return type(None), ()
-
-
 def make_self_contained(part: nn.Module, *example: Tensor) -> None:
     """If a call of this part reaches a weight through Pyro's store, the part keeps that weight from now on."""
-    _use_local_params(part)
-    with pyro.get_param_store().scope() as stored, poutine.block():
+    isolate_pyro_modules(part)
+    with poutine.block(), LocalParams(part):
         part(*example)
-    if set(stored["params"].values()) - set(part.parameters()):
-        part.register_forward_pre_hook(_enter_local_params)
-        part.register_forward_hook(_exit_local_params, always_call=True)
+    if _has_params(part):
+        _keep_from_store(part)
+
+
+def isolate_pyro_modules(part: nn.Module) -> None:
+    """A `PyroModule` takes any weight that the store has under its name, and so would share another model's."""
+    for module in part.modules():
+        if isinstance(module, PyroModule):
+            _keep_from_store(module)
+
+
+def _has_params(part: nn.Module) -> bool:
+    return any(name.startswith(PARAM_PREFIX) for name, _ in part.named_parameters(recurse=False))
+
+
+def _keep_from_store(part: nn.Module) -> None:
+    """Each call of the part gets an empty store, and has its `pyro.param` answered."""
+    if "_open_calls" not in vars(part):
+        vars(part)["_open_calls"] = []
+        part.register_forward_pre_hook(_open_call)
+        part.register_forward_hook(_close_call, always_call=True)
+
+
+def _open_call(part: nn.Module, _inputs: Any) -> None:
+    vars(part)["_open_calls"].append(stack := ExitStack())
+    stack.enter_context(empty_store())
+    stack.enter_context(LocalParams(part, makes_weights=_has_params(part)))
+
+
+def _close_call(part: nn.Module, _inputs: Any, _output: Any) -> None:
+    vars(part)["_open_calls"].pop().close()
 
 
 def constrained_weights(part: nn.Module) -> dict[str, Tensor]:
@@ -177,35 +188,3 @@ def weights_behind(results: list[Tensor]) -> list[Tensor]:
             if hasattr(step, "variable"):
                 weights.append(step.variable)
     return weights
-
-
-def _use_local_params(part: nn.Module) -> None:
-    """A `PyroModule` takes any weight that the store has under its name, and so would share another model's."""
-    for module in part.modules():
-        if isinstance(module, PyroModule):
-            module._pyro_context.__class__ = _WithLocalWeights
-
-
-class _WithLocalWeights(_Context):
-    """What a `PyroModule` enters for the length of a call. Pyro's setting, left on for good, breaks `SVI.step`."""
-
-    param_state: dict[str, Any] = {"params": {}, "constraints": {}}
-
-    def __enter__(self) -> None:
-        super().__enter__()
-        if self.active == 1:
-            self.setting = pyro.settings.get("module_local_params")
-            pyro.settings.set(module_local_params=True)
-
-    def __exit__(self, *failure: Any) -> None:
-        if self.active == 1:
-            pyro.settings.set(module_local_params=self.setting)
-        super().__exit__(*failure)
-
-
-def _enter_local_params(part: nn.Module, _inputs: Any) -> None:
-    vars(part)["local_params"] = LocalParams(part).__enter__()
-
-
-def _exit_local_params(part: nn.Module, _inputs: Any, _output: Any) -> None:
-    vars(part).pop("local_params").__exit__(None, None, None)

@@ -8,10 +8,11 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
-from pyro_eavae.devices import new_tensors_beside
+from pyro_eavae.devices import new_tensors_on
 from pyro_eavae.distributions.helpers import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, requires_grad
 from pyro_eavae.distributions.summaries import prior_centre, prior_variance
 from pyro_eavae.errors import UsageError
@@ -117,7 +118,7 @@ class ModulePrior(Prior):
         try:
             make_self_contained(module.float())
             with poutine.block():
-                trace = poutine.util.prune_subsample_sites(poutine.trace(module).get_trace())
+                trace = poutine.util.prune_subsample_sites(poutine.trace(self.forward).get_trace())
         except Exception as error:  # a user's code can fail in any way
             expected = "A prior's forward() must take no arguments and return a distribution"
             raise UsageError(f"{expected}. That of {type(module).__name__} failed: {error}") from error
@@ -130,8 +131,8 @@ class ModulePrior(Prior):
                 self.sites.append({"name": name, "support": prior.support, "event": prior.event_dim, "plates": plates})
 
     def forward(self) -> Distribution:
-        with new_tensors_beside(self.anchor):
-            return self.module()
+        with new_tensors_on(self.anchor.device):
+            return with_components_summed(self.module)
 
     def at_medians(self) -> Distribution:
         with poutine.block():
@@ -166,6 +167,27 @@ class ModulePrior(Prior):
 
     def _medians(self) -> dict[str, Tensor]:
         return {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}
+
+
+def with_components_summed(prior: Callable[[], Any]) -> Any:
+    """A prior that draws a component at an enumerated site, as the mixture from which each observation draws."""
+    with _AllComponents() as components:
+        found = prior()
+    if components.weights is None:
+        return found
+    return dist.MixtureSameFamily(components.weights, found.to_event(len(found.batch_shape) - 1))
+
+
+class _AllComponents(Messenger):
+    """Gives the first enumerated site all its values at once, and hides it from the program."""
+
+    weights: Distribution | None = None
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["infer"].get("enumerate") and not message["fn"].shape() and self.weights is None:
+            values = message["fn"].enumerate_support()
+            self.weights = dist.Categorical(logits=message["fn"].log_prob(values))
+            message.update(value=values, done=True, stop=True)
 
 
 class Scale(nn.Module):

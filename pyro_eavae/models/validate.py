@@ -10,6 +10,7 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer import TraceEnum_ELBO
 from pyro.infer.enum import get_importance_trace
 from torch import Tensor
 
@@ -35,14 +36,14 @@ def try_program(vae: Any, sample: Observations) -> None:
     A hierarchical prior brings a guide for its own sites, unless the program's guide samples them.
     """
     batch = sample[:TRIAL_SIZE]
-    modules = [prior for prior in vae.priors.values() if isinstance(prior, ModulePrior)]
+    modules = [prior for prior in vae.parts.priors.values() if isinstance(prior, ModulePrior)]
     for prior in modules:
         prior.guided_elsewhere = {site["name"] for site in prior.sites}
     with evaluating(vae), seeded(0), torch.no_grad():
-        guided = set(explained(lambda: trace_pair(vae, batch.values, *BETAS, **batch.keywords))[1].nodes)
+        guided = set(try_user_code(lambda: trace_pair(vae, batch.values, *BETAS, **batch.keywords))[1].nodes)
     for prior in modules:
         prior.guided_elsewhere &= guided
-    if vae.has_own_code:
+    if vae.parts.has_user_code:
         check_program(vae, batch)
     if sampled := sampled_kl_sites(vae, batch):
         sites = " and ".join(sampled)
@@ -53,7 +54,7 @@ def check_program(vae: Any, batch: Observations, enumerates: bool = True) -> Non
     """Pyro's own checks of shapes and supports, and that every latent has a guide and every weight is the model's."""
     arguments = ("flat", float("inf"), vae.model, vae.guide, (batch.values,), batch.keywords)
     with evaluating(vae), seeded(0), pyro.validation_enabled(True), warnings.catch_warnings(action="ignore"):
-        traces = explained(lambda: get_importance_trace(*arguments))
+        traces = try_user_code(lambda: get_importance_trace(*arguments))
     model, guide = map(sample_nodes, traces)
     for name, node in model.items():
         if not (node["is_observed"] or name in guide or (enumerates and node["infer"].get("enumerate"))):
@@ -120,8 +121,18 @@ def global_sites_counted_per_batch(vae: Program, batch: Observations) -> list[st
 
 
 def sites_that_ignore_beta(vae: Program, batch: Observations) -> dict[str, str]:
-    """For each of z and s that β does not reach on both sides, the side that ignores it: `model` or `guide`."""
+    """For each of z and s that β does not reach on both sides, the side that ignores it, or the site that does."""
     ignoring: dict[str, str] = {}
+    model, guide = _nodes(vae, batch)
+    if enumerated := [name for name, node in model.items() if node["infer"].get("enumerate") and name not in guide]:
+        # Pyro sums such a site out only if it has the same weight as all the sites that depend on it.
+        loss = TraceEnum_ELBO(max_plate_nesting=max(len(node["fn"].batch_shape) for node in model.values())).loss
+        for name, betas in (("z", (2.0, 1.0)), ("s", (1.0, 2.0))):
+            try:
+                with evaluating(vae), seeded(0):
+                    loss(vae.model, vae.guide, batch.values, *betas, **batch.keywords)
+            except ValueError:
+                ignoring[name] = f"enumeration of {enumerated[0]!r}"
     for side, plain, weighted in zip(("model", "guide"), _nodes(vae, batch), _nodes(vae, batch, 2.0, 2.0)):
         sites = [name for name in ("z", "s") if name in plain]
         ignoring |= {name: side for name in sites if _has_same_scale(plain[name], weighted[name])}
@@ -207,7 +218,7 @@ def _uses(result: Tensor, value: Tensor) -> bool:
     return torch.autograd.grad(result.sum(), value, retain_graph=True, allow_unused=True)[0] is not None
 
 
-def explained(run: Callable[[], Result], subject: str = "The model and guide") -> Result:
+def try_user_code(run: Callable[[], Result], subject: str = "The model and guide") -> Result:
     try:
         return run()
     except EavaeError:
@@ -215,3 +226,6 @@ def explained(run: Callable[[], Result], subject: str = "The model and guide") -
     except Exception as error:  # a user's code can fail in any way
         advice = " They take the arguments (self, x, *args, **kwargs)." if "positional argument" in str(error) else ""
         raise UsageError(f"{subject} failed on a batch of the training data: {error}.{advice}") from error
+
+
+explained = try_user_code  # TEMPORARY

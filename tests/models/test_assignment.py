@@ -41,11 +41,11 @@ def seeded(make):
 def test_it_is_as_through_build_and_loads_as_that(name, make, options):
     built, assigned = build(DATA, **options, **{name: seeded(make)}), build(DATA, **options)
     setattr(assigned, name, seeded(make))
-    assert (assigned.architecture, assigned.own_parts) == (built.architecture, built.own_parts)
+    assert (assigned.architecture, assigned.parts.user_classes) == (built.architecture, built.parts.user_classes)
     assert same_weights(assigned, built)
-    assert assigned.is_as_built
+    assert assigned.parts.are_as_built
     ea.fit(assigned, DATA, steps=2, out="run", detector=False)
-    loaded = ea.load("run", into=built if built.has_own_code else None).vae
+    loaded = ea.load("run", into=built if built.parts.has_user_code else None).vae
     assert loaded.reconstruct(DATA.test, refine=False).equal(assigned.reconstruct(DATA.test, refine=False))
 
 
@@ -69,7 +69,7 @@ def test_what_cannot_be_assigned_is_refused_and_changes_nothing(name, part, opti
         setattr(vae, name, part)
     assert vae.architecture == untouched.architecture
     assert same_weights(vae, untouched)
-    assert vae.is_as_built
+    assert vae.parts.are_as_built
     vae.latent_prior = dist.Normal(0.0, 2.0)
     assert vae.architecture.latent_prior.parameters["scale"] == 2
 
@@ -101,24 +101,24 @@ def test_filters_that_were_set_survive_an_assignment():
     vae.decoder.weight.data.fill_(0.25)
     vae.latent_prior = dist.Normal(0.0, 3.0)
     assert (vae.decoder.weight == 0.25).all()
-    assert not vae.is_as_built
+    assert not vae.parts.are_as_built
 
 
 def test_a_layer_that_is_replaced_makes_the_part_the_users_own():
     vae = build(DATA, encoder="mean-field")
     vae.encoder.layers[0][1] = nn.Tanh()
-    assert list(vae.own_parts) == ["encoder"]
+    assert list(vae.parts.user_classes) == ["encoder"]
 
 
 def test_a_passed_guide_check_holds_only_for_the_model_that_was_checked():
     vae = build(DATA, likelihood=own_code.StudentPixels())
-    vae.mark_guide(True)
+    vae.queries.mark_guide(True)
     changed_weight, changed_number = copy.deepcopy(vae), copy.deepcopy(vae)
-    assert changed_weight.eval().double().guide_is_accurate
+    assert changed_weight.eval().double().queries.guide_is_accurate
     changed_weight.decoder.weight.data[0, 0] += 1e-3
     changed_number.likelihood.degrees += 1
-    assert not changed_weight.guide_is_accurate
-    assert not changed_number.guide_is_accurate
+    assert not changed_weight.queries.guide_is_accurate
+    assert not changed_number.queries.guide_is_accurate
 
 
 class WidePrior(ea.EAVAE):
@@ -149,12 +149,12 @@ class LearnsItsNoise(ea.EAVAE):
 
 @pytest.mark.parametrize("model_class", [WidePrior, WidePriorInTheModel])
 def test_the_prior_is_the_programs(model_class):
-    variance = build(DATA, model_class=model_class).prior_of("z").variance
+    variance = build(DATA, model_class=model_class).queries.prior_of("z").variance
     assert variance.tolist() == pytest.approx([9] * UNITS, rel=0.05)
 
 
 def test_the_noise_and_the_background_are_the_programs():
     vae = build(DATA, model_class=LearnsItsNoise)
     vae.noise.data.fill_(0.3)
-    assert vae.noise_level == pytest.approx(0.3)
-    assert vae.background.allclose(torch.full((1, *own_code.SHAPE), 0.7))
+    assert vae.queries.noise_level == pytest.approx(0.3)
+    assert vae.queries.background.allclose(torch.full((1, *own_code.SHAPE), 0.7))

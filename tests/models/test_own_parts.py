@@ -130,7 +130,7 @@ def test_a_run_never_comes_back_as_another_model(argument, trained, passed):
     other = build(DATA, **{argument: passed})
     with pytest.raises(ValueError, match="another model"):
         ea.load("run", into=other)
-    assert other.is_as_built
+    assert other.parts.are_as_built
 
 
 class Unguided(own_code.ExtraLocal):
@@ -199,7 +199,7 @@ def test_a_callback_sees_each_check_and_only_true_stops():
     run = fit(vae, steps=6, check_every=1, callback=callback, out="run")
     assert rows == run.metrics.to_dict("records")
     assert len(rows) == 3
-    assert ea.load("run", into=build(DATA, likelihood=own_code.StudentPixels(6.0))).vae.is_trained
+    assert ea.load("run", into=build(DATA, likelihood=own_code.StudentPixels(6.0))).vae.likelihood.degrees == 6
 
 
 def test_threads_leave_pyro_as_it_was():
