@@ -3,17 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
 import xarray as xr
-from torch import Tensor
 
-from pyro_eavae.api.score import TOO_LARGE, prepared_chunks
-from pyro_eavae.batching import join_batches
 from pyro_eavae.data.dataset import Inputs
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import OutOfRange, Range
-from pyro_eavae.models.eavae import EAVAE
-from pyro_eavae.outliers.assessment import observations_of, size_of
+from pyro_eavae.runs.chunks import TOO_LARGE, observations_of, prepared_chunks, size_of
 from pyro_eavae.runs.run import Run
 
 SITE_DIMS = {"z": "unit", "s": "scale"}
@@ -35,15 +31,15 @@ def encode(
     ----------
     run : Run
         A run, from `fit` or `load`.
-    inputs : path, array, Tensor, Pillow image or Dataset, or a list of them
-        Files, folders, pictures of any size, or a batch (N, C, H, W) or (N, D).
+    inputs : path, DataFrame, array, Tensor, Pillow image or Dataset, or a list of them
+        Files, folders, pictures of any size, or a batch (N, C, H, W) or (N, D). A table's columns and covariates are
+        found by name, and NaN in it is missing.
     intensity_range : (float, float), optional
         Black and white, in the files' own units. By default, as in training.
     out_of_range : {"refuse", "clip", "keep"}, optional
         What to do with values past black or white. By default, as in training.
     refine : bool, optional
-        As in `EAVAE.posterior`. The default gives the true posterior, False the guide's answer, which is quicker,
-        and True always refines.
+        As in `EAVAE.posterior`. False gives the guide's answer, which is quicker, and True always refines it.
     covariates : Tensor or array, optional
         Classes (N,) or numbers (N, K), one row for each input, if the model was fitted with them.
 
@@ -52,7 +48,8 @@ def encode(
     xarray.Dataset
         `z_mean` and `z_std` (path, unit), `s_mean` and `s_std` (path), or (path, scale) with several scales, and the
         same pair for any other site. An input that cannot be read has NaNs and an `error`. A patch model gives a row
-        for each patch, with its `picture`, and the `row` and `column` of its top left pixel there.
+        for each patch, with its `picture`, and the `row` and `column` of its top left pixel there. For a table, `path`
+        holds its index.
 
     Raises
     ------
@@ -67,49 +64,38 @@ def encode(
     >>> ea.encode(run, data.test[:3], refine=False)["s_mean"].shape
     (3,)
     """
-    rows: list[tuple[str, str, int, int, str]] = []
-    parts = []
-    for chunk in prepared_chunks(run, inputs, intensity_range, out_of_range, covariates):
-        rows += [row for item in chunk for row in _describe_rows(item)]
-        if readable := [item for item in chunk if not item.error]:
-            parts.append(_moments(run.vae, readable, refine))
-    paths, pictures, tops, lefts, errors = map(list, zip(*rows))
-    if not parts:
-        z, s = torch.empty(0, run.vae.architecture.units), torch.empty(0)
-        parts = [{"z_mean": z, "z_std": z, "s_mean": s, "s_std": s}]
-
-    moments = dict(zip(parts[0], join_batches(part.values() for part in parts)))
-    is_finite = torch.column_stack(list(moments.values())).isfinite().all(1).numpy()
-    readable_rows = np.flatnonzero([not error for error in errors])
-    for row in readable_rows[~is_finite]:
-        errors[row] = TOO_LARGE
-    codes = xr.Dataset(coords={"path": paths})
-    for name, values in moments.items():
-        site = name.rpartition("_")[0]
-        column = np.full((len(rows), *values.shape[1:]), np.nan, values.numpy().dtype)
-        column[readable_rows[is_finite]] = values.numpy()[is_finite]
-        codes[name] = (("path", SITE_DIMS.get(site, f"{site}_dim"))[: column.ndim], column)
-    codes["error"] = ("path", errors)
-    if run.preparation.kind == "patches":
-        return codes.assign(picture=("path", pictures), row=("path", tops), column=("path", lefts))
-    return codes
+    chunks = prepared_chunks(run, inputs, covariates, intensity_range=intensity_range, out_of_range=out_of_range)
+    codes = xr.concat([_encode_chunk(run, chunk, refine) for chunk in chunks], "path")
+    return codes if run.preparation.kind == "patches" else codes.drop_vars(["picture", "row", "column"])
 
 
-def _moments(vae: EAVAE, items: list[Prepared], refine: bool | None) -> dict[str, Tensor]:
-    batch = observations_of(vae, items)
-    q = vae.posterior(batch.values, refine=refine, **batch.keywords)
+def _encode_chunk(run: Run, chunk: list[Prepared], refine: bool | None) -> xr.Dataset:
+    paths, pictures, tops, lefts, errors = map(list, zip(*(row for item in chunk for row in _describe_rows(item))))
+    readable, read_rows = [item for item in chunk if not item.error], np.flatnonzero([not error for error in errors])
+    batch = observations_of(run.vae, readable) if readable else run.vae.blank_observations(0)
+    q = run.vae.posterior(batch.values, refine=refine, **batch.keywords)
     moments = {"z_mean": q.z_mean, "z_std": q.z_std, "s_mean": q.s_mean, "s_std": q.s_std}
     for site in sorted(q.mean.keys() - SITE_DIMS.keys()):
         for name, values in (("mean", q.mean[site]), ("std", q.std[site])):
-            moments[f"{site}_{name}"] = values.reshape(len(batch), -1).squeeze(1)
-    return {name: values.cpu() for name, values in moments.items()}
+            moments[f"{site}_{name}"] = values[..., None].flatten(1).squeeze(1)
+    is_finite = np.isfinite(np.column_stack([values.cpu() for values in moments.values()])).all(1)
+    for row in read_rows[~is_finite]:
+        errors[row] = TOO_LARGE
+
+    codes = xr.Dataset(coords={"path": pd.Index(paths, tupleize_cols=False).to_numpy()})
+    for name, values in moments.items():
+        site = name.rpartition("_")[0]
+        column = np.full((len(paths), *values.shape[1:]), np.nan, np.float32)
+        column[read_rows[is_finite]] = values.cpu().numpy()[is_finite]
+        codes[name] = (("path", SITE_DIMS.get(site, f"{site}_dim"))[: column.ndim], column)
+    return codes.assign(error=("path", errors), picture=("path", pictures), row=("path", tops), column=("path", lefts))
 
 
-def _describe_rows(item: Prepared) -> list[tuple[str, str, int, int, str]]:
+def _describe_rows(item: Prepared) -> list[tuple[Any, str, int, int, str]]:
     """For each row that an input gives: its name, its picture, its top left pixel there, and any error."""
     if len(item.x) <= 1:
         corner = NOWHERE if item.error else 0
-        return [(item.path, item.path, corner, corner, item.error)]
+        return [(item.path if item.index is None else item.index, item.path, corner, corner, item.error)]
     side = item.x.shape[-1]
     columns = size_of(item)[1] // side
     return [

@@ -71,10 +71,11 @@ def score(
     **reading: Any,
 ) -> None:
     """Score files and folders, and flag the images that do not belong."""
-    from pyro_eavae.api.score import prepared_chunks, score_chunks
+    from pyro_eavae.api.score import score_chunks
     from pyro_eavae.data.pictures import find_files
     from pyro_eavae.report.exports import ScoreSummary, append_csv, open_csv
     from pyro_eavae.report.outliers import MapFolder, top_outliers_page
+    from pyro_eavae.runs.chunks import prepared_chunks
 
     if page:
         _require_suffix("--page", page, ".html", ".htm")

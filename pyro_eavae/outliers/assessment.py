@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import conform
-from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
 from pyro_eavae.outliers.density import TextureScores
 from pyro_eavae.outliers.detector import WHOLE, Detector, patch_features
-from pyro_eavae.outliers.features import BATCH, Features, as_images, measure
-from pyro_eavae.outliers.patches import Tiling
+from pyro_eavae.outliers.features import BATCH, Features, measure
+from pyro_eavae.outliers.crops import Tiling
+from pyro_eavae.runs.chunks import observations_of, size_of
 from pyro_eavae.runs.run import Run
 
 ELBO_PATCHES = 1024  # of one picture. Their mean ELBO is only reported, and costs three times as much as the score
@@ -44,32 +45,24 @@ def assess(run: Run, detector: Detector, items: Sequence[Prepared]) -> Iterator[
     return _assess_patches(run, detector, items) if detector.crops else _assess_images(run, detector, items)
 
 
-def observations_of(vae: EAVAE, items: Sequence[Prepared]) -> Observations:
-    """The inputs as one batch. Each patch has its picture's covariates."""
-    known = [item.covariates.repeat_interleave(len(item.x), 0) for item in items if item.covariates is not None]
-    return vae.observations(torch.cat([item.x for item in items]), None, torch.cat(known) if known else None)
-
-
-def size_of(item: Prepared) -> tuple[int, ...]:
-    return tuple((as_images(item.x) if item.picture is None else item.picture).shape[-2:])
-
-
 def _assess_images(run: Run, detector: Detector, items: Sequence[Prepared]) -> Iterator[Assessment]:
     batch = observations_of(run.vae, items)
-    features = measure(run.vae, batch, wants_elbo=torch.ones(len(batch), dtype=torch.bool))
+    features = measure(run.vae, batch, detector.units, wants_elbo=torch.ones(len(batch), dtype=torch.bool))
     measures, nll = torch.column_stack([features.statistics, features.elbo]), detector.density.nll(features)
-    textures = detector.texture.batched_scores(batch.values) if detector.texture else None
-    for number, item in enumerate(items):
-        row, texture, evidence = 0, None, nll[[number]]
-        if detector.full_texture and (picture := _at_full_size(detector, item)) is not None:
-            row, texture = 1, detector.full_texture.scores(picture)
-            evidence = detector.full_texture.evidence(evidence, texture)
-        elif detector.texture and textures:
-            texture = TextureScores(*(column[[number]] for column in textures))
-            evidence = detector.texture.evidence(evidence, texture)
-        score, own_features = float(evidence.max()), features.select([number])
-        p_value, cause = detector.calibration.p_value(score, row), int(evidence.argmax())
-        yield Assessment(measures[number], score, p_value, size_of(item), batch[[number]], own_features, cause, texture)
+    textures = detector.texture and detector.texture.scores(batch.values)
+    evidence = detector.texture.evidence(nll, textures) if detector.texture and textures else nll[:, None]
+    pictures = [_at_full_size(detector, item) if detector.full_texture else None for item in items]
+    for shape, alike in groupby(range(len(items)), lambda row: getattr(pictures[row], "shape", None)):
+        if shape and detector.full_texture and textures:
+            rows = list(alike)
+            found = detector.full_texture.scores(torch.cat(pictures[rows[0] : rows[-1] + 1]), run.vae.device, 1)  # type: ignore[arg-type]
+            evidence[rows] = detector.full_texture.evidence(nll[rows], found)
+            for column, at_full_size in zip(textures, found):
+                column[rows] = at_full_size
+    for row, (item, score, cause) in enumerate(zip(items, *(each.tolist() for each in evidence.max(1)))):
+        p_value = detector.calibration.p_value(score, int(pictures[row] is not None))
+        texture = textures and TextureScores(*(column[[row]] for column in textures))
+        yield Assessment(measures[row], score, p_value, size_of(item), batch[[row]], features.select([row]), cause, texture)
 
 
 def _at_full_size(detector: Detector, item: Prepared) -> Tensor | None:
@@ -92,7 +85,7 @@ def _assess_patches(run: Run, detector: Detector, items: Sequence[Prepared]) -> 
     items = [_with_patches(run, item, tiling) for item, tiling in zip(items, tilings)]
     batch, counts = observations_of(run.vae, items), [len(item.x) for item in items]
     wants_elbo = [torch.arange(count) // BATCH % math.ceil(count / ELBO_PATCHES) == 0 for count in counts]
-    features = measure(run.vae, batch, torch.cat(wants_elbo))
+    features = measure(run.vae, batch, wants_elbo=torch.cat(wants_elbo))
     averaged = patch_features(detector.density, features)
     for item, tiling, rows in zip(items, tilings, torch.arange(len(batch)).split(counts)):
         measures = torch.cat([features.statistics[rows].mean(0), features.elbo[rows].nanmean()[None]])

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple, Self, get_args, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from pyro_eavae.batching import join_batches, subsample, subsample_batches, subsample_rows
+from pyro_eavae.batching import CPU, join_batches, subsample, subsample_batches, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
-from pyro_eavae.outliers.calibration import DEFAULT_RATE, FEWEST_HELD_OUT, Calibration, fit_tail, tail_nll
+from pyro_eavae.outliers.p_values import DEFAULT_RATE, FEWEST_HELD_OUT, Calibration, fit_tail, tail_nll
 from pyro_eavae.outliers.density import FeatureDensity, TextureDensity, TextureScores
-from pyro_eavae.outliers.features import BATCH, Features, in_full_batches, measure
-from pyro_eavae.outliers.patches import CropDensity, Tiling, fit_crops
+from pyro_eavae.outliers.features import BATCH, Features, column_units, in_full_batches, measure
+from pyro_eavae.outliers.crops import CropDensity, Tiling, fit_crops
 from pyro_eavae.outliers.texture import Texture, describe, grain_of, window_grid
 
 log = logging.getLogger(__name__)
@@ -46,11 +47,14 @@ class TextureDetector(NamedTuple):
     density: TextureDensity
     tails: Tensor
 
-    def scores(self, x: Tensor) -> TextureScores:
-        return self.density.scores(describe(x, float(self.density.grain), self.density.window_mean.shape))
+    def scores(self, x: Tensor, device: torch.device = CPU, batch_size: int = BATCH) -> TextureScores:
+        """Only pictures at their own resolution are large enough to be worth a GPU's launches."""
+        grain, grid = float(self.density.grain), self.density.window_mean.shape
 
-    def batched_scores(self, x: Tensor) -> TextureScores:
-        return TextureScores(*in_full_batches(lambda rows: self.scores(x[rows]), len(x)))
+        def work(rows: Tensor) -> TextureScores:
+            return self.density.scores(describe(x[rows].to(device), grain, grid).cpu())
+
+        return TextureScores(*in_full_batches(work, x, device, batch_size))
 
     def evidence(self, nll: Tensor, scores: TextureScores) -> Tensor:
         """How unusual each image is as a `WHOLE`, in `TEXTURE` and in a `REGION`, (N, 3). Its score is the largest."""
@@ -64,6 +68,8 @@ class Detector(NamedTuple):
 
     A model of whole images has `texture`, with row 0. If its pictures were shrunk for training it also has
     `full_texture`, with row 1, which sees them as they came. `full_sides` is the range of their longer sides.
+
+    A model of measurements has `units`, which put its columns on one scale.
     """
 
     density: FeatureDensity
@@ -72,6 +78,7 @@ class Detector(NamedTuple):
     texture: TextureDetector | None = None
     full_texture: TextureDetector | None = None
     full_sides: Tensor | None = None
+    units: Tensor | None = None
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
@@ -94,14 +101,21 @@ def check_detectable(data: Data) -> None:
 def fit_detector(vae: EAVAE, data: Data) -> dict[str, Tensor]:
     """A detector for a trained model, as the named tensors that a run stores."""
     is_of_patches = data.preparation.kind == "patches"
+    units = None
+    if len(data.shape) == 1 and vae.measure == "density":  # counts have one unit already
+        units = column_units(vae, data.observations("train", subsample_rows(len(data.train), ROWS_AT_ONCE)))
     chunks = subsample_rows(len(data.train), FIT_PATCHES if is_of_patches else FIT_IMAGES).split(ROWS_AT_ONCE)
-    features = Features(*join_batches(measure(vae, data.observations("train", rows)) for rows in chunks))
+    features = Features(*join_batches(measure(vae, data.observations("train", rows), units) for rows in chunks))
     if not (features.statistics.isfinite().all() and features.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
     density = FeatureDensity.fit(features, larger_fits=0 if is_of_patches else LARGER_FITS)
     if is_of_patches:
-        return _flatten(_fit_to_patches(vae, data, density))
-    return _flatten(_fit_to_images(vae, data, density, density.nll(features)))
+        detector = _fit_to_patches(vae, data, density)
+    else:
+        detector = _fit_to_images(vae, data, density, density.nll(features), units)
+    # The names follow the nested tuples, as `density.mixture.means` does.
+    named = {keystr(path).removeprefix("."): part for path, part in tree_leaves_with_path(detector) if part is not None}
+    return {name: part.clone(memory_format=torch.contiguous_format) for name, part in named.items()}
 
 
 def patch_features(density: FeatureDensity, features: Features) -> Tensor:
@@ -132,16 +146,17 @@ def _without_copies(features: Iterable[Tensor]) -> list[int]:
     return list({each.numpy().tobytes(): number for number, each in enumerate(features)}.values())
 
 
-def _fit_to_images(vae: EAVAE, data: Data, density: FeatureDensity, nll: Tensor) -> Detector:
+def _fit_to_images(vae: EAVAE, data: Data, density: FeatureDensity, nll: Tensor, units: Tensor | None) -> Detector:
     """Also for vectors. `nll` is that of the training images."""
     texture, full_texture, full_sides, most = None, None, None, CALIBRATION_IMAGES
-    if len(data.shape) == 3 and min(data.shape[1:]) >= SHORTEST_SIDE_FOR_TEXTURE and len(nll) >= FEWEST_FOR_TEXTURE:
+    shortest_side = min(data.shape[1:], default=0)
+    if shortest_side >= SHORTEST_SIDE_FOR_TEXTURE and len(nll) >= FEWEST_FOR_TEXTURE and not data.has_missing:
         grain = grain_of(subsample(data.train, GRAIN_IMAGES))
         grid = window_grid(data.shape[1:])
         found = [describe(x, grain, grid) for x in subsample_batches(data.train, FIT_IMAGES, BATCH)]
         texture = _fit_texture(found, grain, nll)
         if pictures := data.pictures.get("train"):
-            found, sides = _describe_at_full_size(pictures, grain, grid)
+            found, sides = _describe_at_full_size(pictures, grain, grid, vae.device)
             full_texture, full_sides = _fit_texture(found, grain, nll), torch.tensor([min(sides), max(sides)])
             if len(found) < min(len(pictures), FIT_IMAGES):  # they are too large to read them all
                 most = len(found)
@@ -149,29 +164,29 @@ def _fit_to_images(vae: EAVAE, data: Data, density: FeatureDensity, nll: Tensor)
     parts = []
     for split, rows, groups in _held_out(data, most):
         batch = data.observations(split, rows)
-        features = measure(vae, batch)
+        features = measure(vae, batch, units)
         held_out_nll = density.nll(features)
         scores = [held_out_nll]
         if texture:
-            scores = [texture.evidence(held_out_nll, texture.batched_scores(batch.values)).amax(1)]
+            scores = [texture.evidence(held_out_nll, texture.scores(batch.values)).amax(1)]
         if full_texture:
-            each = (full_texture.scores(data.pictures[split][row]()[None]) for row in rows.tolist())
+            each = (full_texture.scores(data.pictures[split][row]()[None], vae.device, 1) for row in rows.tolist())
             scores.append(full_texture.evidence(held_out_nll, TextureScores(*join_batches(each))).amax(1))
         parts.append([torch.stack(scores, 1), features.statistics, groups])
     all_scores, statistics, groups = join_batches(parts)
     distinct = _without_copies(statistics)
     calibration = Calibration.fit(all_scores[distinct].unbind(1), groups[distinct])
-    return Detector(density, calibration, texture=texture, full_texture=full_texture, full_sides=full_sides)
+    return Detector(density, calibration, None, texture, full_texture, full_sides, units)
 
 
 def _describe_at_full_size(
-    pictures: Sequence[Callable[[], Tensor]], grain: float, grid: Sequence[int]
+    pictures: Sequence[Callable[[], Tensor]], grain: float, grid: Sequence[int], device: torch.device
 ) -> tuple[list[Texture], list[int]]:
     """The texture and the longer side of each picture in a random sample, which is smaller if they are large."""
     found, sides, pixels = [], [], 0
     for row in torch.randperm(len(pictures), generator=torch.Generator().manual_seed(0))[:FIT_IMAGES].tolist():
         picture = pictures[row]()
-        found.append(describe(picture[None], grain, grid))
+        found.append(describe(picture[None].to(device), grain, grid).cpu())
         sides.append(max(picture.shape[1:]))
         pixels += picture[0].numel()
         if pixels > FULL_SIZE_PIXELS and len(found) >= FEWEST_AT_FULL_SIZE:
@@ -229,19 +244,8 @@ def _cut_held_out_pictures(data: Data) -> tuple[Tensor, list[Tiling], Tensor]:
     return torch.cat(patches), tilings, torch.stack(groups)
 
 
-def _flatten(part: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Nested named tuples of tensors as one dictionary, with keys such as `density.mixture.means`."""
-    tensors: dict[str, Tensor] = {}
-    for name, value in part._asdict().items():
-        if isinstance(value, Tensor):
-            tensors[prefix + name] = value.clone(memory_format=torch.contiguous_format)
-        elif value is not None:
-            tensors |= _flatten(value, f"{prefix}{name}.")
-    return tensors
-
-
 def _unflatten(kind: Any, tensors: dict[str, Tensor], prefix: str = "") -> Any:
-    """The inverse of `_flatten`. A field without tensors keeps its default, None."""
+    """Nested named tuples from the tensors' dotted names. A field without tensors keeps its default, None."""
     fields = {}
     for name, annotation in get_type_hints(kind).items():
         if prefix + name in tensors:

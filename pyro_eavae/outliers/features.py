@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from pyro_eavae.batching import contrast, join_batches
+from pyro_eavae.batching import chunk_size, contrast, in_chunks, join_batches
+from pyro_eavae.devices import seeded
 from pyro_eavae.infer.posterior import explain
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
 
-BATCH = 64
+BATCH = 64  # on a CPU
 REGION_STRIDES = 8  # along an image's shorter side. A region is two strides wide
 TINY = 1e-9  # keeps the logarithm of a zero finite
+TAME_SHARE = 0.99  # of a column's residuals. The others may be wild, and count as no larger
+SMALLEST_UNIT = 1e-6  # of a column's level, which is about what float32 can tell apart
 
 # Each statistic's column in the table of scores, and its name in a sentence.
 STATISTICS = {
@@ -44,24 +47,41 @@ class Features(NamedTuple):
         return Features(*(column[rows] for column in self))
 
 
-def measure(vae: EAVAE, observations: Observations, wants_elbo: Tensor | None = None) -> Features:
-    """The features of any number of observations. `wants_elbo` (N,) says which also need an ELBO, which is slow."""
-    wanted = torch.zeros(len(observations), dtype=torch.bool) if wants_elbo is None else wants_elbo
-    columns = in_full_batches(lambda rows: _measure(vae, observations[rows], wanted[rows]), len(observations))
-    return Features(*(column.double().cpu() for column in columns))
+def measure(vae: EAVAE, batch: Observations, units: Tensor | None = None, wants_elbo: Tensor | None = None) -> Features:
+    """For any number of observations, in any `column_units`. `wants_elbo` (N,) says which need an ELBO, which is slow."""
+    wanted = torch.zeros(len(batch), dtype=torch.bool) if wants_elbo is None else wants_elbo
+
+    def work(rows: Tensor) -> Features:
+        return _measure(vae, batch[rows].to(vae.device), units, bool(wanted[rows].any()))
+
+    *columns, elbo = (column.double() for column in in_full_batches(work, batch.values, vae.device))
+    return Features._make([*columns, elbo.masked_fill(~wanted, torch.nan)])
 
 
-def in_full_batches(function: Callable[[Tensor], Iterable[Tensor]], count: int) -> list[Tensor]:
-    """Call a function of row numbers on all `count` rows, always `BATCH` at a time, and join its results.
+def column_units(vae: EAVAE, batch: Observations) -> Tensor:
+    """The usual level of each column of some vectors, and the usual size of its residual, (2, D)."""
+    errors = (batch.values - vae.reconstruct(batch.values, refine=False, **batch.keywords)).abs()
+    sizes = errors.minimum(errors.nanquantile(TAME_SHARE, 0)).square().nanmean(0).sqrt()
+    levels = batch.values.nanmedian(0).values.nan_to_num(0)
+    return torch.stack([levels, sizes.nan_to_num(1) + SMALLEST_UNIT * levels.abs() + TINY])
 
-    Matrix products round differently at different batch sizes, and a score must not depend on what is scored beside it.
+
+def in_full_batches(
+    work: Callable[[Tensor], Iterable[Tensor]], x: Tensor, device: torch.device, size: int = BATCH
+) -> list[Tensor]:
+    """Call a function of row numbers on all rows of `x`, as many at a time as suit the device, and join its results.
+
+    Matrix products round differently at different batch sizes. So a CPU's batches are padded to one `size`, and there a
+    score does not depend on what is scored beside it, even in its last digit.
     """
+    size = chunk_size(x[0].numel(), size)
 
-    def on_batch(rows: Tensor) -> list[Tensor]:
-        padded = rows[torch.arange(BATCH).clamp(max=len(rows) - 1)]
-        return [result[: len(rows)] for result in function(padded)]
+    def on_chunk(some: slice) -> list[Tensor]:
+        count = some.stop - some.start
+        rows = some.start + torch.arange(size if device.type == "cpu" else count).clamp(max=count - 1)
+        return [result.cpu()[:count] for result in work(rows)]
 
-    return join_batches(map(on_batch, torch.arange(count).split(BATCH)))
+    return join_batches(in_chunks(on_chunk, len(x), x[0].numel(), device, size))
 
 
 def as_images(x: Tensor) -> Tensor:
@@ -70,9 +90,19 @@ def as_images(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _measure(vae: EAVAE, batch: Observations, wants_elbo: Tensor) -> Features:
-    q, reconstruction, elbo = explain(vae, batch, elbo=bool(wants_elbo.any()))
-    residual = as_images(batch.values - reconstruction)
+def _measure(vae: EAVAE, batch: Observations, units: Tensor | None, with_elbo: bool) -> Features:
+    q, reconstruction, elbo = explain(vae, batch, elbo=with_elbo)
+    x, residual = batch.values, batch.values - reconstruction
+    level, unit = (0.0, 1.0) if units is None else units.to(x.device)
+    if batch.mask is not None:
+        # To be ranked among whole observations, one with holes is completed: with residuals as large as its others.
+        with seeded(0):
+            noise = torch.randn(x.shape[1:]).to(x.device)
+        size = (residual / unit).where(batch.mask, torch.nan).square().nanmean(tuple(range(1, x.dim())), True).sqrt()
+        x = x.where(batch.mask, reconstruction + size * unit * noise)
+        q, reconstruction, _ = explain(vae, Observations(x.where(batch.mask, reconstruction), None, batch.covariates))
+        residual = x - reconstruction
+    residual = as_images(residual / unit)
     squared_error = residual.square().mean(1)
     sides = squared_error.shape[1:]
     stride = max(1, min(sides) // REGION_STRIDES)
@@ -86,7 +116,7 @@ def _measure(vae: EAVAE, batch: Observations, wants_elbo: Tensor) -> Features:
         "reconstruction_error": squared_error.mean((1, 2)),
         "residual_detail": roughness,
         "worst_region": region_errors.amax((1, 2)),
-        "contrast": contrast(as_images(batch.values)),
+        "contrast": contrast(as_images((x - level) / unit)),
     }
     statistics = torch.stack([columns[name] for name in STATISTICS], 1)
-    return Features(statistics, q.z_mean, region_errors, elbo.masked_fill(~wants_elbo, torch.nan))
+    return Features(statistics, q.z_mean, region_errors, elbo)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -46,10 +45,13 @@ class Texture(NamedTuple):
     images: Tensor  # (N, len(TEXTURE_FEATURES))
     windows: Tensor  # (N, rows, columns, features)
 
+    def cpu(self) -> "Texture":
+        return Texture(self.images.cpu(), self.windows.cpu())
+
 
 def grain_of(x: Tensor) -> float:
     """One grain for all images, from a sample of those that were trained on."""
-    return float(x.double().std(correction=0)) / GRAINS_PER_SD or 1.0
+    return float(x[x.isfinite()].double().std(correction=0)) / GRAINS_PER_SD or 1.0
 
 
 def describe(x: Tensor, grain: float, grid: Sequence[int]) -> Texture:
@@ -96,19 +98,18 @@ def window_grid(size: Sequence[int]) -> tuple[int, int]:
 
 
 def _window_means(planes: Tensor, grid: Sequence[int]) -> Tensor:
-    """(..., H, W) to (..., rows, columns). NumPy's small matrix products are much faster than torch's, or pooling."""
-    down, across = (_window_weights(side, count).numpy() for side, count in zip(planes.shape[-2:], grid))
-    with np.errstate(all="ignore"):  # an image whose values overflow gets an error row later
-        return torch.from_numpy(down @ planes.numpy() @ across.T)
+    """(N, H, W) to (N, rows, columns). Matrix products are much faster than pooling."""
+    down, across = (_window_weights(side, count, planes.device) for side, count in zip(planes.shape[1:], grid))
+    return down.expand(len(planes), -1, -1).bmm(planes) @ across.T
 
 
 @lru_cache(maxsize=256)
-def _window_weights(side: int, count: int) -> Tensor:
+def _window_weights(side: int, count: int, device: torch.device) -> Tensor:
     """(count, side): each row averages the pixels of one window."""
     stride = side / (count + 1)
     centres, pixels = stride * torch.arange(1, count + 1), torch.arange(side) + 0.5
     inside = ((pixels - centres[:, None]).abs() <= max(stride, 0.5)).float()
-    return inside / inside.sum(1, keepdim=True)
+    return (inside / inside.sum(1, keepdim=True)).to(device)
 
 
 def _shifted(framed: Tensor, down: int, across: int) -> Tensor:

@@ -13,7 +13,7 @@ from outliers.pictures import crops, fit_patches, flagged, save_each, textures
 from PIL import Image
 
 import pyro_eavae as ea
-from pyro_eavae.outliers.patches import Tiling
+from pyro_eavae.outliers.crops import Tiling
 
 
 @pytest.mark.parametrize("size", [(5, 5), (10, 10), (15, 20), (32, 32)], ids=str)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyro_eavae.outliers.calibration import Calibration, effective_sample_size, fit_tail, tail_nll
+from pyro_eavae.outliers.p_values import Calibration, effective_sample_size, fit_tail, tail_nll
 from pyro_eavae.outliers.density import Mixture
 
 

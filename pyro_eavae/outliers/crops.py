@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, one_hot
 
 from pyro_eavae.batching import subsample
-from pyro_eavae.outliers.calibration import FEWEST_HELD_OUT, Calibration
+from pyro_eavae.outliers.p_values import FEWEST_HELD_OUT, Calibration
 
 CROPS = 500  # of each size, shared among the held-out pictures
 CROP_SIDES = 24  # how many, on a logarithmic scale
