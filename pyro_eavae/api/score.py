@@ -13,14 +13,25 @@ from pyro_eavae.data.preparation import OutOfRange, Range
 from pyro_eavae.devices import keep_freed_memory
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.outliers.assessment import Assessment, assess
-from pyro_eavae.outliers.p_values import DEFAULT_RATE
 from pyro_eavae.outliers.detector import Detector
 from pyro_eavae.outliers.features import STATISTICS
+from pyro_eavae.outliers.p_values import DEFAULT_RATE
 from pyro_eavae.runs.chunks import TOO_LARGE, prepared_chunks
 from pyro_eavae.runs.run import Run
 
 MEASURES = [*STATISTICS, "elbo", "outlier_score", "p_value"]
-COLUMNS = ["index", "path", "width", "scale", "outlier_score", "p_value", "flagged", "error", "elbo", *list(STATISTICS)[2:]]
+COLUMNS = [
+    "index",
+    "path",
+    "width",
+    "scale",
+    "outlier_score",
+    "p_value",
+    "flagged",
+    "error",
+    "elbo",
+    *list(STATISTICS)[2:],
+]
 
 
 def score(
@@ -81,13 +92,13 @@ def score(
 def score_chunks(
     run: Run, chunks: Iterator[list[Prepared]], rate: float
 ) -> Iterator[tuple[pd.DataFrame, list[tuple[str, Assessment]]]]:
-    """For each chunk: its rows of `score` with their `index` as a column, and the path and the assessment of each input that has a score."""
+    """For each chunk: its rows of `score`, with `index` as a column; and each scored input's path and assessment."""
     detector = _checked_detector(run, rate)
     keep_freed_memory()
     for chunk in chunks:
         readable = [row for row, item in enumerate(chunk) if not item.error]
         if detector.crops and detector.crops.most_per_side and any(len(item.x) > 1 for item in chunk):
-            warn("This run's detector sees only a sample of a large picture's patches. Train again for one that sees all.")
+            warn("This run's detector sees only some patches of a large picture. Train again for one that sees all.")
         values, scored = np.full((len(chunk), len(MEASURES)), np.nan), []
         errors = [item.error for item in chunk]
         for row, found in zip(readable, assess(run, detector, [chunk[row] for row in readable])):

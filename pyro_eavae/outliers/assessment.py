@@ -11,10 +11,10 @@ from torch import Tensor
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import conform
 from pyro_eavae.observations import Observations
+from pyro_eavae.outliers.crops import Tiling
 from pyro_eavae.outliers.density import TextureScores
 from pyro_eavae.outliers.detector import WHOLE, Detector, patch_features
 from pyro_eavae.outliers.features import BATCH, Features, measure
-from pyro_eavae.outliers.crops import Tiling
 from pyro_eavae.runs.chunks import observations_of, size_of
 from pyro_eavae.runs.run import Run
 
@@ -62,7 +62,9 @@ def _assess_images(run: Run, detector: Detector, items: Sequence[Prepared]) -> I
     for row, (item, score, cause) in enumerate(zip(items, *(each.tolist() for each in evidence.max(1)))):
         p_value = detector.calibration.p_value(score, int(pictures[row] is not None))
         texture = textures and TextureScores(*(column[[row]] for column in textures))
-        yield Assessment(measures[row], score, p_value, size_of(item), batch[[row]], features.select([row]), cause, texture)
+        yield Assessment(
+            measures[row], score, p_value, size_of(item), batch[[row]], features.select([row]), cause, texture
+        )
 
 
 def _at_full_size(detector: Detector, item: Prepared) -> Tensor | None:

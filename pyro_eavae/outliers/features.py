@@ -48,7 +48,7 @@ class Features(NamedTuple):
 
 
 def measure(vae: EAVAE, batch: Observations, units: Tensor | None = None, wants_elbo: Tensor | None = None) -> Features:
-    """For any number of observations, in any `column_units`. `wants_elbo` (N,) says which need an ELBO, which is slow."""
+    """For any number of observations, in any `column_units`. `wants_elbo` (N,) says which need the slow ELBO."""
     wanted = torch.zeros(len(batch), dtype=torch.bool) if wants_elbo is None else wants_elbo
 
     def work(rows: Tensor) -> Features:

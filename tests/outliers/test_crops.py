@@ -54,8 +54,8 @@ def test_a_reloaded_run_scores_whole_pictures(patch_run):
     assert "smaller than the model's" in ea.score(run, Image.new("L", (4, 4)))["error"].item()
 
 
-def test_an_earlier_releases_detector_says_what_it_cannot_promise():
-    with pytest.warns(ea.EavaeWarning, match="earlier release"):
+def test_a_detector_that_samples_patches_says_so():
+    with pytest.warns(ea.EavaeWarning, match="only some patches"):
         ea.score(ea.load(REPOSITORY / "tests/released/v2-patches"), textures(1, 20, seed=5))
 
 
