@@ -139,9 +139,15 @@ def build(
         warn(recipe.caveat)
 
     encoder_name = first_given(encoder_name, recipe.encoder)
-    if likelihood is None and recipe.likelihood == "structured" and (sigma is not None or learn_sigma is not None):
-        likelihood = "normal"  # only white noise has one σ
+    is_of_vectors = len(data.shape) == 1
+    # Only white noise has one σ, and for images one background.
+    wants_white_noise = sigma is not None or learn_sigma is not None or (background is not None and not is_of_vectors)
+    if likelihood is None and recipe.likelihood == "structured" and wants_white_noise:
+        likelihood = "normal"
     likelihood_name = USER_MODULE if user_likelihood is not None else first_given(likelihood, recipe.likelihood)
+    is_structured = likelihood_name == "structured"
+    if is_structured and background is not None and not is_of_vectors:
+        raise UsageError("Under the structured likelihood, any flat picture is a background. Use --likelihood normal.")
     named_scale_prior, named_latent_prior = SCALE_PRIORS[scale_name], recipe.latent_prior or LATENT_PRIORS[latent_name]
     has_one_scale = named_scale_prior is not None and (scales or 1) == 1
     can_read_contrast = has_one_scale and encoder_name in ("mean-field", USER_MODULE)
@@ -162,6 +168,7 @@ def build(
         network=recipe.network,
         encoder=encoder_name,
         hidden=first_given(hidden, recipe.hidden),
+        is_smooth=is_structured and not is_of_vectors,
         scale_branch=first_given(scale_branch, recipe.scale_branch and user_encoder is None),
         tempers_scale=recipe.tempers_scale,
         reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0 or has_gain),
@@ -174,7 +181,7 @@ def build(
         latent_prior=PriorSpec.of(named_latent_prior),
         latent_guide=latent_name,
         learn_prior=learn_prior,
-        learns_named_scale=has_one_scale and len(data.shape) == 1 and likelihood_name == "structured",
+        learns_named_scale=is_structured and is_of_vectors and has_one_scale,
     )
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")
@@ -234,18 +241,16 @@ def _covariate_settings(data: Data) -> dict[str, Any]:
 
 def _noise_settings(likelihood: str, sigma: float | None, learn: bool | None, recipe: Recipe, x: Tensor) -> dict:
     """A σ that the user or the recipe gives is fixed, and one that is unknown is learned, unless `learn` says."""
-    if not has_sigma(likelihood):
-        if sigma is not None or learn:
-            raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
-        return {}
-    if (sigma := first_given(sigma, recipe.sigma)) is not None:
+    if not has_sigma(likelihood) and (sigma is not None or learn):
+        raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
+    if has_sigma(likelihood) and (sigma := first_given(sigma, recipe.sigma)) is not None:
         return {"sigma": sigma, "learn_sigma": bool(learn)}
     x = x.double()
     if x.dim() == 2:  # vectors come in any units
         sigma = float(f"{FIRST_NOISE_SHARE * x.var(0, correction=0).mean().sqrt():.2g}") or None
-    elif x.square().mean().sqrt() > LARGEST_PIXEL_SIZE:
+    elif (has_sigma(likelihood) or likelihood == "structured") and x.square().mean().sqrt() > LARGEST_PIXEL_SIZE:
         raise UsageError(
             f"The pixels run up to {float(x.abs().max()):.3g}, and the networks and σ start out for values near 1. "
             "Scale the images to the range 0 to 1, or use the Poisson likelihood for counts."
         )
-    return {"sigma": sigma, "learn_sigma": first_given(learn, True)}
+    return {"sigma": sigma, "learn_sigma": first_given(learn, True)} if has_sigma(likelihood) else {}

@@ -42,6 +42,7 @@ class Architecture(Settings):
     own_decoder: bool = False
     encoder: str
     hidden: tuple[Width, ...] = Field(min_length=1, max_length=8)
+    is_smooth: bool = False  # the convolutional networks have SiLUs, and not ReLUs
     scale_branch: bool = False
     tempers_scale: bool = False  # the location of log s is the asinh of the network's output
     reads_contrast: bool = False  # the encoder has divisive normalisation

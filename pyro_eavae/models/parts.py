@@ -27,6 +27,7 @@ from pyro_eavae.models.guides.wiener import OrthogonalDecoder, WienerEncoder
 from pyro_eavae.models.likelihoods import Likelihood
 from pyro_eavae.models.params import make_self_contained
 from pyro_eavae.models.prior_parts import ModulePrior, Prior, Scale, as_part
+from pyro_eavae.models.structured_images import StructuredImages
 from pyro_eavae.observations import Observations
 
 Entry = TypeVar("Entry")
@@ -45,7 +46,7 @@ def _conditional(settings: Architecture, generative: Generative) -> Encoder:
 
 
 def _structured(settings: Architecture) -> Likelihood:
-    return ColumnNoise(settings)
+    return ColumnNoise(settings) if len(settings.shape) == 1 else StructuredImages(settings)
 
 
 LIKELIHOODS: dict[str, Callable[[Architecture], Likelihood]] = {
@@ -60,7 +61,9 @@ LIKELIHOODS: dict[str, Callable[[Architecture], Likelihood]] = {
 }
 DECODERS: dict[str, Callable[[Architecture], nn.Module]] = {
     "dense": lambda settings: LinearDecoder(settings.units, settings.shape),
-    "conv": lambda settings: ConvDecoder(settings.units, settings.shape, settings.hidden, settings.covariates),
+    "conv": lambda settings: ConvDecoder(
+        settings.units, settings.shape, settings.hidden, settings.covariates, settings.is_smooth
+    ),
     "orthogonal": lambda settings: OrthogonalDecoder(settings.units, settings.shape),
 }
 ENCODERS: dict[str, Callable[[Architecture, Generative], Encoder]] = {
