@@ -174,7 +174,7 @@ class BaseVAE(nn.Module):
     def _encode(self, batch: Observations) -> Encoding:
         """An effect, so that inference can answer it from memory while only the particles change."""
         if batch.mask is not None and not self.encoder.handles_masks:
-            if getattr(self.architecture, "has_missing", False):  # the encoder was trained on holes filled in this way
+            if self.architecture.has_missing:  # the encoder was trained on holes filled in this way
                 batch = replace(batch, values=self.parts.likelihood.filled(batch.values, batch.mask), mask=None)
             else:
                 batch = replace(batch, values=self._reconstruct_holes(batch.values, batch.mask, batch.covariates))

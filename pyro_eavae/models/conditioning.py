@@ -9,7 +9,7 @@ from torch.distributions import Distribution, Independent
 
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.config import Architecture
-from pyro_eavae.schema import Schema, as_tensor
+from pyro_eavae.schema import as_tensor
 
 
 def as_mask(mask: Any, shape: torch.Size) -> Tensor:
@@ -32,7 +32,7 @@ def as_covariates(covariates: Any, settings: Architecture, count: int) -> Tensor
         raise UsageError(f"The model was built with covariates, and cannot answer without them. Pass {expected}.")
     values = covariates
     if not (isinstance(values, Tensor) and values.is_floating_point() != settings.has_classes):
-        values = getattr(settings, "data_schema", Schema()).covariates_of(covariates)
+        values = settings.data_schema.covariates_of(covariates)
     if not settings.has_classes and values.dim() == 1:
         values = values[:, None]
     if settings.has_classes and values.shape == (count,) and not values.is_floating_point():

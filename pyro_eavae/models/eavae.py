@@ -17,6 +17,7 @@ from torch.distributions import Distribution
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import predictive
+from pyro_eavae.infer.impute import impute
 from pyro_eavae.infer.posterior import Posterior, posterior, reconstruct
 from pyro_eavae.models.base import BaseVAE
 from pyro_eavae.models.conditioning import masked
@@ -222,14 +223,15 @@ class EAVAE(BaseVAE):
 
         Parameters
         ----------
-        x : Tensor or array
-            Any number of images (N, C, H, W) or vectors (N, D), prepared as in training.
+        x : Tensor, array, sparse matrix or DataFrame
+            Any number of images (N, C, H, W) or vectors (N, D), prepared as in training. NaN is missing. A DataFrame's
+            columns and covariates are found by name.
         refine : bool, optional
             False gives the guide's answer. True fits each observation a posterior of its own, which is slower.
             By default, the guide answers if `fit` measured it as accurate, and otherwise it is refined.
         mask : boolean Tensor or array, optional
             Broadcasts to `x`. Values where it is False are ignored, whatever they hold.
-        covariates : Tensor or array, optional
+        covariates : Tensor, array or DataFrame, optional
             Classes (N,) or numbers (N, K). Required if the model was built with them.
 
         Returns
@@ -275,6 +277,40 @@ class EAVAE(BaseVAE):
         torch.Size([5, 1, 6, 6])
         """
         return reconstruct(self, self.queries.observations(x, mask, covariates), refine)
+
+    @torch_defaults()
+    def impute(
+        self, x: Any, mask: Any = None, count: int = 100, *, refine: bool | None = None, covariates: Any = None
+    ) -> Tensor:
+        """Draw the missing values of each observation from their posterior predictive, given the seen ones.
+
+        Parameters
+        ----------
+        x, mask, refine, covariates
+            As for `posterior`. A value is missing if it is NaN, or if `mask` is False there.
+        count : int, default 100
+            The number of draws.
+
+        Returns
+        -------
+        Tensor
+            (count, N, ...), with the seen values as they are. A table's columns are in the order of `data.columns`.
+
+        Raises
+        ------
+        UsageError
+            As for `posterior`, or if `count` is below 1.
+
+        Examples
+        --------
+        >>> import torch, pyro_eavae as ea
+        >>> data = ea.load_data("photos", size=6, patch_count=1000)
+        >>> vae = ea.build("gamma-laplace", data, latents=9)
+        >>> vae.impute(data.test[:5], mask=torch.arange(6) < 4, count=20).shape
+        torch.Size([20, 5, 1, 6, 6])
+        """
+        draws = impute(self, self.queries.observations(x, mask, covariates), count, refine)
+        return self.architecture.data_schema.in_units_of(x, draws)
 
     @torch_defaults()
     def decode(self, z: Tensor, s: Tensor | None = None, *, covariates: Any = None) -> Tensor:

@@ -29,7 +29,6 @@ from pyro_eavae.models.likelihoods import Measure
 from pyro_eavae.models.prior_parts import ModulePrior
 from pyro_eavae.models.reparam import reparameterisation_for
 from pyro_eavae.observations import Observations
-from pyro_eavae.schema import Schema
 
 MODEL_METHODS, GUIDE_METHODS = ("model", "s_prior", "z_prior", "x_given"), ("guide", "encode", "s_guide", "z_guide")
 VANISHING_SCALE = 1e-12
@@ -124,7 +123,7 @@ class Queries:
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
         """What a user holds as a checked batch, on the device where it is. NaN is missing."""
         settings = self.vae.architecture
-        batch = getattr(settings, "data_schema", Schema()).observations(x, mask, covariates)
+        batch = settings.data_schema.observations(x, mask, covariates)
         batch = self.vae._checked_batch(batch.values[:], batch.mask, batch.covariates)
         if batch.covariates is not None:
             check_covariate_values(batch.covariates, settings)
