@@ -18,7 +18,7 @@ class Settings(BaseModel):
         try:
             return cls(**given(values))
         except ValidationError as error:
-            raise UsageError(explain(error)) from None
+            raise UsageError(first_complaint(error)) from None
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
@@ -30,10 +30,13 @@ def first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def explain(error: ValidationError) -> str:
+def first_complaint(error: ValidationError) -> str:
     """Pydantic's first complaint, as one line."""
     first = error.errors()[0]
     reason = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
         return reason
     return f"{'.'.join(map(str, first['loc']))}: {reason} (got {first['input']!r:.60})."
+
+
+explain = first_complaint  # TEMPORARY
