@@ -84,12 +84,12 @@ class LaplaceImages(ea.EAVAE):
 class ExtraLocal(ea.EAVAE):
     def model(self, x, *args, **kwargs):
         super().model(x, *args, **kwargs)
-        with pyro.plate("again", len(x)):
+        with pyro.plate("images", len(x)):
             pyro.sample("extra", dist.Normal(0.0, 1.0))
 
     def guide(self, x, *args, **kwargs):
         super().guide(x, *args, **kwargs)
-        with pyro.plate("again", len(x)):
+        with pyro.plate("images", len(x)):
             pyro.sample("extra", dist.Normal(pyro.param("gain", torch.tensor(3.0)) * x.mean((1, 2, 3)), 0.3))
 
 

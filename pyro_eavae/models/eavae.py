@@ -23,6 +23,7 @@ from pyro_eavae.models.base import BaseVAE
 from pyro_eavae.models.conditioning import masked
 from pyro_eavae.models.decoders import decode_any
 from pyro_eavae.models.guides.encoder import Encoding, StandaloneEncoder
+from pyro_eavae.models.params import refuse_loaded_store
 from pyro_eavae.models.queries import GUIDE_METHODS
 
 Beta = float | Tensor
@@ -52,13 +53,7 @@ class EAVAE(BaseVAE):
     """
 
     def model(
-        self,
-        x: Tensor,
-        beta_z: Beta = 1.0,
-        beta_s: Beta = 1.0,
-        mask: Any = None,
-        covariates: Any = None,
-        labels: Any = None,
+        self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Any = None, covariates: Any = None
     ) -> Latents:
         """The generative model, p(s) p(z) p(x | s, z).
 
@@ -72,8 +67,6 @@ class EAVAE(BaseVAE):
             Broadcasts to `x`. Values where it is False are left out of the likelihood.
         covariates : Tensor, optional
             Classes (N,) or numbers (N, K). Required if the model was built with them.
-        labels : Tensor, optional
-            Not used here. Training passes the data's labels if a subclass's `model` has this argument.
 
         Returns
         -------
@@ -92,19 +85,13 @@ class EAVAE(BaseVAE):
         return s, z
 
     def guide(
-        self,
-        x: Tensor,
-        beta_z: Beta = 1.0,
-        beta_s: Beta = 1.0,
-        mask: Any = None,
-        covariates: Any = None,
-        labels: Any = None,
+        self, x: Tensor, beta_z: Beta = 1.0, beta_s: Beta = 1.0, mask: Any = None, covariates: Any = None
     ) -> Latents:
         """The approximate posterior, q(s | x) q(z | s, x).
 
         Parameters
         ----------
-        x, beta_z, beta_s, mask, covariates, labels
+        x, beta_z, beta_s, mask, covariates
             As for `model`.
 
         Returns
@@ -397,4 +384,5 @@ class EAVAE(BaseVAE):
                 f"as_encoder needs our guide's closed-form moments, and {type(self).__name__} has a guide of its own. "
                 "Use posterior(x, refine=False), or trace the guide to differentiate through its draws."
             )
+        refuse_loaded_store()
         return StandaloneEncoder(self.encoder, self.parts.generative, self.queries.blank_observations(1))

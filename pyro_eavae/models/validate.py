@@ -26,7 +26,7 @@ from pyro_eavae.observations import Observations
 
 Result = TypeVar("Result")
 TRIAL_SIZE = 3
-GENERATOR_TRIALS = 8
+STATE_TRIALS = 8
 BETAS = (1.0, 1.0)  # as training passes them, after the batch
 
 
@@ -160,50 +160,29 @@ def keeps_state_in_python(vae: Any, batch: Observations) -> bool:
 
     Assigning a new tensor to a buffer counts as such a change. Updating it in place does not.
     """
-    if _changes_attributes(vae, batch):
-        return True
-    # Other threads share those generators, and a Dask worker's draw from them now and then. A program that draws does
-    # so on every pass, so the passes are repeated, and kept short.
-    return all(_moves_global_generators(vae, batch[:TRIAL_SIZE]) for _ in range(GENERATOR_TRIALS))
+    # Other threads share those generators, and a Dask worker's draw from them now and then. A program that keeps state
+    # changes it on every pass, so the passes are repeated, and kept short.
+    return all(_changes_state(vae, batch[:TRIAL_SIZE]) for _ in range(STATE_TRIALS))
 
 
-def _changes_attributes(vae: Any, batch: Observations) -> bool:
-    held = list(vae.buffers())  # so that a new buffer cannot take an old one's id
-    before = _plain_attributes(vae), list(map(id, held))
-    _run_once(vae, batch)
-    return (_plain_attributes(vae), list(map(id, vae.buffers()))) != before
-
-
-def _moves_global_generators(vae: Any, batch: Observations) -> bool:
-    before = _global_generators()
-    _run_once(vae, batch)
-    return _global_generators() != before
-
-
-def _run_once(vae: Any, batch: Observations) -> None:
-    """Run the guide and the model, and put the buffers' values back."""
-    with seeded(0), torch.no_grad(), pyro.validation_enabled(False):
-        buffers = {name: buffer.clone() for name, buffer in vae.named_buffers()}
+def _changes_state(vae: Any, batch: Observations) -> bool:
+    """Run the guide and the model once, and put the buffers' values back."""
+    buffers = {name: (buffer, buffer.clone()) for name, buffer in vae.named_buffers()}
+    before = _python_state(vae)
+    with seeded(0), torch.no_grad(), pyro.validation_enabled(False), poutine.block():
         trace_pair(vae, batch.values, **batch.keywords)
         for name, buffer in vae.named_buffers():
-            buffer.copy_(buffers.get(name, buffer))
+            buffer.copy_(buffers[name][1] if name in buffers else buffer)
+    return _python_state(vae) != before
 
 
-def _global_generators() -> list[Any]:
-    """The states of Python's generator and of NumPy's."""
+def _python_state(vae: Any) -> list[Any]:
     _, key, *position = np.random.get_state()
-    return [random.getstate(), np.asarray(key).tobytes(), position]
-
-
-def _plain_attributes(vae: Program) -> list[Any]:
-    state: list[Any] = []
-    for holder in (*vae.modules(), *{type(module) for module in vae.modules()}):
-        for name, value in vars(holder).items():
-            if isinstance(value, int | float):
-                state.append((name, value))
-            elif isinstance(value, np.random.Generator):
-                state.append((name, repr(value.bit_generator.state)))
-    return state
+    holders = (*vae.modules(), *dict.fromkeys(map(type, vae.modules())))
+    attributes = [value for holder in holders for value in vars(holder).values()]
+    numbers = [value for value in attributes if isinstance(value, int | float)]
+    generators = [repr(value.bit_generator.state) for value in attributes if isinstance(value, np.random.Generator)]
+    return [random.getstate(), np.asarray(key).tobytes(), position, numbers, generators, list(map(id, vae.buffers()))]
 
 
 def _nodes(vae: Program, batch: Observations, *betas: float) -> tuple[Nodes, Nodes]:

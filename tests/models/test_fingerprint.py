@@ -1,0 +1,125 @@
+"""The fingerprint changes when the model does, and only then."""
+
+import copy
+import pickle
+
+import own_code
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from own_code import build
+from pyro.infer import SVI, Trace_ELBO
+from torch import nn
+
+import pyro_eavae as ea
+from pyro_eavae.models.fingerprint import checksum
+
+DATA = own_code.images()
+X = DATA.test[:7]
+SETTINGS = {"sd": 0.1}
+
+
+class ReadsAGlobal(ea.EAVAE):
+    def x_given(self, z, s):
+        return dist.Normal(super().x_given(z, s).mean, SETTINGS["sd"]).to_event(3)
+
+
+class CountsItsCalls(own_code.StudentPixels):
+    calls = 0
+
+    def forward(self, signal):
+        self.calls += 1
+        return super().forward(signal)
+
+
+def take_a_stock_step(vae):
+    SVI(vae.model, vae.guide, pyro.optim.SGD({"lr": 1e-9}), Trace_ELBO()).step(X)
+
+
+def swap_two_filters(vae):
+    vae.decoder.weight.data[:, [0, 1]] = vae.decoder.weight.data[:, [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, take_a_stock_step),
+        ({}, swap_two_filters),
+        ({}, lambda vae: vae.decoder.weight.data.neg_()),
+        ({}, lambda vae: setattr(vae.scale_prior, "concentration", torch.tensor(20.0))),
+        ({}, lambda vae: vae.latent_prior.scale.mul_(1.001)),
+        ({"sigma": 0.1}, lambda vae: vae.likelihood.log_sigma.add_(1e-4)),
+        ({"sigma": 0.1}, lambda vae: setattr(vae.likelihood, "offset", 0.4)),
+        ({"latent_prior": own_code.mixture()}, lambda vae: vae.latent_prior.component_distribution.loc.add_(0.5)),
+        ({"likelihood": own_code.StudentPixels()}, lambda vae: setattr(vae.likelihood, "degrees", 5.0)),
+        ({"likelihood": CountsItsCalls()}, swap_two_filters),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+def test_it_follows_the_model_and_nothing_else(options, change):
+    vae = build(DATA, "gamma-normal", **options)
+    before = vae.queries.fingerprint()
+    vae.posterior(X, refine=False)
+    vae.training_size = 5
+    for same in (vae, copy.deepcopy(vae).eval().double(), pickle.loads(pickle.dumps(vae))):
+        assert same.queries.fingerprint() == before
+    change(vae)
+    assert vae.queries.fingerprint() != before
+
+
+def test_a_change_to_a_users_code_ends_the_guides_pass(monkeypatch):
+    vae = build(DATA, model_class=ReadsAGlobal)
+    vae.queries.mark_guide(True)
+    assert vae.queries.guide_is_accurate
+    monkeypatch.setitem(SETTINGS, "sd", 0.2)
+    assert not vae.queries.guide_is_accurate
+
+
+def test_modules_that_differ_in_their_weights_alone_are_told_apart():
+    decoder = own_code.decoder().requires_grad_(False)
+    other = copy.deepcopy(decoder)
+    first, again = (build(DATA, decoder=each).queries.fingerprint() for each in (decoder, other))
+    other[0].bias[0] += 1e-3
+    assert first == again != build(DATA, decoder=other).queries.fingerprint()
+
+
+def test_a_checksum_sees_one_bit_anywhere_in_any_layout():
+    values = torch.randn(2100, 2100)  # more than is summed at once
+    before = checksum(values)
+    assert checksum(values.T.contiguous().T) == before
+    values[-1, -1] = values[-1, -1].nextafter(torch.tensor(9.0))
+    assert checksum(values) != before
+
+
+@pytest.mark.parametrize(
+    ("edit", "advice"),
+    [
+        (lambda vae: setattr(vae.scale_prior, "concentration", torch.tensor(20.0)), r"scale_prior=Gamma\(20, 1.41\)"),
+        (lambda vae: vae.latent_prior.scale.fill_(3), r"latent_prior=Normal\(0, 3\)"),
+    ],
+)
+def test_a_prior_that_is_edited_in_place_is_refused_before_training(edit, advice):
+    vae = build(DATA, "gamma-normal")
+    edit(vae)
+    with pytest.raises(ea.EavaeError, match=advice):
+        ea.fit(vae, DATA, steps=2, out="run", detector=False, callback=pytest.fail)
+    assert build(DATA, "gamma-normal").scale_prior.concentration == 2
+
+
+@pytest.mark.parametrize(
+    ("part", "edit"),
+    [
+        ("likelihood", lambda vae: setattr(vae.likelihood, "degrees", 30.0)),
+        ("encoder", lambda vae: setattr(next(m for m in vae.encoder.modules() if type(m) is nn.Softplus), "beta", 9)),
+    ],
+)
+def test_a_setting_that_no_folder_holds_never_comes_back_as_the_default(part, edit):
+    vae, plain, edited = (build(DATA, likelihood="student-t", encoder="mean-field") for _ in range(3))
+    edit(vae), edit(edited)
+    run = ea.fit(vae, DATA, steps=2, out="run", detector=False, tuned=False)
+    with pytest.raises(ea.EavaeError, match=f"its {part} is"):
+        ea.load("run")
+    with pytest.raises(ea.EavaeError, match="another model"):
+        ea.load("run", into=plain)
+    assert ea.load("run", into=edited).vae.reconstruct(X, refine=False).equal(run.vae.reconstruct(X, refine=False))
