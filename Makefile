@@ -27,13 +27,12 @@ notebooks: $(VENV)/.has-test
 benchmark: $(VENV)/.has-benchmark
 	$(BIN)/python benchmarks/step.py
 
-# The GPU tests, the benchmark, and the full-size model: of van Hateren scenes if the data root has them.
-SCENES = $(if $(wildcard $(or $(EAVAE_DATA),data)/vanhateren/*.im[lc]),vanhateren,photos)
-gpu: $(VENV)/.has-test $(VENV)/.has-benchmark
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device.')"
-	$(BIN)/python -m pytest tests/training/test_gpu.py
-	$(BIN)/python benchmarks/step.py --device cuda
-	$(BIN)/python cli.py svi --model gamma-laplace --data $(SCENES) --preset full --device cuda
+# The GPU tests, and then one table of times beside the CPU's. DEVICE=cpu makes only the table, at a small size.
+DEVICE ?= cuda
+GPU_TESTS = $(if $(filter cpu,$(DEVICE)),,tests/training/test_gpu.py $(wildcard tests/*/test_on_a_device.py))
+gpu: $(VENV)/.has-test
+	$(if $(GPU_TESTS),$(BIN)/python -m pytest $(GPU_TESTS);) tests=$$?; \
+		$(BIN)/python benchmarks/gpu.py --device $(DEVICE) && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -104,7 +104,7 @@ def numpyro(vae: EAVAE, _plan: Plan, x: Tensor) -> Steps:
     from numpyro import distributions as dist
 
     weights = {name: jnp.array(weight.detach().cpu().numpy()) for name, weight in vae.named_parameters()}
-    s_prior, z_prior, sigma = vae.prior_of("s"), vae.prior_of("z"), vae.noise_level
+    s_prior, z_prior, sigma = vae.queries.prior_of("s"), vae.queries.prior_of("z"), vae.queries.noise_level
     shape, rate, z_scale = float(s_prior.concentration), float(s_prior.rate), float(z_prior.scale)  # type: ignore[attr-defined]
 
     def linear(name: str, inputs: Any) -> Any:

@@ -48,8 +48,8 @@ def encode(
     xarray.Dataset
         `z_mean` and `z_std` (path, unit), `s_mean` and `s_std` (path), or (path, scale) with several scales, and the
         same pair for any other site. An input that cannot be read has NaNs and an `error`. A patch model gives a row
-        for each patch, with its `picture`, and the `row` and `column` of its top left pixel there. For a table, `path`
-        holds its index.
+        for each patch, with its `picture`, and the `row` and `column` of its top left pixel there. A table's rows keep
+        their `index`, as text. A DataFrame's is also the `path`.
 
     Raises
     ------
@@ -66,13 +66,17 @@ def encode(
     """
     chunks = prepared_chunks(run, inputs, covariates, intensity_range=intensity_range, out_of_range=out_of_range)
     codes = xr.concat([_encode_chunk(run, chunk, refine) for chunk in chunks], "path")
-    return codes if run.preparation.kind == "patches" else codes.drop_vars(["picture", "row", "column"])
+    if isinstance(inputs, pd.DataFrame):
+        codes["path"] = inputs.index.to_numpy()
+    unused = [] if run.preparation.kind == "patches" else ["picture", "row", "column"]
+    return codes.drop_vars(unused if (codes["index"] != "").any() else [*unused, "index"])
 
 
 def _encode_chunk(run: Run, chunk: list[Prepared], refine: bool | None) -> xr.Dataset:
-    paths, pictures, tops, lefts, errors = map(list, zip(*(row for item in chunk for row in _describe_rows(item))))
+    rows = (row for item in chunk for row in _describe_rows(item))
+    paths, names, pictures, tops, lefts, errors = map(list, zip(*rows))
     readable, read_rows = [item for item in chunk if not item.error], np.flatnonzero([not error for error in errors])
-    batch = observations_of(run.vae, readable) if readable else run.vae.blank_observations(0)
+    batch = observations_of(run.vae, readable) if readable else run.vae.queries.blank_observations(0)
     q = run.vae.posterior(batch.values, refine=refine, **batch.keywords)
     moments = {"z_mean": q.z_mean, "z_std": q.z_std, "s_mean": q.s_mean, "s_std": q.s_std}
     for site in sorted(q.mean.keys() - SITE_DIMS.keys()):
@@ -82,7 +86,7 @@ def _encode_chunk(run: Run, chunk: list[Prepared], refine: bool | None) -> xr.Da
     for row in read_rows[~is_finite]:
         errors[row] = TOO_LARGE
 
-    codes = xr.Dataset(coords={"path": pd.Index(paths, tupleize_cols=False).to_numpy()})
+    codes = xr.Dataset(coords={"path": paths, "index": ("path", names)})
     for name, values in moments.items():
         site = name.rpartition("_")[0]
         column = np.full((len(paths), *values.shape[1:]), np.nan, np.float32)
@@ -91,14 +95,14 @@ def _encode_chunk(run: Run, chunk: list[Prepared], refine: bool | None) -> xr.Da
     return codes.assign(error=("path", errors), picture=("path", pictures), row=("path", tops), column=("path", lefts))
 
 
-def _describe_rows(item: Prepared) -> list[tuple[Any, str, int, int, str]]:
-    """For each row that an input gives: its name, its picture, its top left pixel there, and any error."""
+def _describe_rows(item: Prepared) -> list[tuple[str, str, str, int, int, str]]:
+    """For each row that an input gives: its name, index, picture, top left pixel there, and any error."""
     if len(item.x) <= 1:
         corner = NOWHERE if item.error else 0
-        return [(item.path if item.index is None else item.index, item.path, corner, corner, item.error)]
+        return [(item.path, "" if item.index is None else str(item.index), item.path, corner, corner, item.error)]
     side = item.x.shape[-1]
     columns = size_of(item)[1] // side
     return [
-        (f"{item.path}[patch {number}]", item.path, number // columns * side, number % columns * side, "")
+        (f"{item.path}[patch {number}]", "", item.path, number // columns * side, number % columns * side, "")
         for number in range(len(item.x))
     ]

@@ -70,7 +70,7 @@ def score(
     device: str,
     **reading: Any,
 ) -> None:
-    """Score files and folders, and flag the images that do not belong."""
+    """Score files and folders, and flag the images, or a table's rows, that do not belong."""
     from pyro_eavae.api.score import score_chunks
     from pyro_eavae.data.pictures import find_files
     from pyro_eavae.report.exports import ScoreSummary, append_csv, open_csv
@@ -97,6 +97,7 @@ def score(
         for files, is_known in ((others, False), (known, True)):
             for table, scored in score_chunks(run, prepared_chunks(run, files, **reading), rate) if files else ():
                 summary.add(table, scored, is_known)
+                table = table if run.vae.architecture.data_schema.columns else table.drop(columns="index")
                 append_csv(table.assign(known_outlier=is_known) if known else table, file)
                 if map_folder:
                     map_folder.add(scored)
@@ -105,11 +106,12 @@ def score(
         raise EavaeError(f"No image could be scored; {out} has the reasons. {summary.errors[0]}")
     lines = [f"Scored {count:,} {_noun(run)} and flagged {summary.flagged:,}, at a false-alarm rate of {rate:g}."]
     if errors := summary.errors:
-        lines.append(f"{len(errors):,} could not be read: see the error column. The first is {errors[0]}")
+        lines.append(f"{len(errors):,} could not be read: see the error column.")
     if outliers:
         metrics = ea.outlier_metrics(summary.scores[False], summary.scores[True])
         lines.append("AUROC {auroc:.4f}, AUPR {aupr:.4f}, FPR at 95% recall {fpr_at_95_recall:.4f}.".format(**metrics))
-    click.echo("\n".join([*lines, f"Scores: {out}", *([f"Maps: {maps}"] if maps else [])]))
+    first_error = [f"The first error is {errors[0]}"] if errors else []  # it has a path, so it stays off the page
+    click.echo("\n".join([*lines, *first_error, f"Scores: {out}", *([f"Maps: {maps}"] if maps else [])]))
     if map_folder and map_folder.failures:
         warn(f"{len(map_folder.failures):,} of the maps could not be written. {map_folder.failures[0]}")
     if page:
@@ -124,7 +126,7 @@ def score(
 @click.option(
     "--refine/--no-refine",
     default=None,
-    help="Always refine, or give the guide's quicker answer. [default: refine unless the run's guide is accurate]",
+    help="Always refine, or give the guide's quicker answer. [default: refine where the guide may be wrong]",
 )
 @shell.overwrite_option
 @shell.range_option

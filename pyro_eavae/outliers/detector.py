@@ -18,10 +18,10 @@ from pyro_eavae.data.dataset import Data
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
-from pyro_eavae.outliers.p_values import DEFAULT_RATE, FEWEST_HELD_OUT, Calibration, fit_tail, tail_nll
+from pyro_eavae.outliers.crops import CropDensity, Tiling, fit_crops
 from pyro_eavae.outliers.density import FeatureDensity, TextureDensity, TextureScores
 from pyro_eavae.outliers.features import BATCH, Features, column_units, in_full_batches, measure
-from pyro_eavae.outliers.crops import CropDensity, Tiling, fit_crops
+from pyro_eavae.outliers.p_values import DEFAULT_RATE, FEWEST_HELD_OUT, Calibration, fit_tail, tail_nll
 from pyro_eavae.outliers.texture import Texture, describe, grain_of, window_grid
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def fit_detector(vae: EAVAE, data: Data) -> dict[str, Tensor]:
     """A detector for a trained model, as the named tensors that a run stores."""
     is_of_patches = data.preparation.kind == "patches"
     units = None
-    if len(data.shape) == 1 and vae.measure == "density":  # counts have one unit already
+    if len(data.shape) == 1 and vae.queries.measure == "density":  # counts have one unit already
         units = column_units(vae, data.observations("train", subsample_rows(len(data.train), ROWS_AT_ONCE)))
     chunks = subsample_rows(len(data.train), FIT_PATCHES if is_of_patches else FIT_IMAGES).split(ROWS_AT_ONCE)
     features = Features(*join_batches(measure(vae, data.observations("train", rows), units) for rows in chunks))

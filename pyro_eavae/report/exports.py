@@ -13,7 +13,8 @@ from pyro_eavae.outliers.assessment import Assessment
 
 TOP_OUTLIERS = 24
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
-PATH_COLUMNS = ("path", "picture")
+# What goes before text that a spreadsheet would run as a formula. With `./`, a path still names the same file.
+TEXT_COLUMNS = {"path": "./", "picture": "./", "index": "'"}
 
 
 @dataclass
@@ -38,11 +39,11 @@ def open_csv(path: Path) -> TextIO:
 
 
 def append_csv(table: pd.DataFrame, file: TextIO) -> None:
-    """A path that a spreadsheet would run as a formula gets `./` in front, which names the same file."""
     table = table.copy()
-    for column in table.columns.intersection(PATH_COLUMNS):
-        paths = [f"./{path}" if path.startswith(FORMULA_STARTS) else path for path in table[column]]
-        table[column] = pd.Series(paths, dtype=object)
+    for column in table.columns.intersection(list(TEXT_COLUMNS)):
+        is_formula = [isinstance(text, str) and text.startswith(FORMULA_STARTS) for text in table[column]]
+        texts = [TEXT_COLUMNS[column] + text if escapes else text for text, escapes in zip(table[column], is_formula)]
+        table[column] = pd.Series(texts, dtype=object)
     table.to_csv(file, header=not file.tell(), index=False, lineterminator="\r\n")
 
 
@@ -53,7 +54,9 @@ def _save_npz(codes: xr.Dataset, path: Path) -> None:
 
 
 def _save_csv(codes: xr.Dataset, path: Path) -> None:
-    first = [name for name in ("path", "picture", "row", "column", "error", "s_mean", "s_std") if name in codes]
+    first = [
+        name for name in ("index", "path", "picture", "row", "column", "error", "s_mean", "s_std") if name in codes
+    ]
     parts = []
     for name in dict.fromkeys([*first, *codes.data_vars]):
         values = codes[name].values
@@ -66,7 +69,7 @@ def _save_netcdf(codes: xr.Dataset, path: Path) -> None:
     # NetCDF's text is UTF-8, and a file's name need not be.
     names = {
         column: ("path", [name.encode(errors="backslashreplace").decode() for name in codes[column].values])
-        for column in PATH_COLUMNS
+        for column in TEXT_COLUMNS
         if column in codes
     }
     # The file is made in memory, because HDF5 crashes the process when a disk fills up under it.

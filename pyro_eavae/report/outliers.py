@@ -38,15 +38,18 @@ OF_PATCHES = "Each row shows a picture's least likely patch, beside the map of t
 def top_outliers_page(run: Run, top: Sequence[tuple[str, Assessment]], rate: float, summary: list[str]) -> Report:
     """A row for each path and its assessment."""
     detector, rows = Detector.from_tensors(run.detector), []
+    shown = map_stems([path for path, _ in top], suffixes=True)  # a page that is shared names no folder above them
     for path, found in top:
-        x = as_images(found.observation.values)
-        mean = as_images(run.vae.reconstruct(found.observation.values, refine=False, **found.observation.keywords))
+        mean = run.vae.reconstruct(found.observation.values, refine=False, **found.observation.keywords)
+        x = found.observation.values.where(~found.observation.values.isnan(), mean)
+        level, unit = (0.0, 1.0) if detector.units is None else detector.units
+        x, mean = (as_images((each - level) / unit) for each in (x, mean))
         pictures = [_picture("image", x), _picture("reconstruction", mean), _picture("residual", x - mean, each=True)]
         small_map = outlier_map(detector, found)
         small_map.thumbnail((2 * LEAST_WIDTH, 2 * LEAST_WIDTH))
         pictures.append(Image("map", as_png(np.asarray(small_map), LEAST_WIDTH), "png"))
         verdict = ["yes", _reason(detector, found)] if found.p_value <= rate else ["no", "nothing beyond the usual"]
-        rows.append([*pictures, path, found.score, found.p_value, *verdict])
+        rows.append([*pictures, shown[path], found.score, found.p_value, *verdict])
     notes = [QUESTION, *summary, READING, *([OF_PATCHES] if detector.crops else [])]
     return Report(f"The top {len(rows)} outliers", notes, [], lead=[Table("", HEADER, rows)])
 
@@ -76,8 +79,8 @@ class MapFolder:
         return self._folder / f"{self._stems[file]}{quote(picture.removeprefix(file), safe='[] ')}.png"
 
 
-def map_stems(files: Sequence[str]) -> dict[str, str]:
-    """Each file's path below the folder that all share, without its suffix unless two would then clash."""
+def map_stems(files: Sequence[str], suffixes: bool = False) -> dict[str, str]:
+    """Each file's path below the folder that all share, without its suffix unless it is asked for or needed."""
     parts = {file: PurePath(abspath(file)).parts for file in files}
     shared = len(commonprefix([each[:-1] for each in parts.values()]))
     # Files on two Windows drives share no folder. Each drive's letter then becomes one.
@@ -85,7 +88,8 @@ def map_stems(files: Sequence[str]) -> dict[str, str]:
         file: "/".join([quote(drive.strip(":\\"), safe=""), *rest][shared:]) for file, (drive, *rest) in parts.items()
     }
     stems = {file: splitext(name)[0] for file, name in names.items()}
-    return stems if len({stem.casefold() for stem in stems.values()}) == len(set(names.values())) else names
+    clash = len({stem.casefold() for stem in stems.values()}) < len(set(names.values()))
+    return names if suffixes or clash else stems
 
 
 def outlier_map(detector: Detector, found: Assessment) -> PIL.Image.Image:

@@ -44,7 +44,7 @@ def prepared_chunks(run: Run, inputs: Any, covariates: Any = None, **reading: An
 def observations_of(vae: EAVAE, items: Sequence[Prepared]) -> Observations:
     """The inputs as one batch. Each patch has its picture's covariates."""
     known = [item.covariates.repeat_interleave(len(item.x), 0) for item in items if item.covariates is not None]
-    return vae.observations(torch.cat([item.x for item in items]), None, torch.cat(known) if known else None)
+    return vae.queries.observations(torch.cat([item.x for item in items]), None, torch.cat(known) if known else None)
 
 
 def size_of(item: Prepared) -> tuple[int, ...]:

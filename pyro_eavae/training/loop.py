@@ -58,11 +58,11 @@ class Checkpoint:
 
 
 def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
-    if plan.warm_start and vae.is_as_built:
+    if plan.warm_start and vae.parts.are_as_built:
         log.info("Starting the filters from ICA.")
         with seeded(plan.seed):
             warm_start(vae, data)
-    weights = snapshot(vae, with_fingerprint=vae.has_own_code)
+    weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
     return Checkpoint(weights, weights)
 
 
@@ -102,7 +102,7 @@ def train(
             beta_z, beta_s = plan.betas(steps[-1])
             metrics = {"step": steps[-1], "train_loss": train_loss, **metrics}
             metrics |= {"beta_z": beta_z, "beta_s": beta_s, "seconds": seconds}
-            weights = snapshot(vae, with_fingerprint=vae.has_own_code)
+            weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
             is_best = all(metrics["val_loss"] < earlier["val_loss"] for earlier in state.history)
             state = Checkpoint(weights, weights if is_best else state.best, step.state, [*state.history, metrics])
             distributed.on_rank_zero(partial(save, state))
@@ -112,9 +112,9 @@ def train(
             if callback and distributed.on_rank_zero(partial(_asks_to_stop, callback, metrics)):
                 break
     restore(vae, without_fingerprint(state.best))  # a callback may have changed a setting of the user's code since
-    vae.is_trained = True
+    vae.parts.mark_trained()
     vae.eval()
-    return replace(state, best=snapshot(vae, with_fingerprint=vae.has_own_code))
+    return replace(state, best=snapshot(vae, with_fingerprint=vae.parts.has_user_code))
 
 
 class TrainingSet:
@@ -122,9 +122,7 @@ class TrainingSet:
 
     def __init__(self, data: Data, plan: Plan, device: torch.device) -> None:
         if plan.batch_size < distributed.world_size():
-            raise UsageError(
-                f"A batch of {plan.batch_size} cannot be shared among {distributed.world_size()} processes."
-            )
+            raise UsageError(f"A batch of {plan.batch_size} is too small for {distributed.world_size()} processes.")
         self.data, self.plan, self.device, self.on_device = data, plan, device, None
         is_fixed = isinstance(data.train, Tensor) or data.source  # a user's Dataset may be augmented at each reading
         if device.type != "cpu" and is_fixed:
@@ -205,16 +203,16 @@ def _validate(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> Metrics:
             parts = list(in_chunks(work, len(rows), math.prod(data.shape), vae.device, VALIDATED_AT_ONCE))
         return {name: float(sum(part[name] for part in parts)) / len(rows) for name in parts[0]}
 
-    terms, sites = means((1.0, 1.0)), read_sites(vae)
+    terms, latents = means((1.0, 1.0)), [name for name, site in read_sites(vae).items() if not site.is_observed]
     weighted = terms if loss is None and plan.final_betas == (1, 1) else means(plan.final_betas, loss)
-    reconstruction = sum(term for name, term in terms.items() if sites[name].is_observed)
-    kls = {f"kl_{name}": term for name, term in terms.items() if not sites[name].is_observed}
+    reconstruction = sum(term for name, term in terms.items() if name not in latents)
+    kls = {f"kl_{name}": term for name, term in terms.items() if name in latents}
     return {"val_loss": sum(weighted.values()), "reconstruction": reconstruction, "kl_z": 0.0, "kl_s": 0.0, **kls}
 
 
 def _diverged(vae: EAVAE, steps: range) -> EavaeError:
     advice = "Check that the data is scaled to about 1, or start again with a lower --learning-rate or larger --sigma."
-    if swapped := [str(prior.spec) for prior in vae.priors.values() if not is_named(prior.spec)]:
+    if swapped := [str(prior.spec) for prior in vae.parts.priors.values() if not is_named(prior.spec)]:
         advice = f"The prior {' or '.join(swapped)} may be too extreme: try --clip-norm 100, or a milder one. {advice}"
     return EavaeError(
         f"The loss stopped being finite between steps {steps[0]} and {steps[-1]}. The weights from before that are "

@@ -37,7 +37,7 @@ class Objective:
         self.weights: list[Tensor] = [weight for weight in vae.parameters() if weight.requires_grad]
         self.guide_weights = guide_only_weights(vae, example) if fading else []
         with evaluating(vae):
-            self.background = vae.background
+            self.background = vae.queries.background
 
     def __call__(self, batch: Observations, coefficients: Tensor) -> list[Tensor]:
         with torch.autocast(batch.values.device.type, torch.bfloat16, self.bf16):
@@ -63,7 +63,7 @@ class Objective:
         some = batch[: max(1, round(self.fading * len(batch)))]
         x, one_each = some.values, (len(some),) + (1,) * (some.values.dim() - 1)
         faded = self.background + FAINTEST ** torch.rand(one_each, device=x.device) * (x - self.background)
-        if isinstance(likelihood := self.vae.observation_model, AddedNoise):
+        if isinstance(likelihood := self.vae.parts.likelihood, AddedNoise):
             # Half get noise, up to the model's own: a pattern of mere noise must be explained away too.
             share_of_sigma = (2 * torch.rand(one_each, device=x.device) - 1).clamp(min=0)
             faded = faded + share_of_sigma * likelihood.sigma.detach() * torch.randn_like(x)

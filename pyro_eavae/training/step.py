@@ -55,11 +55,12 @@ class TrainingStep:
             weight.data = weight.data.contiguous()  # fused Adam pairs tensors by their memory, whatever their strides
             self.state[f"{name}/step"] = torch.zeros((), device=weight.device)
             self.state |= {f"{name}/{moment}": torch.zeros_like(weight) for moment in ("exp_avg", "exp_avg_sq")}
-        of_priors = {weight for prior in vae.priors.values() for weight in prior.hyperparameters()}
+        of_priors = {weight for prior in vae.parts.priors.values() for weight in prior.hyperparameters()}
         self.of_priors = [name for name, weight in self.weights.items() if weight in of_priors]
         self.of_networks = [name for name in self.weights if name not in self.of_priors]
         self.in_fp32 = Objective(vae, example, plan.fading, loss)
-        may_round = has_bf16(vae.device) and not vae.has_own_code  # a user's networks would hand bf16 to distributions
+        # A user's networks would hand bf16 to distributions.
+        may_round = has_bf16(vae.device) and not vae.parts.has_user_code
         self.in_bf16 = Objective(vae, example, plan.fading, bf16=True) if may_round else None
         self.graphs: dict[Objective, TracedGradients] = {}
 
@@ -76,7 +77,7 @@ class TrainingStep:
             objective = self.in_bf16
         if objective in self.graphs:
             self.graphs[objective].verify(batch)
-        elif self.plan.steps >= STEPS_TO_TRACE or self.vae.has_own_code or not batch.values.is_cpu:
+        elif self.plan.steps >= STEPS_TO_TRACE or self.vae.parts.has_user_code or not batch.values.is_cpu:
             self.graphs[objective] = TracedGradients(objective, batch, self._is_worth_compiling())
         self.gradients = self.graphs.get(objective, objective)
 

@@ -62,7 +62,7 @@ class TracedGradients:
 
     def verify(self, batch: Observations) -> None:
         """Compare a user's graph with stock Pyro, on a batch that it was not made from and at today's weights."""
-        if not (self.vae.has_own_code and self.replay):
+        if not (self.vae.parts.has_user_code and self.replay):
             return
         try:
             if not gradients_agree(self.vae, self, self.objective.stock, batch, TOLERANCE):
@@ -71,11 +71,11 @@ class TracedGradients:
             self._give_up("its graph failed on another batch")
 
     def _trace(self, example: Observations, arguments: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
-        if self.vae.has_own_code and keeps_state_in_python(self.vae, example):
+        if self.vae.parts.has_user_code and keeps_state_in_python(self.vae, example):
             raise Untraceable("it keeps state, or draws random numbers, outside torch")
         coefficients, values, *known = arguments
         batch = Observations(values, **dict(zip(example.keywords, known)))
-        with _NoExports() if self.vae.has_own_code else nullcontext():
+        with _NoExports() if self.vae.parts.has_user_code else nullcontext():
             return trace(lambda: self.objective(batch, coefficients), arguments)
 
     def _give_up(self, reason: str) -> None:

@@ -6,11 +6,14 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import torch
 from outliers.pictures import as_tensor, auroc, fit_images, flagged, save_each, textures
 from PIL import Image
+from pyro.infer import SVI, Trace_ELBO
+from pyro.optim import Adam
 
 import pyro_eavae as ea
 from pyro_eavae.data.corruptions import add_noise, blur, shuffle_pixels
@@ -133,6 +136,70 @@ def test_vectors_are_scored_and_encoded(form):
     assert 0.01 < flagged(run, x[710:]) < 0.1
     assert flagged(run, x[710:760] + 40 * (torch.arange(12) == 3)) > 0.9
     assert ea.encode(run, x[710:760], refine=False).sizes["path"] == 50
+
+
+@pytest.fixture(scope="module")
+def table():
+    """Columns whose units span eight decades, and a covariate that shifts them all."""
+    rng = np.random.default_rng(0)
+    site = rng.choice(["north", "south"], 1500)
+    values = rng.normal(size=(1500, 2)) @ rng.normal(size=(2, 9)) + rng.normal(0, 0.5, (1500, 9))
+    values += 3 * (site == "north")[:, None]
+    frame = pd.DataFrame(values * 10.0 ** np.arange(-4, 5), columns=list("abcdefghi"))
+    return frame.assign(site=site).set_axis(pd.Index([f"=row {row}" for row in range(1500)], name="subject"))
+
+
+@pytest.fixture(scope="module")
+def table_run(table, tmp_path_factory):
+    data = ea.load_data(table[:1100], covariates=["site"])
+    return ea.fit(ea.build("lognormal-normal", data, latents=3), data, steps=100, out=tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize("column", ["a", "i"])
+def test_a_wild_value_is_flagged_whatever_its_columns_units(table_run, table, column):
+    new = table[1100:]
+    assert 0.01 < flagged(table_run, new) < 0.1
+    for sds, least in ((100, 1), (6, 0.9)):
+        assert flagged(table_run, new.assign(**{column: new[column] + sds * new[column].std()})) >= least
+
+
+def test_a_missing_value_is_no_outlier_and_hides_none(table_run, table):
+    new = table[1100:].copy()
+    new.iloc[:, 1:9] = new.iloc[:, 1:9].mask(np.random.default_rng(0).random((400, 8)) < 0.2)
+    scores = ea.score(table_run, new)
+    assert scores["error"].eq("").all()
+    assert 0.01 < scores["flagged"].mean() < 0.1
+    assert flagged(table_run, new.assign(a=new["a"] + 100 * new["a"].std())) == 1
+    pd.testing.assert_series_equal(ea.score(table_run, new[7:20])["p_value"], scores["p_value"][7:20])
+    new.iloc[0, :9] = np.nan
+    assert "missing" in ea.score(table_run, new[:2])["error"].iloc[0]
+
+
+def test_a_tables_columns_go_by_name_and_its_rows_keep_their_index(cli, table_run, table):
+    new = table[1100:1120]
+    scores, codes = ea.score(table_run, new), ea.encode(table_run, new, refine=False)
+    pd.testing.assert_index_equal(scores.index, new.index)
+    assert codes["path"].values.tolist() == new.index.tolist()
+    shuffled = new[new.columns[::-1]].assign(note="text")
+    pd.testing.assert_frame_equal(ea.score(table_run, shuffled), scores)
+    assert ea.encode(table_run, shuffled, refine=False).equals(codes)
+
+    shuffled.to_csv("new.csv")
+    assert "Scored 20 vectors" in cli("score", table_run.path, "new.csv", "--out", "scores.csv", "--page", "p.html")
+    for name in ("codes.csv", "codes.npz", "codes.nc"):
+        cli("encode", table_run.path, "new.csv", "--no-refine", "--out", name)
+    written, as_text = pd.read_csv("scores.csv"), [f"'{name}" for name in new.index]  # and no formula
+    assert written["index"].tolist() == pd.read_csv("codes.csv")["index"].tolist() == as_text
+    assert written["outlier_score"].tolist() == pytest.approx(scores["outlier_score"].tolist(), rel=1e-3)
+    assert np.load("codes.npz")["z_mean"] == pytest.approx(codes["z_mean"].values, abs=1e-4)
+
+
+def test_a_model_that_changed_after_its_detector_was_fitted_is_not_scored(whole_run):
+    run, x = ea.load(whole_run.path), as_tensor(textures(8, 32, seed=1))
+    assert len(ea.score(run, x)) == 8
+    SVI(run.vae.model, run.vae.guide, Adam({}), Trace_ELBO()).step(x)
+    with pytest.raises(ea.EavaeError, match="changed"):
+        ea.score(run, x)
 
 
 def test_covariates_reach_the_score_and_the_encoding(cli):

@@ -1,14 +1,16 @@
 import os
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from helpers import REPOSITORY
 
 import pyro_eavae as ea
-from pyro_eavae.devices import pick_device, seeded
+from pyro_eavae.devices import PRODUCTS, pick_device, seeded
 from pyro_eavae.threads import leaving_a_core_to_the_reader
+from pyro_eavae.training.compiled import as_cuda_graph
 
 
 @pytest.mark.slow
@@ -16,6 +18,7 @@ def test_the_gpu_tests_pass_on_a_pretend_device():
     """In a process of their own, since a device cannot be unregistered."""
     tests = REPOSITORY / "tests" / "training"
     command = [sys.executable, "-m", "pytest", "-p", "pretend_device", "-p", "no:cacheprovider", tests / "test_gpu.py"]
+    command += tests.parent.glob("*/test_on_a_device.py")
     path = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
@@ -42,6 +45,49 @@ def test_seeding_leaves_the_seed_that_waits_for_a_gpu():
     with seeded(1):
         assert torch.cuda._lazy_seed_tracker.get_calls() == waiting
     assert any(waiting)
+
+
+@pytest.mark.parametrize("switch", ["older", "newer"])
+def test_a_users_lower_precision_stays_outside_and_is_put_back(tiny, switch):
+    class Watched(ea.EAVAE):
+        def z_prior(self):
+            seen.add(tuple(backend.fp32_precision for backend in PRODUCTS))
+            return super().z_prior()
+
+    seen = set()
+    try:
+        if switch == "older":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        before = [backend.fp32_precision for backend in PRODUCTS]
+        ea.build("gamma-laplace", tiny, model_class=Watched).posterior(tiny.test[:2], refine=False)
+        assert "tf32" in before
+        assert [backend.fp32_precision for backend in PRODUCTS] == before
+        assert seen == {("ieee", "ieee")}
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_seeding_covers_every_gpu(monkeypatch):
+    gpus = (torch.Generator().manual_seed(1), torch.Generator().manual_seed(2))
+    monkeypatch.setattr(torch.cuda, "default_generators", gpus)
+    with seeded(7):
+        assert {gpu.initial_seed() for gpu in gpus} == {torch.initial_seed()}
+    assert [gpu.initial_seed() for gpu in gpus] == [1, 2]
+
+
+def test_a_failed_capture_leaves_a_step_that_works_and_a_generator_that_draws(monkeypatch):
+    """With CUDA's parts mocked. test_gpu.py makes a real capture fail."""
+    generator, x = MagicMock(), MagicMock()
+    x.device.index = 0
+    for name in ("CUDAGraph", "Stream", "current_stream", "device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock(return_value=MagicMock(__exit__=lambda *_: False)))
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    monkeypatch.setattr(torch.cuda, "graph", MagicMock(side_effect=RuntimeError("operation not permitted")))
+    with pytest.warns(ea.EavaeWarning, match="could not be captured"):
+        assert as_cuda_graph(id, [x]) is id
+    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state.return_value)
 
 
 def test_training_works_in_a_torch_that_has_no_distributed_package(tiny, monkeypatch):

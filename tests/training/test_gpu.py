@@ -2,19 +2,23 @@
 
 import json
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import own_code
+import pandas as pd
 import pyro.distributions as dist
 import pytest
 import skimage.data
 import torch
+from PIL import Image
+from torch.utils._pytree import tree_leaves
 
 import pyro_eavae as ea
 from pyro_eavae.devices import seeded
 from pyro_eavae.observations import Observations
+from pyro_eavae.training.compiled import as_cuda_graph
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.traced import TracedGradients
 
@@ -78,6 +82,55 @@ def test_a_planted_fault_is_caught(fault, words):
         fault(x)
 
 
+if not pretend:
+
+    def test_training_goes_on_after_a_capture_that_fails():
+        def waits(x):
+            return [x * torch.rand_like(x).sum().item()]
+
+        x = torch.ones(2, device=DEVICE)
+        with pytest.warns(ea.EavaeWarning, match="could not be captured"):
+            function = as_cuda_graph(waits, [x])
+        with seeded(0):
+            assert function(x)[0].min() > 0
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+else:
+
+    @pytest.mark.parametrize("form", ["tensors", "lazy", "missing values"])
+    def test_further_steps_between_validations_add_no_wait_and_no_run_of_the_program(form, monkeypatch):
+        x = torch.randn(90, 1, 4, 4) if form == "lazy" else torch.randn(90, 6)
+        if form == "missing values":
+            x[::3, 2] = torch.nan
+        train = torch.utils.data.TensorDataset(x[:50]) if form == "lazy" else x[:50]
+        data, runs, guide = ea.Data(train, x[50:70], x[70:]), [], ea.EAVAE.s_guide
+        monkeypatch.setattr(ea.EAVAE, "s_guide", lambda *given: runs.append(1) or guide(*given))
+
+        def cost_of_a_round(steps):
+            marks, vae = [], ea.build("lognormal-normal", data, network="dense", latents=3, likelihood="normal")
+            plan = {"steps": 2 * steps, "check_every": steps, "batch_size": 16, "warm_start": False}
+            with pretend.counting() as counts:
+                ea.fit(
+                    vae, data, detector=False, callback=lambda _: marks.append((len(counts.waits), len(runs))), **plan
+                )
+            return np.diff(marks, axis=0).tolist()
+
+        assert cost_of_a_round(9) == cost_of_a_round(1)  # nine steps pass the ends of two epochs
+
+    def test_scoring_takes_all_rows_at_once_and_fewer_if_memory_runs_out():
+        data = own_code.images()
+        run = ea.fit(ea.build("lognormal-normal", data, hidden=(4,), latents=3), data, steps=1)
+        x, costs = torch.rand(256, *data.shape), []
+        for rows in (1, 16, 256):
+            with pretend.counting() as counts:
+                whole = ea.score(run, x[:rows])
+            costs.append((counts.operations, len(counts.waits)))
+        assert costs[1] == costs[2]
+        with pretend.out_of_memory(above=counts.largest // 3) as shortage:
+            pd.testing.assert_frame_equal(ea.score(run, x), whole, rtol=1e-3, atol=1e-3)
+        assert shortage.raised
+
+
 @pytest.mark.parametrize(("first", "second"), [(DEVICE, "cpu"), ("cpu", DEVICE)])
 def test_a_run_moves_between_devices(tiny, first, second):
     run = ea.fit(ea.build("softlaplace-laplace", tiny), tiny, steps=5, out="run", device=first)
@@ -122,16 +175,92 @@ def test_own_parts_follow_their_model(name):
     ],
     ids=["patches", "images"],
 )
-def test_every_command_runs(cli, folder, options):
-    cli("svi", *options, "--data", folder, "--steps", 3, "--out", "run", *ON_DEVICE)
-    cli("svi", "--init", "run", "--steps", 3, "--out", "more", *ON_DEVICE)
-    cli("analyze", "run", "--only", "1,2,3,4,5,6,7,8,10,12", *ON_DEVICE)
-    cli("sample", "run", *ON_DEVICE)
-    cli("ppc", "run", "--images", 4, "--replicates", 4, "--temperatures", 2, *ON_DEVICE)
-    cli("audit", "run", "--images", 5, "--draws", 4, "--chains", 2, "--nuts-images", 0, *ON_DEVICE)
+def test_the_commands_give_the_cpus_results(cli, folder, options):
+    cli("svi", *options, "--data", folder, "--steps", 3, "--out", "first", *ON_DEVICE)
+    cli("svi", "--init", "first", "--steps", 3, "--out", "run", *ON_DEVICE)
+    assert ea.load("run").settings.parent
     few = sorted(Path(folder, "class 0").iterdir())[:3]
-    assert "Scored 3" in cli("score", "run", *few, "--out", "a.csv", "--page", "a.html", "--maps", "maps", *ON_DEVICE)
-    assert "Encoded 1" in cli("encode", "run", few[0], "--out", "codes.npz", "--refine", *ON_DEVICE)
+
+    def results(device):
+        out, on_it = Path(device), ("--device", device)
+        cli("analyze", "run", "--only", "1,2,3,4,5,6,7,8,10,12", "--out", out / "analysis", *on_it)
+        cli("sample", "run", "--out", out / "samples.png", *on_it)
+        cli("score", "run", *few, "--out", out / "a.csv", "--page", out / "a.html", "--maps", out / "maps", *on_it)
+        cli("encode", "run", few[0], "--out", out / "codes.npz", "--refine", *on_it)
+        exact = [pd.read_csv(out / "a.csv")["outlier_score"], np.load(out / "codes.npz")["z_std"]]
+        analysis = json.loads((out / "analysis" / "results.json").read_text())
+        drawn = [np.asarray(Image.open(out / "samples.png")), [n for n in tree_leaves(analysis) if type(n) is float]]
+        return exact + drawn if pretend else exact  # a real GPU has other random numbers
+
+    assert_same(results(DEVICE), results("cpu"))
+
+
+def assert_same(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        assert np.size(one)
+        np.testing.assert_allclose(one, other, rtol=1e-2, atol=1e-2)
+
+
+def numbers_of(report):
+    arrays = [array for section in report.sections for each in section.results.values() for array in each.values()]
+    return [array.values for array in arrays if array.dtype.kind == "f" and array.size]
+
+
+SAMPLER = {"images": 5, "draws": 4, "chains": 2, "nuts_images": 0}
+VERBS = {
+    "posterior": lambda run, x: [run.vae.posterior(x, refine=refine).z_std.cpu() for refine in (False, True)],
+    "reconstruct": lambda run, x: [run.vae.reconstruct(x, refine=False).cpu()],
+    "score": lambda run, x: [ea.score(run, x)["outlier_score"]],
+    "encode": lambda run, x: [ea.encode(run, x, refine=False)["z_mean"]],
+    "draws": lambda run, x: [run.vae.sample(3).cpu(), run.vae.posterior(x, refine=False).sample(3)["z"].cpu()],
+    "impute": lambda run, x: [run.vae.impute(x[:8], mask=x[:8] > x[:8].median(), count=3).cpu()],
+    "evidence": lambda run, x: [ea.log_likelihood(run.vae, x[:8], temperatures=2).cpu()],
+    "ppc": lambda run, _: numbers_of(ea.ppc(run, images=4, replicates=4, temperatures=2)),
+    "audit": lambda run, _: numbers_of(ea.audit(run, **SAMPLER)),
+    "compare": lambda run, _: numbers_of(ea.compare({"a": run, "b": run}, images=4, temperatures=2)),
+}
+WITHOUT_CHANCE = ("posterior", "reconstruct", "score", "encode")
+
+
+@contextmanager
+def as_default_device():
+    torch.set_default_device(DEVICE)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.fixture(scope="module", params=[(1, 8, 8), (6,)], ids=["images", "vectors"])
+def on_both(request, tmp_path_factory):
+    """A run that was made under Pyro's usual idiom, on the device and on the CPU."""
+    x, out = torch.rand(120, *request.param, generator=torch.Generator().manual_seed(0)), tmp_path_factory.mktemp("run")
+    with as_default_device():
+        data = ea.Data(*x.to(DEVICE).split(40))
+        vae = ea.build("lognormal-normal", data, latents=3, hidden=(4,), scale_prior=dist.LogNormal(0.0, 0.5))
+        run = ea.fit(vae, data, steps=2, out=out, keep_data=True)
+        return run, ea.load(out), x[80:]
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
+@pytest.mark.parametrize("verb", VERBS)
+def test_a_verb_gives_the_cpus_results_under_a_default_device_and_short_of_memory(on_both, verb):
+    run, on_cpu, x = on_both
+    assert run.vae.device.type == DEVICE
+
+    def results(run, x):
+        with seeded(0):
+            return VERBS[verb](run, x)
+
+    expected = results(on_cpu, x)
+    with as_default_device(), pretend.counting() if pretend else nullcontext() as counts:
+        found = results(run, x.to(DEVICE))
+    if pretend or verb in WITHOUT_CHANCE:
+        assert_same(found, expected)
+    if pretend and verb != "draws":  # whose largest tensor is its result
+        with pretend.out_of_memory(above=counts.largest - 1, times=1) as shortage:
+            assert_same(results(run, x), expected)
+        assert shortage.raised
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")

@@ -1,5 +1,7 @@
 """Fading, covariates and vectors in training."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import random_data
@@ -46,6 +48,34 @@ def test_the_graph_reads_each_batchs_covariates(kind, shape):
         torch.manual_seed(0)
         results.append(gradients(second, torch.tensor([0.5, 2, 1 / 16, 1])))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(8,), (1, 4, 4)])
+def test_the_graph_leaves_out_each_batchs_missing_values(shape):
+    x = torch.randn(120, *shape)
+    data = ea.Data(*x.masked_fill(torch.rand_like(x) < 0.2, torch.nan).split(40))
+    first, second = data.observations("train", slice(16)), data.observations("train", slice(16, 32))
+    objective = Objective(ea.build("gamma-laplace", data, latents=3), first, fading=0.25)
+    traced, results = TracedGradients(objective, first), []
+    assert traced.replay
+    wild = replace(second, values=second.values.nan_to_num(1e3))
+    for gradients, batch in ((traced, second), (objective.stock, second), (traced, wild)):
+        torch.manual_seed(0)
+        results.append(list(gradients(batch, torch.tensor([0.5, 2, 1 / 16, 1]))))
+    torch.testing.assert_close(results[:2], results[1:], rtol=1e-3, atol=1e-2)
+
+
+def test_validation_counts_only_the_values_that_were_seen():
+    x = torch.randn(300, 8)
+    holed = x.clone()
+    holed[200:250, :4] = torch.nan
+
+    def reconstruction(values):
+        data = ea.Data(*values.split([200, 50, 50]))
+        run = ea.fit(ea.build("vae-normal", data, latents=1, sigma=1.0), data, steps=2, detector=False)
+        return run.metrics["reconstruction"][0]
+
+    assert reconstruction(holed) == pytest.approx(reconstruction(x) / 2, rel=0.15)
 
 
 def test_covariates_are_never_faded(monkeypatch):
