@@ -18,11 +18,14 @@ class Observations:
         Boolean, of the same shape, and False where a value was not seen.
     covariates : Tensor, optional
         Class numbers (N,) as integers, or numbers (N, K) as floats.
+    labels : Tensor, optional
+        Class numbers (N,), with -1 for none. Only a model that has an argument `labels` is given them.
     """
 
     values: Tensor
     mask: Tensor | None = None
     covariates: Tensor | None = None
+    labels: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.values)
@@ -32,8 +35,8 @@ class Observations:
 
     @property
     def keywords(self) -> dict[str, Tensor]:
-        """Those of `mask` and `covariates` that are present, as in `model(batch.values, **batch.keywords)`."""
-        known = {"mask": self.mask, "covariates": self.covariates}
+        """Those of the other fields that are present, as in `model(batch.values, **batch.keywords)`."""
+        known = {"mask": self.mask, "covariates": self.covariates, "labels": self.labels}
         return {name: value for name, value in known.items() if value is not None}
 
     def to(self, device: torch.device) -> "Observations":

@@ -41,6 +41,10 @@ class Covariate(Settings):
     def coded(self, column: pd.Series) -> Tensor:
         """Class numbers (N,), or numbers (N, 1)."""
         if not self.classes:
+            if column.isna().any():
+                raise UsageError(
+                    f"The covariate {self.name!r} must be finite, and is NaN in row {column.isna().idxmax()}."
+                )
             return as_tensor(column.to_frame(self.name), "covariates").double() - self.offset
         numbers, names = as_classes(column)
         if unknown := set(names) - set(self.classes):
@@ -49,6 +53,9 @@ class Covariate(Settings):
                 f"{listed(self.classes)}. If it is a measurement, give it as floats."
             )
         return torch.from_numpy(pd.Index(self.classes).get_indexer(names)[numbers])
+
+    def decoded(self, columns: np.ndarray) -> np.ndarray:
+        return np.array(self.classes)[columns.argmax(1)] if self.classes else columns[:, 0] + self.offset
 
 
 class Schema(Settings):
@@ -69,10 +76,12 @@ class Schema(Settings):
         if is_table(values):
             values = as_frame(values)
             columns = tuple(values.columns)
-        if len(getattr(values, "shape", ())) == 2 and not _is_float32(values) and not _is_sparse(values):
+        if getattr(values, "ndim", 0) == 2 and not _is_float32(values) and not _is_sparse(values):
             step = max(1, len(values) // SAMPLED_ROWS)
             offsets = _offsets(as_tensor(values[::step], "The data"))
-        for name, column in ({} if covariates is None else as_frame(covariates)).items():
+        for name, column in (
+            {} if covariates is None or _are_class_numbers(covariates) else as_frame(covariates)
+        ).items():
             if is_numeric_dtype(column) and (is_table(covariates) or not is_integer_dtype(column)):
                 offset = 0 if _is_float32(covariates) else _offsets(as_tensor(column.to_frame(), "covariates"))[0]
                 known.append(Covariate(name=name, offset=offset))
@@ -80,8 +89,8 @@ class Schema(Settings):
                 raise UsageError(f"The covariate {name!r} has over {MOST_CLASSES:,} classes. Give numbers as floats.")
             else:
                 known.append(Covariate(name=name, classes=classes))
-        if covariates is not None and not is_table(covariates) and _needs_no_names(covariates, known):
-            known = []
+        if not is_table(covariates) and not any(each.classes or each.offset for each in known):
+            known = []  # bare numbers go to the model as they are
         return cls(columns=columns, offsets=tuple(offsets) if offsets.any() else (), covariates=tuple(known))
 
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
@@ -124,9 +133,7 @@ class Schema(Settings):
     def covariates_of(self, given: Any) -> Tensor:
         """Class numbers (N,) as int64, or else numbers (N, K) as float32, where each class has a column of 0 and 1."""
         is_coded = _is_float32(given) and np.shape(given)[1:] == (self.covariate_width,)
-        if self.has_classes and not is_table(given) and not is_coded:
-            is_coded = np.ndim(given) == 1 and is_integer_dtype(as_frame(given).dtypes.iloc[0])
-        if is_coded or not self.covariates:
+        if is_coded or not self.covariates or (self.has_classes and _are_class_numbers(given)):
             return _plain_covariates(given)
         frame, names = as_frame(given), [each.name for each in self.covariates]
         if not is_table(given) or names == [str(number) for number in range(frame.shape[1])]:
@@ -139,6 +146,21 @@ class Schema(Settings):
         pairs = zip(coded, self.covariates)
         columns = [one_hot(values, len(each.classes)) if each.classes else values for values, each in pairs]
         return _plain_covariates(torch.cat(columns, 1).float())
+
+    def decoded(self, coded: Tensor) -> pd.DataFrame:
+        """It undoes `covariates_of`."""
+        wide = one_hot(coded, self.covariate_width) if self.has_classes else coded.double()
+        parts = zip(self.covariates, wide.split([len(each.classes) or 1 for each in self.covariates], 1))
+        return pd.DataFrame({each.name: each.decoded(columns.numpy()) for each, columns in parts})
+
+    def class_columns(self, covariates: Any) -> list[np.ndarray]:
+        """Each row's class, in each of a user's covariates that has classes."""
+        if covariates is None:
+            return []
+        frame = as_frame(covariates)
+        if not self.covariates:
+            return [frame.to_numpy()[:, 0]] if _are_class_numbers(covariates) else []
+        return [as_classes(frame[each.name])[0] for each in self.covariates if each.classes]
 
     @property
     def has_classes(self) -> bool:
@@ -162,10 +184,14 @@ def as_tensor(values: Any, name: str = "The input") -> Tensor:
     """Numbers of any type, with NaN for those that are masked or missing."""
     if isinstance(values, Tensor) and not values.is_complex():
         return values.to_dense()
+    if isinstance(values, pd.Series) and values.hasnans:
+        values = values.astype(float)
     if isinstance(values, pd.DataFrame):
-        values = values.infer_objects()
-        if text := [key for key, kind in values.dtypes.items() if kind.kind not in "biuf" and values[key].count()]:
-            raise UsageError(f"{name} must hold numbers, and these columns do not: {listed(text)}.")
+        unsure = [key for key, kind in values.dtypes.items() if kind.kind not in "biuf"]
+        for key in unsure:
+            column = values[key]
+            if len(wrong := column[column.notna() & pd.to_numeric(column.astype(object), errors="coerce").isna()]):
+                raise UsageError(f"{name} must hold numbers, and its column {key!r} has {wrong.iloc[0]!r}.")
         values = values.to_numpy("f8", na_value=np.nan)
     try:
         array = np.ma.asarray(values) if isinstance(values, np.ndarray) else np.ma.asarray(np.asarray(values))
@@ -209,6 +235,8 @@ def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> p
 def as_classes(column: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's class number, and the classes' names in order. Rows without a class share the last."""
     classes = pd.Categorical(column).remove_unused_categories()
+    if all(isinstance(each, str) and each.isdecimal() for each in classes.categories):  # so that 9 comes before 10
+        classes = classes.reorder_categories(sorted(classes.categories, key=int))
     names = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in classes.categories]
     names += [NO_CLASS] * bool(classes.isna().any())
     return classes.codes.astype("i8") % max(1, len(names)), tuple(names)
@@ -234,10 +262,9 @@ def _plain_covariates(given: Any) -> Tensor:
     return covariates
 
 
-def _needs_no_names(covariates: Any, known: list[Covariate]) -> bool:
-    """Whether a bare array goes to the model as it is: plain numbers, or integers (N,), which are class numbers."""
-    is_numbered = np.ndim(covariates) == 1 and is_integer_dtype(as_frame(covariates).dtypes.iloc[0])
-    return is_numbered or not any(each.classes or each.offset for each in known)
+def _are_class_numbers(given: Any) -> bool:
+    """Whether they are a bare array of integers (N,)."""
+    return not is_table(given) and np.ndim(given) == 1 and is_integer_dtype(as_frame(given).dtypes.iloc[0])
 
 
 def _offsets(values: Tensor) -> np.ndarray:
@@ -256,7 +283,7 @@ def _is_float32(values: Any) -> bool:
 
 def _is_sparse(values: Any) -> bool:
     if not isinstance(values, pd.DataFrame):
-        return scipy.sparse.issparse(values) or isinstance(values, LazyImages)
+        return scipy.sparse.issparse(values)
     fills = [kind.fill_value for kind in set(values.dtypes) if isinstance(kind, pd.SparseDtype)]
     if pd.isna(fills).any():
         raise UsageError(

@@ -6,44 +6,42 @@ it in nothing but the split. It is a folder of masks only if its files pair with
 
 import logging
 import os
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from pyro_eavae.data.dataset import as_covariates
-from pyro_eavae.data.formats.arrays import archive_shapes, keys_to_read, pictures_and_masks, read_archive
+from pyro_eavae.data.archives import annotations
+from pyro_eavae.data.formats.arrays import archive_shapes, is_stack, keys_to_read, picture_keys
 from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, read_stacks, suffix_of
 from pyro_eavae.data.pictures import Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import Scaling
+from pyro_eavae.data.splits import SPLIT_WORDS, split_in, words
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.schema import listed
 
 log = logging.getLogger(__name__)
 
-SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
 PICTURE_WORDS = {"image", "images", "img", "imgs"}
 FILLER_WORDS = PICTURE_WORDS | {"x", "data", "set", "tr", "ts"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes"}
-COVARIATE_WORDS = {"covariate", "covariates"}
 MASK_WORDS = {"mask", "masks", "label", "labels", "gt", "truth", "groundtruth", "annotation", "annotations", "trimaps"}
 MASK_WORDS |= {"seg", "segs", "segmentation", "segmentations"}
 LABEL_FILE_WORDS = {"ground", *MASK_WORDS, *LABEL_WORDS, *FILLER_WORDS, *SPLIT_WORDS}
-RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|masks)?")
 MOST_MASK_VALUES, RARE_SHARE = 32, 0.01
-MOST_NAMED = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
     """A file, or the array `key` of an `.npz`. `folders` lead to it from the top.
 
-    `split` is the one that the user gave it. An archive may have `labels` and `covariates` for each of its rows.
+    `split` is the one that the user gave it. An archive may have `annotations` of each of its rows.
     """
 
     file: str
@@ -51,8 +49,7 @@ class Part:
     key: str | None = None
     has_siblings: bool = False  # whether other arrays of its archive are read too
     split: str = "train"
-    labels: tuple[str, ...] = ()
-    covariates: Tensor | None = None
+    annotations: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -66,6 +63,9 @@ class Part:
     def telling_names(self) -> tuple[str, ...]:
         """Those that may say what it holds: its folders', and an array file's own."""
         return (*self.folders, self.stem) if suffix_of(self.file) in ARRAY_SUFFIXES else self.folders
+
+    def is_called(self, pattern: str) -> bool:
+        return any(fnmatch(name, pattern) for name in (*self.folders, Path(self.file).name, self.key or ""))
 
     def read(self, scaling: Scaling, channels: int | None = None) -> Iterator[Picture]:
         return pictures_of(self.name, read_stacks(self.file, channels, self.key), scaling)
@@ -85,36 +85,19 @@ def parts_of(file: str) -> list[Part]:
     if suffix_of(file) == ".npz" and os.path.isfile(file):
         with suppress(EavaeError, OSError):  # reading it will say what is wrong
             keys = keys_to_read(Path(file))
-    return archive_parts(file, keys) if keys else [Part(file)]
+    parts = [Part(file, (), key, len(keys) > 1, annotations=annotations(file, key, len(keys) == 1)) for key in keys]
+    return parts or [Part(file)]
 
 
-def archive_parts(file: str, keys: list[str]) -> list[Part]:
-    """Arrays of an `.npz`, each with the labels and covariates that are named for the same split."""
-    shapes = archive_shapes(Path(file))
-    tables = [key for key in shapes if says(key, LABEL_WORDS | COVARIATE_WORDS)]
-    parts = []
-    for key in keys:
-        own = [table for table in tables if table != key and split_in(table) == split_in(key)]
-        own = [table for table in own if len(shapes[table]) in (1, 2) and shapes[table][0] == shapes[key][0] > 0]
-        labels = next((_classes(file, table) for table in own if says(table, LABEL_WORDS)), ())
-        covariates = None
-        if any(says(table, COVARIATE_WORDS) for table in tables):
-            if len(named := [table for table in own if says(table, COVARIATE_WORDS)]) != 1:
-                raise UsageError(
-                    f"{file} has covariates, but not one array of them with a row for each row of {key}. Name them as "
-                    "the data is named: covariates beside x, and train_covariates beside train."
-                )
-            covariates = as_covariates(read_archive(Path(file), named)[named[0]])
-            labels = tuple(map(str, covariates.tolist())) if covariates.ndim == 1 else labels
-        parts.append(Part(file, key=key, has_siblings=len(keys) > 1, labels=labels, covariates=covariates))
-    return parts
-
-
-def training_parts(parts: list[Part], is_reload: bool) -> list[Part]:
+def training_parts(parts: list[Part], ignore: Sequence[str], is_reload: bool) -> list[Part]:
     """Those that are to be trained on or held out, with their splits and classes.
 
     For a new run it logs what was taken as what. On a reload the run's record decides, so nothing is said or refused.
     """
+    ignored = {name: [part for part in parts if part.is_called(name)] for name in ignore}
+    if absent := [name for name, found in ignored.items() if not found and not is_reload]:
+        raise UsageError(f"--ignore names folders, files or arrays, and none is called {listed(absent)}.")
+    parts = [part for part in parts if not any(map(part.is_called, ignore))]
     masks = _masks(parts)
     placed = with_stated_splits([part for part in parts if part not in masks])
     in_use = _each_file_once([part for part in placed if part.split])
@@ -127,7 +110,7 @@ def training_parts(parts: list[Part], is_reload: bool) -> list[Part]:
                 "or out of the data."
             )
         warn(f"Left out, as they lie in no split and cannot be read: {_listed(strays)}.")
-    if left_out := [part for part in parts if part in masks] + _masks_in_archives(in_use):
+    if left_out := [part for part in parts if part in masks] + _passed_over_in_archives(in_use):
         log.info(f"Left out as the masks or labels of other pictures: {_listed(left_out)}.")
     if len(splits := dict.fromkeys(part.split for part in in_use)) > 1:
         for split in splits:
@@ -153,22 +136,8 @@ def with_stated_splits(parts: list[Part]) -> list[Part]:
     return [replace(part, split=split) for part, split in zip(parts, splits)] if "train" in splits else parts
 
 
-def words(name: str) -> list[str]:
-    """`x_train`, `xTrain` and `xtrain` all give x and train."""
-    found: list[str] = []
-    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]", name):
-        joined = RUN_TOGETHER.fullmatch(word.lower())
-        found += filter(None, joined.groups()) if joined else [word.lower()]
-    return found
-
-
 def says(name: str, vocabulary: set[str]) -> bool:
     return not vocabulary.isdisjoint(words(name))
-
-
-def split_in(name: str) -> str:
-    """The split that a word of the name stands for. Among the arrays of one archive, that is enough."""
-    return next((SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS), "")
 
 
 def _names_of_splits(parts: list[Part]) -> dict[str, str]:
@@ -181,18 +150,6 @@ def _names_of_splits(parts: list[Part]) -> dict[str, str]:
             by_rest[rest][name] = split_in(name)
     stated = [alike for rest, alike in by_rest.items() if not rest or len(set(alike.values())) > 1]
     return {name: split for alike in stated for name, split in alike.items()}
-
-
-def _classes(file: str, key: str) -> tuple[str, ...]:
-    """From an array with a class or a one-hot row for each picture."""
-    with suppress(EavaeError):  # pickled labels are never opened
-        table = read_archive(Path(file), [key])[key]
-        table = table.reshape(len(table), -1)
-        if table.shape[1] > 1 and np.isin(table, (0, 1)).all() and (table.sum(1) == 1).all():
-            table = table.argmax(1)[:, None]
-        if table.shape[1] == 1 and not (table.dtype.kind == "f" and (table % 1).any()):
-            return tuple(map(str, table[:, 0].tolist()))
-    return ()
 
 
 def _masks(parts: list[Part]) -> set[Part]:
@@ -223,14 +180,20 @@ def _masks(parts: list[Part]) -> set[Part]:
     return masks
 
 
-def _masks_in_archives(parts: list[Part]) -> list[Part]:
-    """The arrays that are passed over as masks or labels, in the `.npz` files that these parts come from."""
-    one_of_each_archive = {part.file: part for part in parts if part.key}
-    masks = []
-    for file, part in one_of_each_archive.items():
-        _, keys = pictures_and_masks(Path(file))
-        masks += [replace(part, key=key) for key in keys]
-    return masks
+def _passed_over_in_archives(parts: list[Part]) -> list[Part]:
+    """The archives' masks. Stacks of one length in one split may be pictures and their masks too, and are refused."""
+    passed_over = []
+    for file, arrays in groupby((part for part in parts if part.key), lambda part: part.file):
+        shapes, used = archive_shapes(Path(file)), list(arrays)
+        stacks = [(part.split, shapes[part.key][0]) for part in used if part.key and is_stack(shapes[part.key])]
+        if len(set(stacks)) < len(stacks):
+            raise EavaeError(
+                f"It is unclear which arrays of {file} are the pictures: {listed(part.key for part in used)}. Join "
+                "those that are into one, and give the others to --ignore."
+            )
+        unused = set(picture_keys(Path(file))) - set(keys_to_read(Path(file)))
+        passed_over += [replace(used[0], key=key) for key in sorted(unused)]
+    return passed_over
 
 
 def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:
@@ -271,15 +234,9 @@ def _length(part: Part) -> int | None:
 
 def _each_file_once(parts: list[Part]) -> list[Part]:
     """A file under its own path comes before a link to it."""
-    real = {part.file: Path(os.path.realpath(part.file)) for part in parts}
-
-    def is_through_a_link(part: Part) -> bool:
-        return real[part.file].parent.parts[-len(part.folders) :] != part.folders
-
-    chosen: dict[tuple[Path, str | None, str], Part] = {}
-    for part in sorted(parts, key=is_through_a_link):
-        chosen.setdefault((real[part.file], part.key, part.split), part)
-    return [part for part in parts if chosen[real[part.file], part.key, part.split] is part]
+    by_directness = sorted(parts, key=lambda part: os.path.realpath(part.file) == part.file)
+    chosen = set({(os.path.realpath(part.file), part.key, part.split): part for part in by_directness}.values())
+    return [part for part in parts if part in chosen]
 
 
 def _below_their_splits(parts: list[Part]) -> list[Part]:
@@ -307,6 +264,4 @@ def _without_defects_in_validation(parts: list[Part]) -> list[Part]:
 def _listed(parts: list[Part]) -> str:
     names = ["/".join(part.telling_names[:3]) or Path(part.file).name for part in parts]
     counts = Counter(f"{name}[{part.key}]" if part.key else name for name, part in zip(names, parts))
-    items = [f"{name} ({count:,} files)" if count > 1 else name for name, count in counts.items()]
-    rest = f" and {len(items) - MOST_NAMED:,} more" if len(items) > MOST_NAMED else ""
-    return ", ".join(items[:MOST_NAMED]) + rest
+    return listed(f"{name} ({count:,} files)" if count > 1 else name for name, count in counts.items())

@@ -1,5 +1,6 @@
 """A data set, and the settings that make it again."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -15,13 +16,17 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from pyro_eavae.batching import Images, LazyImages, Subset
-from pyro_eavae.data.preparation import UNIT_RANGE, OutOfRange, Preparation, Range, Scaling, Shape, guess_range
+from pyro_eavae.data.columns import modelled_columns, row_names
+from pyro_eavae.data.preparation import UNIT_RANGE, OutOfRange, Preparation, Range, Scaling, Shape, unit_range_or_none
 from pyro_eavae.data.splits import SPLITS, SplitRecord, find_copies
 from pyro_eavae.data.torch_datasets import DatasetImages
+from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.observations import Observations
-from pyro_eavae.schema import Schema, SparseRows
+from pyro_eavae.schema import Schema, SparseRows, as_classes, as_frame, as_tensor, is_table
 from pyro_eavae.settings import Settings
+
+log = logging.getLogger(__name__)
 
 Scene = Callable[[], Tensor]  # a picture (C, H, W) that is read on demand, since thousands do not fit in memory
 Inputs = str | Path | ArrayLike | Iterable[Any] | Dataset | LazyImages  # what `score` and `encode` take
@@ -75,25 +80,24 @@ class Data:
     """Images or vectors in three splits, ready for `build` and `fit`.
 
     No observation is in two splits: a held-out copy of one that training or validation sees is left out. Blank
-    images, and vectors of counts that repeat by chance, do not count as copies.
+    images, and vectors that could repeat by chance, do not count as copies.
 
     Parameters
     ----------
-    train, val, test : Tensor, array or torch.utils.data.Dataset
+    train, val, test : Tensor, array, DataFrame, sparse matrix or torch.utils.data.Dataset
         Images (N, C, H, W), usually from 0 to 1, or vectors (N, D) in any units, counts included. Each then indexes
-        as a float32 tensor. A Dataset is read a batch at a time.
+        as a float32 tensor, with NaN for what is missing. A Dataset or a sparse matrix is read a batch at a time.
     preparation : Preparation, optional
         How a raw picture becomes such an image. By default it follows from `pixel_range`.
     like : str, default "own"
         A named data set whose training defaults to take, such as "mnist" or "patches".
-    labels : dict of Tensor, optional
-        Class numbers (N,) for each split. Only reports use them.
-    covariates : dict of Tensor or array, optional
-        What is known about each observation, for "train", "val" and "test": classes (N,) as integers from 0, or
-        numbers (N, K). The model is conditioned on them.
+    labels : dict of Tensor or array, optional
+        A class (N,) for each observation of each split, as text, or as a number with -1 for none.
+    covariates : dict of Tensor, array or DataFrame, optional
+        What is known about each observation, for "train", "val" and "test". The model is conditioned on them. In an
+        array (N,) or (N, K), integers and text are classes. In a DataFrame, text and categorical columns are.
     pixel_range : (float, float), optional
-        The values of black and white, so that a run can take raw pictures later. By default it is recognised
-        if it is (0, 1), and guessed if it is (-0.5, 0.5) or (-1, 1).
+        The values of black and white, so that a run can take raw pictures later. Only (0, 1) is recognised.
     groups : dict of Tensor, optional
         A number for each observation, or for each of `pictures`, which related ones share. By default none are related.
     test_is_normal : bool, default False
@@ -105,6 +109,8 @@ class Data:
         Set by `load_data`: the settings that load this data again.
     split_record : SplitRecord, optional
         Set by `load_data` and `fit`: which picture went to which split.
+    scenes : dict of Tensor, optional
+        Set by `load_data` for patches: the group of each patch's scene.
     class_names : tuple of str, optional
         The name of each class number in `labels`.
     index : dict of pandas.Index, optional
@@ -141,29 +147,40 @@ class Data:
     pictures: Mapping[str, Sequence[Scene]] = field(default_factory=dict)
     source: Source | None = None
     split_record: SplitRecord | None = None
+    scenes: dict[str, Tensor] = field(default_factory=dict)
     class_names: tuple[str, ...] = ()
     index: dict[str, pd.Index] = field(default_factory=dict)
     schema: Schema = field(default_factory=Schema)
 
+    @torch_defaults()
     def __post_init__(self) -> None:
         if any(self.train is held_out for held_out in (self.val, self.test)) and isinstance(self.train, Dataset):
             raise UsageError("The same Dataset is given for training and as a held-out split. Give each its own.")
         fields = vars(self)  # the class is frozen, so its arguments are converted through this
+        if not self.index and all(is_table(fields[split]) for split in SPLITS):
+            fields["index"] = {split: row_names(as_frame(fields[split])) for split in SPLITS}
+        fields["schema"] = _schema_for(self)
         for split in SPLITS:
-            fields[split] = _as_observations(fields[split], split)
+            fields[split] = _as_observations(fields[split], split, self.schema)
             shape = tuple(fields[split].shape)
             if len(shape) not in (2, 4) or not all(shape) or shape[1:] != self.shape:
                 raise UsageError(
                     f"Each split needs images (N, C, H, W) or vectors (N, D) of one shape, and {split} is {shape}."
                 )
-        fields["labels"] = {split: torch.as_tensor(each).cpu() for split, each in self.labels.items()}
+        if any(as_frame(each).dtypes.iloc[0].kind not in "biuf" for each in self.labels.values()):
+            fields["labels"], fields["class_names"] = class_numbers(self.labels)
+        fields["labels"] = {split: as_tensor(each, "labels").cpu() for split, each in self.labels.items()}
         fields["covariates"] = _checked_covariates(self)
         fields["preparation"] = _preparation_for(self)
         fields["like"] = _defaults_for(self)
         # Datasets may be slow to read, so they wait for `fit`, which asks for their record.
         is_in_memory = all(isinstance(fields[split], Tensor) for split in SPLITS)
-        if self.source is None and (is_in_memory or self.split_record):
+        if self.source is None and (is_in_memory or self.split_record == SplitRecord([], [], self._earlier)):
             fields.update(_without_copies(self))
+
+    @property
+    def _earlier(self) -> dict[int, str]:
+        return self.split_record.earlier if self.split_record else {}
 
     @property
     def shape(self) -> Shape:
@@ -184,11 +201,30 @@ class Data:
 
     def matching(self, schema: Schema) -> "Data":
         """The same data, with its columns and covariates as a model of that schema takes them."""
-        if schema != self.schema:
-            raise UsageError("The data has other columns or covariates than the model.")
-        return self
+        changes: dict[str, Any] = {}
+        if self.schema.covariates and schema.covariates not in ((), self.schema.covariates):
+            changes["covariates"] = {split: self.schema.decoded(each) for split, each in self.covariates.items()}
+        is_reordered = self.schema.columns and schema.columns not in ((), self.schema.columns)
+        if is_reordered or (self.schema.offsets != schema.offsets and (self.schema.columns or self.schema.offsets)):
+            for split in SPLITS:
+                values = self.schema.in_units_of(None, getattr(self, split)[:]).double().numpy()
+                changes[split] = pd.DataFrame(values, columns=self.columns) if is_reordered else values
+                changes[split] = schema.values_of(changes[split], "The data")
+            record = SplitRecord([], [], self._earlier)  # the rows' fingerprints have changed
+            return replace(
+                replace(self, **changes, schema=schema, source=None, split_record=record), source=self.source
+            )
+        return self if schema == self.schema else replace(self, **changes, schema=schema)
 
-    def observations(self, split: str, rows: slice | Tensor | list[int] = slice(None)) -> Observations:
+    def groups_of(self, split: str) -> Tensor:
+        """A number for each row of a split, which related rows share. A patch has that of its scene."""
+        groups = self.scenes or self.groups
+        return groups[split] if split in groups else torch.arange(len(getattr(self, split)), device="cpu")
+
+    @torch_defaults()
+    def observations(
+        self, split: str, rows: slice | Tensor | list[int] = slice(None), with_labels: bool = False
+    ) -> Observations:
         """Some rows of a split, with their covariates.
 
         Parameters
@@ -197,22 +233,18 @@ class Data:
             The split to read.
         rows : slice, Tensor or list of int, optional
             Which rows. By default, all.
+        with_labels : bool, default False
+            Whether to give their labels too.
 
         Returns
         -------
         Observations
             With `values`, a `mask` if the data has NaN anywhere, and `covariates` if it has some.
-
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> data.observations("test", slice(5)).values.shape
-        torch.Size([5, 1, 6, 6])
         """
         covariates = self.covariates[split][rows] if self.covariates else None
         values = getattr(self, split)[rows]
-        return Observations(values, ~values.isnan() if self.has_missing else None, covariates)
+        labels = self.labels[split][rows] if with_labels else None
+        return Observations(values, ~values.isnan() if self.has_missing else None, covariates, labels)
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{split}={len(getattr(self, split))}" for split in SPLITS)
@@ -230,7 +262,7 @@ def without_leaks(data: Data, earlier: Mapping[int, str] | None = None) -> Data:
     return replace(data, split_record=SplitRecord([], [], earlier))
 
 
-def group_numbers(groups: Sequence[Hashable], by_split: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+def group_numbers(groups: Sequence[Hashable], by_split: Mapping[str, Iterable[int]]) -> dict[str, Tensor]:
     """For each split, a number for the group of each of its rows."""
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     return {split: torch.tensor([numbers[groups[row]] for row in rows]) for split, rows in by_split.items()}
@@ -241,59 +273,48 @@ def shuffled_rows(count: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(0).permutation(count))
 
 
-def class_numbers(labels: Sequence[np.ndarray]) -> dict[str, Tensor]:
-    """Each split's labels as numbers from 0. Numerals sort by value."""
-    joined = np.concatenate(labels)
-    if joined.dtype.kind == "U" and all(label.isascii() and label.isdigit() for label in set(joined)):
-        joined = np.char.zfill(joined, joined.dtype.itemsize)
-    _, numbers = np.unique(joined, return_inverse=True)
-    return dict(zip(SPLITS, torch.from_numpy(numbers).split(list(map(len, labels)))))
+def class_numbers(labels: Mapping[str, Any]) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    """Each split's labels as numbers from 0, and their names."""
+    numbers, names = as_classes(pd.concat([as_frame(each).iloc[:, 0] for each in labels.values()]))
+    return dict(zip(labels, torch.from_numpy(numbers).split(list(map(len, labels.values()))))), names
 
 
-def as_covariates(values: Any) -> Tensor:
-    """Classes as int64 (N,), or numbers as float32 (N, K). Floats (N,) are one number for each observation."""
-    covariates = as_tensor(values, "covariates")
-    if covariates.ndim == 1 and not covariates.is_floating_point():
-        if (covariates.long() < 0).any():
-            raise UsageError("Covariates that are integers (N,) are classes, counted from 0. Give numbers as floats.")
-        return covariates.long()
-    if covariates.ndim not in (1, 2) or not covariates.numel() or not covariates.float().isfinite().all():
-        raise UsageError(
-            f"Covariates must be classes (N,) or finite numbers (N, K). These are {tuple(covariates.shape)}."
-        )
-    return covariates.float().reshape(len(covariates), -1)
+def take_rows(x: Images, rows: np.ndarray) -> Images:
+    """Some rows, which stay sparse or lazy if they are."""
+    if isinstance(x, SparseRows):
+        return SparseRows(x.matrix[rows])
+    return x[rows] if isinstance(x, Tensor) else Subset(x, rows)
+
+
+def _schema_for(data: Data) -> Schema:
+    """The given schema, with what it does not say taken from the training split."""
+    if not isinstance(data.covariates, Mapping | None) or (data.covariates and set(data.covariates) != set(SPLITS)):
+        raise UsageError('covariates must be a dict with "train", "val" and "test".')
+    schema = data.schema
+    if not (schema.columns or schema.offsets):
+        is_named = isinstance(data.train, pd.DataFrame)
+        schema = Schema.of(modelled_columns(as_frame(data.train), [], log.warning) if is_named else data.train)
+    known = data.covariates and (data.schema.covariates or Schema.of(None, data.covariates["train"]).covariates)
+    return schema.model_copy(update={"covariates": known or ()})
 
 
 def _checked_covariates(data: Data) -> dict[str, Tensor]:
-    if not isinstance(data.covariates, Mapping | None) or (data.covariates and set(data.covariates) != set(SPLITS)):
-        raise UsageError('covariates must be a dict with "train", "val" and "test".')
-    covariates = {split: as_covariates(each) for split, each in (data.covariates or {}).items()}
+    given = data.covariates or {}
+    covariates = {split: data.schema.covariates_of(each).detach().cpu() for split, each in given.items()}
     for split, each in covariates.items():
         if each.shape != (needed := (len(getattr(data, split)), *covariates["train"].shape[1:])):
             raise UsageError(f"The covariates of {split} are {tuple(each.shape)}, and should be {needed}.")
     return covariates
 
 
-def _as_observations(values: Any, split: str) -> Images:
-    if isinstance(values, LazyImages):
-        return values
-    is_array = isinstance(values, Tensor | np.ndarray | list | tuple | str | dict) or hasattr(values, "to_numpy")
+def _as_observations(values: Any, split: str, schema: Schema) -> Images:
+    is_array = isinstance(values, LazyImages | list | tuple | str) or hasattr(values, "ndim") or is_table(values)
     if isinstance(values, Dataset) or (hasattr(values, "__getitem__") and not is_array):
         return DatasetImages(values)
-    tensor = as_tensor(values, split)
-    if tensor.dtype == torch.uint8 and tensor.ndim > 2:
-        raise UsageError(f"{split} holds {tensor.dtype}. Scale the pixels to floats from 0 to 1.")
-    return tensor.float()
-
-
-def as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu()
-    try:
-        array = np.asarray(values)
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    except (TypeError, ValueError):
-        raise UsageError(f"{name} must be a tensor or an array of numbers. This is {values!r:.60}.") from None
+    if str(getattr(values, "dtype", "")).endswith("uint8") and values.ndim > 2:
+        raise UsageError(f"{split} holds bytes. Scale the pixels to floats from 0 to 1.")
+    converted = schema.values_of(values, split)
+    return converted.detach().cpu().float() if isinstance(converted, Tensor) else converted
 
 
 def _defaults_for(data: Data) -> str:
@@ -311,17 +332,17 @@ def _preparation_for(data: Data) -> Preparation:
     if data.pixel_range is None and (data.source or data.preparation.kind != "images"):
         return data.preparation
     stated = Source.checked(name="", intensity_range=data.pixel_range).intensity_range
-    levels = stated or guess_range(data.train)
-    return Preparation() if levels == UNIT_RANGE else Preparation("own", levels=levels, is_guessed=stated is None)
+    levels = stated or unit_range_or_none(data.train)
+    return Preparation() if levels == UNIT_RANGE else Preparation("own", levels=levels)
 
 
 def _without_copies(data: Data) -> dict[str, Any]:
     """The fields of `data` that change when held-out copies are left out, its split record among them."""
     values = {split: getattr(data, split) for split in SPLITS}
-    kept, record = find_copies(values, data.split_record.earlier if data.split_record else {})
+    kept, record = find_copies(values, data._earlier)
     changes: dict[str, Any] = {"split_record": record}
     for split, rows in kept.items():
-        changes[split] = values[split][rows] if isinstance(values[split], Tensor) else Subset(values[split], rows)
-    for name in ("labels", "covariates", "groups"):
+        changes[split] = take_rows(values[split], rows)
+    for name in ("labels", "covariates", "groups", "index"):
         changes[name] = {split: each[kept.get(split, slice(None))] for split, each in getattr(data, name).items()}
     return changes

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -14,13 +14,14 @@ from torch import Tensor
 from pyro_eavae.batching import Subset, map_temporary, subsample_rows
 from pyro_eavae.data.contents import Part, all_parts, training_parts
 from pyro_eavae.data.dataset import Data, Scene, Source, class_numbers, group_numbers
-from pyro_eavae.data.groups import Entry, find_again, split_anew
-from pyro_eavae.data.patches import patch_data, patch_size
-from pyro_eavae.data.pictures import READ_OTHERWISE, AmbiguousRange, Picture
+from pyro_eavae.data.groups import Entry, annotations_of, find_again, split_anew
+from pyro_eavae.data.pictures import AmbiguousRange, Picture
 from pyro_eavae.data.preparation import Preparation, Shape, conform, default_size, for_channels
+from pyro_eavae.data.scenes import patch_data, patch_size
 from pyro_eavae.data.splits import SPLITS, ResumeState, fingerprint
 from pyro_eavae.errors import EavaeError, warn
 from pyro_eavae.progress import progress_bar
+from pyro_eavae.schema import Schema
 
 IN_MEMORY_LIMIT = 2**30
 SAMPLED_FILES = 200
@@ -51,10 +52,10 @@ class Cache:
         return torch.tensor(self.values[start : start + math.prod(shape)].reshape(shape))
 
 
-def own_images(source: Source, resume: ResumeState) -> Data:
+def from_folder(source: Source, resume: ResumeState) -> Data:
     """Read every picture once, and then assign the splits, or find those of the run that is reloaded."""
     found = all_parts(source.name)
-    parts = sorted(training_parts(found, resume.is_reload), key=lambda part: SPLITS.index(part.split))
+    parts = sorted(training_parts(found, source.ignore, resume.is_reload), key=lambda part: SPLITS.index(part.split))
     shape = resume.shape or _shape_for(parts, source)
     recorded = resume.split_record if resume.is_reload else None
     if resume.rebuild_record and not recorded:
@@ -63,15 +64,14 @@ def own_images(source: Source, resume: ResumeState) -> Data:
         taken = {(part.file, part.key) for part in parts}
         parts += [replace(part, split="") for part in found if (part.file, part.key) not in taken]
 
-    entries, scenes, resized = _decode(parts, source, shape, resume.is_reload)
-    if resume.is_older and (changed := [entry.name for entry in entries if entry.split and entry.is_read_otherwise]):
-        raise EavaeError(f"{changed[0]}: {READ_OTHERWISE}")
+    entries, scenes, resized = _decode(parts, source, shape, resume)
     known = resume.known()
     entries, record, groups = find_again(entries, source, recorded) if recorded else split_anew(entries, source, known)
     rows = [entry.row for entry in entries]
     test_is_normal = all(entries[row].split == "train" for row in record.rows_of("test"))
+    covariates = annotations_of(entries, "covariates")
     if source.patches:
-        if any(entry.covariates is not None for entry in entries):
+        if covariates is not None:
             raise EavaeError(f"{source.name} has covariates, which patches cannot take. Train on whole images.")
         preparation = resume.preparation or Preparation("patches")
         scenes = [partial(_in_scene_units, scenes[row], preparation) for row in rows]
@@ -80,12 +80,19 @@ def own_images(source: Source, resume: ResumeState) -> Data:
     by_split = {split: record.rows_of(split) for split in SPLITS}
     stored = [Subset(resized, np.array(rows)[own]) for own in by_split.values()]
     train, val, test = stored if resized.nbytes > IN_MEMORY_LIMIT else (images[:] for images in stored)
+    labels, class_names = _labels(entries, by_split)
+    coded, schema = {}, Schema()
+    if covariates is not None:
+        schema = resume.schema or Schema.of(None, covariates[by_split["train"]])
+        coded = {split: schema.covariates_of(covariates[own]) for split, own in by_split.items()}
     return Data(
         train,
         val,
         test,
-        labels=_labels(entries, by_split),
-        covariates=_covariates(entries, by_split),
+        labels=labels,
+        class_names=class_names,
+        covariates=coded,
+        schema=schema,
         groups=group_numbers(groups, by_split),
         test_is_normal=test_is_normal,
         pictures={split: [scenes[rows[row]] for row in own] for split, own in by_split.items()} if scenes else {},
@@ -94,7 +101,9 @@ def own_images(source: Source, resume: ResumeState) -> Data:
     )
 
 
-def read_entries(parts: list[Part], source: Source, shape: Shape, is_reload: bool) -> Iterator[tuple[Entry, Tensor]]:
+def read_entries(
+    parts: list[Part], source: Source, shape: Shape, is_reload: bool, check_picture: Callable | None = None
+) -> Iterator[tuple[Entry, Tensor]]:
     """Each picture that a model of `shape` can use. On a reload, the run's record tells whether any is missed."""
     skipped, count = [], 0
     for part in progress_bar(parts, "reading", unit=" files", delay=2, leave=False):
@@ -108,10 +117,9 @@ def read_entries(parts: list[Part], source: Source, shape: Shape, is_reload: boo
                 continue
             frame = picture.frame
             assert frame
-            label = part.labels[number] if number < len(part.labels) else "".join(part.folders[:1])
-            covariates = None if part.covariates is None else part.covariates[number]
-            facts = label, covariates, frame.patient, frame.is_read_otherwise
-            yield Entry(count, picture.name, fingerprint(frame.pixels), part, part.split, *facts), pixels
+            if callable(check_picture) and part.split:
+                check_picture(picture)
+            yield Entry(count, picture.name, fingerprint(frame.pixels), part, part.split, number, frame.patient), pixels
             count += 1
     if not count:
         raise EavaeError(f"No image in {source.name} can be used. {''.join(skipped[:1])}")
@@ -122,12 +130,12 @@ def read_entries(parts: list[Part], source: Source, shape: Shape, is_reload: boo
 
 
 def _decode(
-    parts: list[Part], source: Source, shape: Shape, is_reload: bool
+    parts: list[Part], source: Source, shape: Shape, resume: ResumeState
 ) -> tuple[list[Entry], list[Scene], np.ndarray]:
     """The pictures, the functions that read them at their own size if any is larger than `shape`, and all resized."""
     entries, scenes, is_any_larger = [], [], source.patches
     originals, resized = Cache(), Cache()
-    for entry, pixels in read_entries(parts, source, shape, is_reload):
+    for entry, pixels in read_entries(parts, source, shape, resume.is_reload, resume.check_picture):
         entries.append(entry)
         is_any_larger |= max(pixels.shape[1:]) > shape[-1]
         if source.patches or entry.name != entry.part.file:
@@ -141,18 +149,13 @@ def _decode(
     return entries, scenes if is_any_larger else [], resized.values.reshape(-1, *shape)
 
 
-def _labels(entries: list[Entry], by_split: dict[str, list[int]]) -> dict[str, Tensor]:
+def _labels(entries: list[Entry], by_split: dict[str, list[int]]) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """Subfolders are classes only if training and test share some. A patient's folder is in one split alone."""
-    train, val, test = (np.array([entries[row].label for row in own]) for own in by_split.values())
-    return class_numbers([train, val, test]) if len(set(train)) > 1 and set(train) & set(test) else {}
-
-
-def _covariates(entries: list[Entry], by_split: dict[str, list[int]]) -> dict[str, Tensor]:
-    if not (rows := [entry.covariates for entry in entries if entry.covariates is not None]):
-        return {}
-    if len(rows) < len(entries) or len({row.shape for row in rows}) > 1:
-        raise EavaeError("Some pictures have covariates, and others have none, or another number of them.")
-    return {split: torch.stack([rows[row] for row in own]) for split, own in by_split.items()}
+    if (labels := annotations_of(entries, "labels")) is None:
+        labels = np.array(["".join(entry.part.folders[:1]) for entry in entries])
+    trained, tested = set(labels[by_split["train"]]), set(labels[by_split["test"]])
+    are_classes = len(trained) > 1 and trained & tested
+    return class_numbers({split: labels[own] for split, own in by_split.items()}) if are_classes else ({}, ())
 
 
 def _shape_for(parts: list[Part], source: Source) -> Shape:

@@ -1,14 +1,16 @@
 """Which of a user's pictures are related, and the splits that keep them together."""
 
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
-from torch import Tensor
 
 from pyro_eavae.data import splits
 from pyro_eavae.data.contents import Part
@@ -16,28 +18,32 @@ from pyro_eavae.data.dataset import Source
 from pyro_eavae.data.formats.io import READABLE, suffix_of
 from pyro_eavae.data.splits import SPLITS, SplitRecord
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.schema import Schema
 
 log = logging.getLogger(__name__)
 
 MOST_CLASSES = 10  # more subfolders than this are taken for subjects, such as patients
 SUBJECT = re.compile(r"(p|pt|patient|sub|subject|participant|person|case|donor|animal|mouse)[ _-]?\d+", re.IGNORECASE)
 FEWEST_GROUPS, FEWEST_IMAGES = 10, 10
+BLOCKS = 20  # into which a single stack is cut. With more, more held-out frames would have a neighbour in training
 FEWEST_SCENES_TO_HOLD_OUT = 30  # for patches. With fewer, each scene gives a strip to each split
 PATTERNS = {"folder": r"^(.*?)[^/]*$", "file": r"^(.*?)(?:\[[^/]*\])?$", "picture": r".*"}
 
 
 class Entry(NamedTuple):
-    """The picture that was read as number `row`, from `part`. `split` is the one that the user gave it."""
+    """The picture that was read as number `row`, and is `frame` of `part`. `split` is the one that the user gave it."""
 
     row: int
     name: str
     fingerprint: int
     part: Part
     split: str
-    label: str
-    covariates: Tensor | None
+    frame: int
     patient: str
-    is_read_otherwise: bool
+
+    def annotation(self, role: str) -> Any:
+        """Its row of its archive's covariates, labels or groups, if there are any."""
+        return self.part.annotations[role][self.frame] if role in self.part.annotations else None
 
 
 Selection = tuple[list[Entry], SplitRecord, list[Hashable]]  # the pictures in use, their splits and their groups
@@ -65,8 +71,14 @@ def split_anew(entries: list[Entry], source: Source, known: dict[int, str]) -> S
         assigned = [layout if split == "train" else split for split, layout in zip(stated, strips)]
     else:
         assigned = splits.assign_splits(fingerprints, groups, stated, known)
+        if all(entry.part.annotations for entry in entries) and not source.patches:
+            assigned = splits.with_every_class(assigned, stated, pd.factorize(pd.Series(groups))[0], _classes(entries))
+            assigned = assigned.tolist()
     if not splits.fills_every_split(assigned):
-        raise EavaeError(f"The run has trained on too much of {source.name} to hold any out. Add new pictures.")
+        raise EavaeError(
+            f"Nothing of {source.name} is left to hold out, once training has every class and all that the model has "
+            "seen. Add new pictures."
+        )
 
     record = SplitRecord(fingerprints, assigned, known)
     kept = splits.rows_without_leaks(record)
@@ -88,9 +100,11 @@ def find_again(entries: list[Entry], source: Source, record: SplitRecord) -> Sel
 
 
 def find_groups(entries: Sequence[Entry], source: Source, may_cut: bool = True) -> tuple[list[Hashable], str]:
-    """Each picture's group, and the rule in words. Too few groups are cut into runs, if it `may_cut`."""
+    """Each picture's group, and the rule in words. Too few groups are cut into blocks, if it `may_cut`."""
     if source.group_by:
         return [stated_group(entry, source) for entry in entries], f"grouped by {source.group_by}"
+    if all("groups" in entry.part.annotations for entry in entries):
+        return [str(entry.annotation("groups")) for entry in entries], "grouped by the array groups"
     depth = _depth_of_subjects(entries)
     units = [_unit(entry, depth) for entry in entries]
     joined, first_units = DisjointSet(units), dict[Hashable, Hashable]()
@@ -102,7 +116,7 @@ def find_groups(entries: Sequence[Entry], source: Source, may_cut: bool = True) 
     if may_cut and not _are_enough(groups, entries):
         units = units if _are_enough(units, entries) else list(range(len(entries)))
         rule = "in blocks of consecutive frames, as there are too few files or subjects to hold whole ones out"
-        return _runs(entries, groups, units), rule
+        return _blocks(entries, groups, units), rule
     if any(entry.patient for entry in entries):
         return groups, "grouped by patient"
     if not depth and len({entry.part.folders for entry in entries}) > 1:
@@ -130,7 +144,7 @@ def _without_stated_copies(entries: list[Entry], known: dict[int, str]) -> list[
     """All but the copies in the user's held-out splits. If `val` is mostly copies, its rest is trained on."""
     record = SplitRecord([entry.fingerprint for entry in entries], [entry.split for entry in entries], known)
     kept = [entry for entry, is_leak in zip(entries, record.leaks()) if not is_leak]
-    splits.announce_leaks(len(entries) - len(kept), len(entries))
+    splits.announce_copies(len(entries) - len(kept), len(entries))
     if sum(entry.split == "val" for entry in kept) < record.splits.count("val") / 2:
         return [entry._replace(split="train") if entry.split == "val" else entry for entry in kept]
     return kept
@@ -181,17 +195,37 @@ def _are_enough(groups: list[Hashable], entries: Sequence[Entry]) -> bool:
     return sizes.total() == len(sizes) or (len(sizes) >= FEWEST_GROUPS and max(sizes.values()) <= sizes.total() / 2)
 
 
-def _runs(entries: Sequence[Entry], groups: list[Hashable], units: list[Hashable]) -> list[Hashable]:
-    """Each split that the user gave is cut on its own, with slice 9 before slice 10."""
+def _blocks(entries: Sequence[Entry], groups: list[Hashable], units: list[Hashable]) -> list[Hashable]:
+    """Cut groups into blocks of consecutive frames, with slice 9 before slice 10. The frames of a unit stay together.
+
+    If the user has a test split, only validation calibrates the detector, and it needs more blocks to get several.
+    """
 
     def by_number(row: int) -> str:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(20), entries[row].name)
 
-    classes = [entry.label if entry.part.labels else "" for entry in entries]  # those within an archive
-    run_of: dict[int, Hashable] = {}
-    for split in (stated := {entry.split for entry in entries}):
-        rows = sorted((row for row, entry in enumerate(entries) if entry.split == split), key=by_number)
-        own_groups, own_classes, own_units = ([each[row] for row in rows] for each in (groups, classes, units))
-        runs = splits.into_runs(own_groups, own_classes, own_units, has_test="test" in stated)
-        run_of |= {row: (split, run) for row, run in zip(rows, runs)}
-    return [run_of[row] for row in range(len(entries))]
+    keys = [(entry.split, group) for entry, group in zip(entries, groups)]
+    split_sizes, sizes, ranks = Counter(entry.split for entry in entries), Counter(keys), Counter[Hashable]()
+    total = 2 * BLOCKS if split_sizes["test"] else BLOCKS
+    block_of: dict[Hashable, Hashable] = {}
+    for row in sorted(range(len(entries)), key=by_number):
+        key = keys[row]
+        count = math.ceil(total * sizes[key] / split_sizes[entries[row].split])
+        block_of.setdefault(units[row], (key, ranks[key] * count // sizes[key]))
+        ranks[key] += 1
+    return [block_of[unit] for unit in units]
+
+
+def _classes(entries: Sequence[Entry]) -> list[np.ndarray]:
+    """The labels, and the covariates that are classes, which the pictures' archives give."""
+    covariates, labels = (annotations_of(entries, role) for role in ("covariates", "labels"))
+    return Schema.of(None, covariates).class_columns(covariates) + ([] if labels is None else [labels])
+
+
+def annotations_of(entries: Sequence[Entry], role: str) -> np.ndarray | None:
+    rows = [row for entry in entries if (row := entry.annotation(role)) is not None]
+    if len(rows) == len(entries) and len({np.shape(row) for row in rows}) == 1:
+        return np.stack(rows)
+    if rows and role == "covariates":
+        raise EavaeError("Some pictures have covariates, and others have none, or another number of them.")
+    return None

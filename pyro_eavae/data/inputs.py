@@ -1,30 +1,32 @@
 """Paths, arrays or Pillow's images, as a stream of inputs that are prepared the way a run's training images were."""
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pyro_eavae.batching import LazyImages, batches
-from pyro_eavae.data.contents import Part, parts_of
-from pyro_eavae.data.dataset import Inputs, Source, as_tensor
+from pyro_eavae.batching import LazyImages, batches, chunk_size
+from pyro_eavae.data.columns import row_names
+from pyro_eavae.data.contents import parts_of
+from pyro_eavae.data.dataset import Inputs, Source
 from pyro_eavae.data.formats.arrays import array_stack
 from pyro_eavae.data.formats.frames import Frame, Stack
 from pyro_eavae.data.formats.io import explained
 from pyro_eavae.data.formats.pillow import image_frame, image_layout
-from pyro_eavae.data.pictures import NOT_FINITE, READ_OTHERWISE, Picture, find_files, pictures_of
+from pyro_eavae.data.pictures import NOT_FINITE, Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling, Shape, conform, cut, for_channels
 from pyro_eavae.data.torch_datasets import DatasetImages
-from pyro_eavae.data.vectors import read_vectors
+from pyro_eavae.data.vectors import Table, read_tables
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.schema import Schema
+from pyro_eavae.schema import Schema, as_frame, is_table
 
 
 class Prepared(NamedTuple):
@@ -51,7 +53,7 @@ class Preparer:
     source: Source | None
     intensity_range: Range | None = None
     out_of_range: OutOfRange | None = None
-    is_older: bool = False  # whether an earlier release trained the run
+    check_picture: Callable[[Picture], None] | None = None  # it may refuse a picture that the run cannot take
     schema: Schema = field(default_factory=Schema)
 
     def __post_init__(self) -> None:
@@ -59,15 +61,25 @@ class Preparer:
         if self.preparation.kind == "vectors" and self.intensity_range:
             raise UsageError("The run takes vectors as they are, so --intensity-range does not apply.")
 
-    def stream(self, inputs: Inputs, may_be_prepared: bool = True) -> Iterator[Prepared]:
+    def stream(self, inputs: Inputs, covariates: Any = None) -> Iterator[Prepared]:
+        """Each input in turn. `covariates` have a row for each, and take the place of any that the inputs hold."""
+        if covariates is None:
+            return self._stream(inputs, may_be_prepared=True)
+        unnamed = replace(self, schema=self.schema.model_copy(update={"covariates": ()}))
+        return _with_covariates(unnamed._stream(inputs, may_be_prepared=True), self.schema.covariates_of(covariates))
+
+    def _stream(self, inputs: Inputs, may_be_prepared: bool) -> Iterator[Prepared]:
         """If they `may_be_prepared`, a batch of floats in the model's shape is taken for model inputs."""
         if isinstance(inputs, Dataset):
             inputs = DatasetImages(inputs)
+        is_array = isinstance(inputs, np.ndarray | Tensor | LazyImages) or scipy.sparse.issparse(inputs)
+        if self.preparation.kind == "vectors" and (is_array or is_table(inputs)):
+            return self._vectors("", Table(inputs))
         if isinstance(inputs, LazyImages):
             return _numbered(item for one in batches(inputs, 1) for item in self._batch(one, may_be_prepared))
         if isinstance(inputs, np.ndarray | Tensor) and tuple(inputs.shape[1:]) == self.shape and len(inputs):
             return _numbered(self._batch(inputs, may_be_prepared))
-        if isinstance(inputs, np.ndarray | Tensor | Image.Image) or hasattr(inputs, "columns"):  # or a DataFrame
+        if isinstance(inputs, np.ndarray | Tensor | Image.Image) or is_table(inputs):
             return self._array("", inputs)
         if not isinstance(inputs, Iterable | os.PathLike):
             raise UsageError(f"Give files, folders, arrays or Pillow images. This is {inputs!r:.60}.")
@@ -90,14 +102,12 @@ class Preparer:
         return torch.cat([cut(item.picture, self.shape) for item in self._all(pictures) if item.picture is not None])
 
     def _all(self, pictures: Inputs) -> Iterator[Prepared]:
-        for item in self.stream(pictures, may_be_prepared=False):
+        for item in self._stream(pictures, may_be_prepared=False):
             if item.error:
                 raise EavaeError(f"{item.path or 'The input'}: {item.error}")
             yield item
 
     def _batch(self, batch: np.ndarray | Tensor, may_be_prepared: bool) -> Iterator[Prepared]:
-        if self.preparation.kind == "vectors":
-            return self._vectors("", batch)
         array, scaling = _as_array(batch), self._scaling()
         if may_be_prepared and array.dtype.kind == "f" and not self.intensity_range:
             if array.shape[1:] == self.shape and self._holds_model_inputs(array):
@@ -120,29 +130,42 @@ class Preparer:
 
     def _array(self, name: str, array: Any) -> Iterator[Prepared]:
         if self.preparation.kind == "vectors":
-            return self._vectors(name, array)
+            return self._vectors(name, Table(array))
         return map(self._prepared, pictures_of(name, _stacks(array, self.shape[0]), self._scaling()))
 
     def _file(self, file: str) -> Iterator[Prepared]:
         """Its pictures or vectors, each with its covariates if an archive has some."""
         try:
             if self.preparation.kind == "vectors":
-                for part, vectors in read_vectors(file):
-                    yield from _with_covariates(part, self._vectors(part.name, vectors))
+                tables = read_tables(file, self.source, None if self.schema.columns else self.shape[0])
+                for key, table in tables.items():
+                    yield from self._vectors(f"{file}[{key}]" if len(tables) > 1 else file, table)
                 return
             for part in parts_of(file):
-                yield from _with_covariates(part, map(self._prepared, part.read(self._scaling(), self.shape[0])))
+                items = map(self._prepared, part.read(self._scaling(), self.shape[0]))
+                known = part.annotations.get("covariates")
+                yield from items if known is None else _with_covariates(items, self.schema.covariates_of(known))
         except EavaeError as refusal:
             yield self._refused(file, str(refusal))
 
-    def _vectors(self, name: str, values: Any) -> Iterator[Prepared]:
-        """One for each row of (N, D), or for a lone vector (D,). They are taken as they are."""
-        vectors = as_tensor(values, "The input").float()
-        if vectors.shape[-1:] != self.shape or vectors.ndim > 2 or not len(vectors):
+    def _vectors(self, name: str, table: Table) -> Iterator[Prepared]:
+        """One for each row of (N, D), or for a lone vector (D,). They are taken as they are, and NaN is missing."""
+        values, known, index = table.values, table.covariates, None
+        if is_table(values):
+            values = as_frame(values)
+            known, index = values if self.schema.covariates else None, row_names(values)
+        vectors = self.schema.values_of(values)
+        if vectors.shape[-1:] != self.shape or len(vectors.shape) > 2 or not len(vectors):
             raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
-        for row, x in enumerate(vectors.reshape(-1, 1, *self.shape)):
-            path = f"{name}[{row}]" if vectors.ndim == 2 else name
-            yield Prepared(path, x) if x.isfinite().all() else self._refused(path, NOT_FINITE)
+        is_alone, coded = len(vectors.shape) == 1, None if known is None else self.schema.covariates_of(known)
+        chunks = [vectors[None]] if is_alone else batches(vectors, chunk_size(self.shape[0]))
+        for row, x in enumerate(x for chunk in chunks for x in chunk.detach().cpu().float().split(1)):
+            item = Prepared(name if is_alone else f"{name}[{row}]", x)
+            if x.isinf().any() or x.isnan().all():
+                item = self._refused(item.path, "It has an infinite value, or no value at all.")
+            yield item._replace(
+                covariates=None if coded is None else coded[row : row + 1], index=None if index is None else index[row]
+            )
 
     def _scaling(self) -> Scaling:
         """A user's tensors were never checked against a range, so neither are the floats that follow them."""
@@ -152,9 +175,9 @@ class Preparer:
         return usual._replace(out_of_range=self.out_of_range or usual.out_of_range)
 
     def _prepared(self, picture: Picture) -> Prepared:
-        if self.is_older and picture.frame and picture.frame.is_read_otherwise:
-            return self._refused(picture.name, READ_OTHERWISE)
         try:
+            if callable(self.check_picture) and picture.frame:
+                self.check_picture(picture)
             if picture.frame and self._is_in_training_units(picture.frame):
                 return self._as_it_is(picture.name, picture.frame.pixels)
             if picture.pixels is None:
@@ -162,7 +185,8 @@ class Preparer:
             x = self.preparation.apply(picture.pixels, self.shape)
         except EavaeError as refusal:
             return self._refused(picture.name, str(refusal))
-        self._warn_of_guesses()
+        if self.preparation.kind == "patches" and self.preparation.whitening is None:
+            warn("The run's patches came whitened, and it does not know how. Scores of raw pictures mean little.")
         return Prepared(picture.name, x, picture=for_channels(picture.pixels, self.shape[0]))
 
     def _is_in_training_units(self, frame: Frame) -> bool:
@@ -176,18 +200,6 @@ class Preparer:
                 f"{white:g}. Say which with --intensity-range."
             )
         return True
-
-    def _warn_of_guesses(self) -> None:
-        """Say what is not known about the way from a raw picture to this run's inputs."""
-        preparation = self.preparation
-        if preparation.kind == "patches" and preparation.whitening is None:
-            warn("The run's patches came whitened, and it does not know how. Scores of raw pictures mean little.")
-        elif preparation.is_guessed or (preparation.kind == "contrast" and self.source is None):
-            black, white = preparation.black_and_white()
-            warn(
-                f"The run was trained on tensors, whose black is taken to be {black:g} and white {white:g}. To say "
-                "so, or otherwise, train on Data(..., pixel_range=(black, white))."
-            )
 
     def _refused(self, name: str, reason: str) -> Prepared:
         return Prepared(name, torch.empty(0, *self.shape, dtype=torch.float32), reason)
@@ -204,9 +216,11 @@ def _numbered(items: Iterable[Prepared]) -> Iterator[Prepared]:
     return (item._replace(path=f"[{row}]") for row, item in enumerate(items))
 
 
-def _with_covariates(part: Part, items: Iterable[Prepared]) -> Iterator[Prepared]:
-    for row, item in enumerate(items):
-        yield item if part.covariates is None else item._replace(covariates=part.covariates[row : row + 1])
+def _with_covariates(items: Iterable[Prepared], covariates: Tensor) -> Iterator[Prepared]:
+    for item, row in zip_longest(items, covariates.detach().cpu().split(1)):
+        if item is None or row is None:
+            raise UsageError(f"The covariates need one row for each input, and their {len(covariates)} do not match.")
+        yield item._replace(covariates=row)
 
 
 def _as_array(images: Any) -> np.ndarray:

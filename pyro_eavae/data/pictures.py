@@ -34,10 +34,6 @@ WHITE_12, WHITE_16 = 2**12 - 1, 2**16 - 1
 HIGHEST_FLOAT_WHITE = 2
 NOISY_MEANS = (-0.5, 1.5)  # noise takes single floats anywhere, but not their mean
 NOT_FINITE = "It has NaN or infinite values."
-READ_OTHERWISE = (
-    "The release that trained this run read its lookup table, palette or no-data pixels otherwise, so the numbers "
-    "would be wrong. Train the run again."
-)
 
 
 class AmbiguousRange(EavaeError):

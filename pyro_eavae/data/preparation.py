@@ -20,7 +20,7 @@ KEPT_COMPONENTS = math.pi / 4  # the share of a square that its inscribed circle
 MID_GREY, DARKEST = 0.5, 1 / 65535
 DROPPED_GAIN = 1e-5  # of the whitening's largest: a kept component has at least 3e-4, and a dropped one only rounding
 
-UNIT_RANGE, CENTRED_RANGES = (0.0, 1.0), ((-0.5, 0.5), (-1.0, 1.0))
+UNIT_RANGE = (0.0, 1.0)
 STRAY_SHARE = 0.001  # of the pixels at each end, which must not decide the range
 SLACK, NOISE_MARGIN, LEAST_SPAN = 0.02, 0.25, 0.6  # as shares of a range
 BRIGHTEST_SCALED = 100  # past this, pixels are still in a file's units, such as 0 to 255
@@ -56,7 +56,7 @@ class Preparation:
     """What a model's pixels are.
 
     `images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened. A user's `own` tensors have
-    black and white at `levels`, which may be guessed, or unknown. `vectors` are taken as they are.
+    black and white at `levels`, if those are known. `vectors` are taken as they are.
 
     A new picture for a patch model is multiplied by `gain` (after its logarithm, if `log`): one number for all
     pictures, since their contrast is the signal.
@@ -116,8 +116,8 @@ class Preparation:
         return (picture.clamp(min=DARKEST).log() if self.log else picture) * self.gain
 
 
-def guess_range(images: Images) -> Range | None:
-    """The black and white that the pixels suggest, or None if they suggest none, as standardised ones do not."""
+def unit_range_or_none(images: Images) -> Range | None:
+    """Black and white, if the pixels run from 0 to 1 but for some noise."""
     pixels = subsample(images, chunk_size(math.prod(images.shape[1:]), MOST_SAMPLED)).numpy()
     if not (pixels := pixels[np.isfinite(pixels)]).size:
         return UNIT_RANGE
@@ -127,13 +127,8 @@ def guess_range(images: Images) -> Range | None:
             f"The images' values reach {most:.0f}, and training expects pixels from 0 to 1. Divide them by the value "
             "of white, such as 255. To take counts as they are, give pixel_range=(0, largest count)."
         )
-    if least >= -SLACK and most <= 1 + NOISE_MARGIN:
-        return UNIT_RANGE
-    for black, white in CENTRED_RANGES:
-        span = white - black
-        if black - SLACK * span <= least and most <= white + SLACK * span and most - least >= LEAST_SPAN * span:
-            return black, white
-    return UNIT_RANGE if least >= -NOISE_MARGIN and LEAST_SPAN <= most <= 1 + NOISE_MARGIN else None
+    darkest = -NOISE_MARGIN if most >= LEAST_SPAN else -SLACK
+    return UNIT_RANGE if least >= darkest and most <= 1 + NOISE_MARGIN else None
 
 
 def default_size(side: float) -> int:

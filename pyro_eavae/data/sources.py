@@ -3,19 +3,26 @@
 Loaders are imported when they are called, so that training on tensors imports no file format.
 """
 
+import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from pyro_eavae.batching import LazyImages
 from pyro_eavae.data.dataset import AUGMENTATION_NOISE, MEDMNIST, Data, MissingData, Source
 from pyro_eavae.data.datasets import natural
 from pyro_eavae.data.preparation import OutOfRange, Range
 from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState
+from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import UsageError
 from pyro_eavae.files import holds_run
+
+log = logging.getLogger(__name__)
 
 SHUFFLED, NAMED = "shuffled-", "named:"
 PATCH_SETS = {"photos": natural.photos, "vanhateren": natural.vanhateren, "paper-patches": natural.paper_patches}
@@ -24,8 +31,9 @@ NAMES = (*PATCH_SETS, *TORCHVISION_SETS, *MEDMNIST, *AUGMENTATION_NOISE)
 NEW_RUN = ResumeState()
 
 
+@torch_defaults()
 def load_data(
-    name: str | Path = "photos",
+    name: Any = "photos",
     root: str | Path | None = None,
     *,
     size: int | None = None,
@@ -34,19 +42,22 @@ def load_data(
     colour: bool | None = None,
     intensity_range: Range | None = None,
     out_of_range: OutOfRange = "refuse",
-    group_by: str | None = None,
+    group_by: Any = None,
+    covariates: Any = (),
+    labels: Any = None,
+    ignore: str | Sequence[str] = (),
     substitute: str | Path | None = None,
 ) -> Data:
-    """Load a data set by its name, or your own folder or file by its path.
+    """Load a data set by its name, your own folder or file by its path, or a table that you hold.
 
     Your own data is split 70/10/20, unless it has folders or arrays called `train`, `val` or `test`.
 
     Parameters
     ----------
-    name : str or Path, default "photos"
-        A data name such as "photos" or "mnist", a folder of pictures, or one file. A `.npy` or `.npz` of 2-D arrays
-        holds vectors (N, D). "shuffled-" in front gives the set with its pixels shuffled between images. Where a
-        folder is called as a data set is, write "./photos" for the folder and "named:photos" for the set.
+    name : str, Path, DataFrame, array or sparse matrix, default "photos"
+        A data name such as "photos" or "mnist", a folder of pictures, or one file. Or a table of vectors (N, D), in
+        memory or as a `.csv`, `.tsv`, `.npy` or `.npz`. "shuffled-" in front gives the set with its pixels shuffled
+        between images. If a folder is called as a data set is, write "./photos" for it, and "named:photos" for the set.
     root : str or Path, optional
         The folder of the named sets. By default, the variable `EAVAE_DATA`, or else `data/`.
     size : int, optional
@@ -61,9 +72,17 @@ def load_data(
         Black and white in the files' own units. By default, the range of their format.
     out_of_range : {"refuse", "clip", "keep"}, default "refuse"
         What becomes of values past black or white.
-    group_by : str, optional
-        What stays in one split: "file", "folder", "patient", "picture" (no grouping), or a regular expression on the
-        relative path. By default, the frames of a file, a DICOM patient, and each of more than 10 subfolders.
+    group_by : str or array, optional
+        What stays in one split. For a table, a column, or "row" for no grouping; by default, blocks of consecutive
+        rows. For pictures, "file", "folder", "patient", "picture" (no grouping), or a regular expression on the
+        relative path; by default, the frames of a file, a DICOM patient, and each of more than 10 subfolders.
+    covariates : str, list of str, DataFrame or array, optional
+        The columns of a table that the model is conditioned on. Text and categorical columns are classes.
+    labels : str or array, optional
+        A table's column of classes, which only reports use. Beside a table in memory, this, `covariates` and
+        `group_by` may be the values themselves, with a row for each of its rows.
+    ignore : str or list of str, optional
+        The columns, arrays, folders or files to leave out. Columns of text are left out anyway.
     substitute : str or Path, optional
         A file to read in place of a named set's own.
 
@@ -83,9 +102,17 @@ def load_data(
     >>> ea.load_data("photos", size=6, patch_count=1000)
     Data(photos, shape=(1, 6, 6), train=800, val=200, test=100)
     """
-    cutting = {"size": size, "patches": patches, "patch_count": patch_count, "group_by": group_by}
-    reading = {"colour": colour, "intensity_range": intensity_range, "out_of_range": out_of_range}
-    return load_source(describe_source(name, root, substitute=substitute, **cutting, **reading))
+    options = {"size": size, "patches": patches, "colour": colour, "intensity_range": intensity_range}
+    covariates, ignore = _as_names(covariates), _as_names(ignore)
+    if isinstance(name, str | os.PathLike):
+        options |= {"patch_count": patch_count, "out_of_range": out_of_range, "substitute": substitute}
+        columns = {"group_by": group_by, "covariates": covariates, "labels": labels, "ignore": ignore}
+        return load_source(describe_source(name, root, **options, **columns))
+    from pyro_eavae.data.vectors import choose_columns, split_table
+
+    if any(options.values()) or substitute:
+        raise UsageError("A table is taken as vectors (N, D), so options for pictures do not apply.")
+    return split_table(choose_columns(name, covariates, labels, group_by, ignore, log.warning), NEW_RUN)
 
 
 def data_root(root: str | Path | None = None, otherwise: str = "data") -> str:
@@ -113,6 +140,7 @@ def describe_source(name: str | Path, root: str | Path | None = None, **options:
     return Source.checked(name=prefix + base, root=data_root(root), **options)
 
 
+@torch_defaults()
 def load_source(source: Source, resume: ResumeState = NEW_RUN) -> Data:
     prefix, name = _split_prefix(source.name)
     if source.substitute and name not in (*MEDMNIST, "cchestmnist", "vanhateren", "paper-patches"):
@@ -144,6 +172,13 @@ def gives_patches(source: Source) -> bool:
     return source.patches or name in PATCH_SETS or bool(natural.scene_files(Path(name)))
 
 
+def _as_names(given: Any) -> Any:
+    """One name, or a list of them, as a tuple. A table or an array stays as it is."""
+    if given is None or isinstance(given, str):
+        return (given,) if given else ()
+    return tuple(map(str, given)) if isinstance(given, list | tuple | set | pd.Index) else given
+
+
 def _split_prefix(name: str) -> tuple[str, str]:
     base = name.removeprefix(SHUFFLED)
     return (SHUFFLED, base) if base != name and (base in NAMES or not os.path.exists(name)) else ("", name)
@@ -160,7 +195,7 @@ def _locations(source: Source, given_root: str | Path | None) -> list[Source]:
     from pyro_eavae.data.formats.io import READABLE, suffix_of
 
     roots = {each: root for each in (path, os.path.join(root, os.path.basename(path))) if os.path.exists(each)}
-    was_a_file = suffix_of(path) in (*READABLE, ".pkl")
+    was_a_file = suffix_of(path) in (*READABLE, ".pkl", ".csv", ".tsv", ".gz")
     if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
         roots[root] = data_root(None, source.root)
     return [source.model_copy(update={field: prefix + each, "root": its}) for each, its in roots.items()] or [here]
@@ -168,8 +203,9 @@ def _locations(source: Source, given_root: str | Path | None) -> list[Source]:
 
 def _load_named(source: Source, resume: ResumeState) -> Data:
     name = source.name
-    if source.group_by or (source.patches and name not in PATCH_SETS):
-        raise UsageError(f"--patches and --group-by are for your own files, and {name} is a named set.")
+    chooses = source.group_by or source.covariates or source.labels or source.ignore
+    if chooses or (source.patches and name not in PATCH_SETS):
+        raise UsageError(f"{name} is a named set. --patches, --group-by and names of columns are for your own files.")
     if name in PATCH_SETS:
         return PATCH_SETS[name](source, resume)
     from pyro_eavae.data.datasets import labelled
@@ -196,10 +232,12 @@ def _load_path(source: Source, resume: ResumeState) -> Data:
     if natural.scene_files(path):
         return natural.vanhateren(as_substitute, resume)
     if not source.patches and vectors.holds_vectors(path):
-        return vectors.own_vectors(source, resume)
-    if not (source.patches or source.group_by) and labelled.has_medmnist_layout(path):
+        return vectors.from_file(source, resume)
+    if source.covariates or source.labels:
+        raise UsageError(f"--covariate and --labels name the columns of a table, and {path} holds pictures.")
+    if not (source.patches or source.group_by or source.ignore) and labelled.has_medmnist_layout(path):
         return labelled.medmnist_layout(path, source, resume)
-    return folders.own_images(source, resume)
+    return folders.from_folder(source, resume)
 
 
 def _shuffled(data: Data) -> Data:
@@ -212,4 +250,4 @@ def _shuffled(data: Data) -> Data:
         raise UsageError("Shuffling is for images, and needs them all in memory. Lower --size.")
     splits = [getattr(data, split) for split in SPLITS]
     train, val, test = (shuffle_pixels(x[: len(x) // (DRAWS if is_augmented else 1)]) for x in splits)
-    return replace(data, train=train, val=val, test=test, labels={}, covariates={}, groups={}, pictures={})
+    return replace(data, train=train, val=val, test=test, labels={}, covariates={}, groups={}, pictures={}, scenes={})

@@ -1,18 +1,20 @@
-"""Which picture goes to which split. Pictures are known by their content, so names and order do not matter."""
+"""Which observation goes to which split. A run knows its observations by their content, whatever their names."""
 
 import hashlib
 import logging
 import math
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_eavae.batching import Images, batches
+from pyro_eavae.batching import Images, batches, subsample
 from pyro_eavae.data.preparation import Preparation, Shape
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.schema import Schema
@@ -27,8 +29,15 @@ ENOUGH_TO_CALIBRATE = 20  # held-out groups, for a false-alarm rate of 0.05
 RUNS = 20  # into which a single stack is cut. With more, more held-out frames would have a neighbour in training
 USUAL_COPIES = 0.01  # most real sets have a few
 FEWEST_LEFT = 10  # of a held-out split that loses most of its rows as copies
-CHANCE_SDS = 4
 MOST_SAMPLED = 32
+# A table's rows are cut into 100 blocks. This layout runs through them twice, with five blocks at each place.
+BLOCKS, LAYOUT = 100, ("train", "train", "test", "train", "train", "train", "val", "test", "train", "train")
+COMPARED_ROWS, COMPARED_COLUMNS, CHANCE = 500, 64, 0.01  # to judge whether a row could repeat by chance
+STRETCH, FEWEST_DISTINCT = 32, 8  # so many rows in one order do not, however little each holds
+
+SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
+RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|masks)?")
 
 
 class OtherData(EavaeError):
@@ -97,8 +106,8 @@ class ResumeState(NamedTuple):
     """What a run passes on to data that is loaded for it.
 
     To load the run's own data again, `is_reload`. Otherwise the data is for a run that continues it, and may be new.
-    For a run that saved no record of a folder's splits, `rebuild_record(source, shape)` gives one.
-    A run that `is_older` was trained by a release that read a few kinds of file otherwise.
+    A run that has no record of a folder's splits may `rebuild_record(source, shape)`, and `check_picture` may refuse
+    a picture that the run cannot take.
     """
 
     preparation: Preparation | None = None
@@ -106,7 +115,7 @@ class ResumeState(NamedTuple):
     shape: Shape | None = None
     is_reload: bool = False
     rebuild_record: Callable[..., SplitRecord] | None = None
-    is_older: bool = False
+    check_picture: Callable[[Any], None] | None = None
     schema: Schema | None = None
 
     def known(self) -> dict[int, str]:
@@ -121,24 +130,61 @@ def fingerprint(pixels: np.ndarray) -> int:
     return _digest(np.array(pixels.shape, "<i8"), np.ascontiguousarray(values, "<f4"))
 
 
-def into_runs(
-    groups: Sequence[Hashable], labels: Sequence[Hashable], units: Sequence[Hashable], has_test: bool
-) -> list[Hashable]:
-    """Cut groups into runs of consecutive rows, keeping the rows of each unit together.
+def fingerprints_of(x: Images) -> np.ndarray:
+    return np.array([fingerprint(row) for batch in batches(x, 64) for row in batch.numpy()], "i8")
 
-    The k-th run of a group has the k-th part of each of its classes, so that a sorted array loses no class to a split.
-    If the user `has_test` data, only validation calibrates the detector, and it needs more runs to get several.
+
+def words(name: str) -> list[str]:
+    """`x_train`, `xTrain` and `xtrain` all give x and train."""
+    found: list[str] = []
+    for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W_]", name):
+        joined = RUN_TOGETHER.fullmatch(word.lower())
+        found += filter(None, joined.groups()) if joined else [word.lower()]
+    return found
+
+
+def split_in(name: str) -> str:
+    """The split that a word of the name stands for. Among the arrays of one archive, that is enough."""
+    return next((SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS), "")
+
+
+def without_split(name: str) -> str:
+    return "_".join(word for word in words(name) if word not in SPLIT_WORDS)
+
+
+def assign_rows(stated: np.ndarray, groups: np.ndarray | None, seen: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The split and the group of each row of a table. Its values play no part, so neither do their units.
+
+    A row keeps the split in which an earlier run has `seen` it, and a held-out split that the user has `stated`.
     """
-    total = 2 * RUNS if has_test else RUNS
-    group_sizes, class_sizes = Counter(groups), Counter(zip(groups, labels))
-    # Each class starts at an offset of its own, so that classes of a few rows do not all fall into the same runs.
-    ranks = {key: number / len(class_sizes) for number, key in enumerate(class_sizes)}
-    run_of: dict[Hashable, Hashable] = {}
-    for group, label, unit in zip(groups, labels, units):
-        run_count = math.ceil(total * group_sizes[group] / len(groups))
-        run_of.setdefault(unit, (group, ranks[group, label] * run_count // class_sizes[group, label]))
-        ranks[group, label] += 1
-    return [run_of[unit] for unit in units]
+    if groups is not None:
+        if len(set(zip(groups, stated))) > len(set(groups)):
+            raise UsageError("A group has rows in two of the data's own splits. Give each split groups of its own.")
+        keys = [_digest(np.array([group], "<i8")) for group in groups]
+        known = SplitRecord([key for key, split in zip(keys, seen) if split], list(filter(None, seen))).known()
+        return np.array(assign_splits(keys, keys, stated.tolist(), known)), groups
+    assigned, blocks = stated.astype("U5"), np.zeros(len(stated), int)
+    for split in set(stated):
+        rows = np.flatnonzero(stated == split)
+        blocks[rows] = np.arange(len(rows)) * BLOCKS // len(rows)
+        if split == "train":
+            layout = np.array([("train" if each in stated else each) for each in LAYOUT])
+            layout = np.tile(layout, 2) if len(rows) >= 2 * len(LAYOUT) else layout
+            assigned[rows] = layout[blocks[rows] * len(layout) // BLOCKS]
+    is_exposed = [before in SPLITS[: SPLITS.index(split)] for before, split in zip(seen, assigned)]
+    return np.where(is_exposed, seen, assigned), blocks
+
+
+def with_every_class(assigned: Any, stated: Any, groups: Any, classes: Iterable[np.ndarray]) -> np.ndarray:
+    """Where we have held out all of a class, training gets the first half of its groups, or else of its rows."""
+    assigned, is_ours = np.array(assigned, "U5"), np.asarray(stated) == "train"
+    groups = np.arange(len(assigned)) if groups is None else np.asarray(groups)
+    for column in classes:
+        for each in np.setdiff1d(column[is_ours], column[assigned == "train"]):
+            if "train" not in assigned[members := is_ours & (column == each)]:  # it may have come with another's group
+                found = np.unique(groups[members])
+                assigned[is_ours & np.isin(groups, found[: math.ceil(len(found) / 2)])] = "train"
+    return assigned
 
 
 def assign_splits(
@@ -182,7 +228,7 @@ def rows_without_leaks(record: SplitRecord) -> list[int]:
     rows = [row for row, is_leak in enumerate(record.leaks()) if not is_leak]
     if not fills_every_split(record.select(rows).splits):
         raise EavaeError("A held-out split has only copies of pictures that training sees. Give it others.")
-    announce_leaks(len(record.splits) - len(rows), len(record.splits))
+    announce_copies(len(record.splits) - len(rows), len(record.splits))
     return rows
 
 
@@ -192,12 +238,11 @@ def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[
     for split, x in values.items():
         if not x[:MOST_SAMPLED].nan_to_num().equal(x[:MOST_SAMPLED].nan_to_num()):
             continue  # a Dataset that augments at random has no fingerprints
-        described = [_described(batch.numpy()) for batch in batches(x, 64)]
-        fingerprints, is_blank = map(np.concatenate, zip(*described))
+        fingerprints = fingerprints_of(x)
         is_seen = np.array(SplitRecord(fingerprints.tolist(), [split] * len(x), record.known()).leaks())
-        is_copy = is_seen & ~is_blank
-        if is_copy.any() and not _repeat_by_chance(x, is_seen, record):
-            if (~is_copy & ~is_blank).sum() < min(FEWEST_LEFT, is_copy.sum()):
+        is_in_stretch = in_repeated_stretches(np.append(np.array(record.fingerprints, "i8"), fingerprints))[-len(x) :]
+        if (is_copy := is_seen & (is_in_stretch | are_telling(x, fingerprints, is_seen, values["train"]))).any():
+            if (~is_seen).sum() < min(FEWEST_LEFT, is_copy.sum()):
                 raise UsageError(
                     f"{is_copy.sum():,} of the {len(x):,} observations in {split} are copies of ones that the model "
                     "is trained or validated on. Give each split observations of its own."
@@ -206,14 +251,41 @@ def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[
             dropped += is_copy.sum()
         record.fingerprints.extend(fingerprints.tolist())
         record.splits.extend([split] * len(fingerprints))
-    announce_leaks(dropped, len(record.splits))
+    announce_copies(dropped, len(record.splits))
     return kept, record
 
 
-def announce_leaks(count: int, total: int) -> None:
+def are_telling(x: Images, fingerprints: np.ndarray, asked: np.ndarray, others: Images | None = None) -> np.ndarray:
+    """Which of the `asked` rows hold too much information to repeat by chance. Any picture does, but a blank one."""
+    if not asked.any():
+        return asked
+    others = x if others is None else others
+    distinct, first = np.unique(fingerprints[asked], return_index=True)
+    rows = (row for numbers in np.array_split(np.flatnonzero(asked)[first], len(first) // 64 + 1) for row in x[numbers])
+    if len(x.shape) > 2:
+        return np.isin(fingerprints, distinct[[bool(row.min() < row.max()) for row in rows]])
+    sample = subsample(others, COMPARED_ROWS)
+    landmarks = [each.numpy() for each in (sample, sample.nanmedian(0).values)]
+    ends = np.fmin.reduce(landmarks[0]), np.fmax.reduce(landmarks[0])
+    needed = math.log(len(others) / CHANCE)
+    return np.isin(fingerprints, distinct[[_information(row.numpy(), *landmarks, *ends) > needed for row in rows]])
+
+
+def in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
+    """Which rows lie in a varied stretch of consecutive rows that has come before."""
+    if len(fingerprints) <= STRETCH:
+        return np.zeros(len(fingerprints), bool)
+    stretches = np.lib.stride_tricks.sliding_window_view(fingerprints, STRETCH)
+    checksums = stretches @ np.random.default_rng(0).integers(2**62, size=STRETCH)
+    is_repeat = np.array(pd.Index(checksums).duplicated())
+    is_repeat[is_repeat] = np.count_nonzero(np.diff(np.sort(stretches[is_repeat])), axis=1) + 1 >= FEWEST_DISTINCT
+    return np.convolve(is_repeat, np.ones(STRETCH)) > 0
+
+
+def announce_copies(count: int, total: int, what: str = "") -> None:
     if count:
-        say = warn if count > USUAL_COPIES * total else log.info
-        say(f"{count:,} held-out observations are copies of ones that training or validation sees, and were left out.")
+        what = what or "held-out observations are copies of ones that training or validation sees"
+        (warn if count > USUAL_COPIES * total else log.warning)(f"{count:,} {what}, and were left out.")
 
 
 def find_recorded(
@@ -249,22 +321,20 @@ def fills_every_split(splits: Iterable[str]) -> bool:
     return taken >= set(SPLITS) or not taken.isdisjoint(STRIPS)
 
 
-def _described(batch: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Each row's fingerprint, and whether it is blank."""
-    return list(map(fingerprint, batch)), np.ptp(batch.reshape(len(batch), -1), axis=1) == 0
+def _information(row: np.ndarray, sample: np.ndarray, median: np.ndarray, least: np.ndarray, most: np.ndarray) -> float:
+    """The surprise, in nats, of the row's values where they differ from those of the most similar other row.
 
-
-def _repeat_by_chance(x: Images, is_seen: np.ndarray, seen: SplitRecord) -> bool:
-    """Whether held-out vectors of counts repeat those that were `seen` no more often than those repeat each other.
-
-    That share estimates the chance that a new draw is a repeat (Good, 1953).
+    A row that repeats by chance also has near repeats, however its columns depend on each other. One that is at the
+    bottom, the middle or the top of every column, as silence is, holds nothing. Only order and equality count.
     """
-    if len(x.shape) > 2 or (x[:MOST_SAMPLED] % 1).any():
-        return False
-    counts = np.array(list(Counter(seen.fingerprints).values()))
-    chance = (counts[counts > 1].sum() + 1) / (counts.sum() + 2)
-    variance = chance * (1 - chance) * (1 / len(x) + 2 / (counts.sum() + 1))  # repeats among the seen come in pairs
-    return bool(is_seen.mean() <= chance + CHANCE_SDS * math.sqrt(variance))
+    columns = np.flatnonzero((row < median) | (row > median))
+    if not (len(columns) and (row > least).any() and (row < most).any()):
+        return 0
+    columns = columns[:: math.ceil(len(columns) / COMPARED_COLUMNS)]
+    differs = sample[:, columns] != row[columns]
+    differs = differs[differs.any(1)]
+    surprises = np.log((len(differs) + 1) / ((~differs).sum(0) + 1))
+    return float((differs @ surprises).min(initial=math.inf))
 
 
 def _held_out_counts(total: int, to_draw: list[str]) -> dict[str, int]:

@@ -23,8 +23,8 @@ from pyro_eavae.data import corruptions
 from pyro_eavae.data.dataset import MEDMNIST, SPLITS, Source, shuffled_rows
 from pyro_eavae.data.datasets import labelled, natural
 from pyro_eavae.data.datasets.natural import PAPER_FILE
-from pyro_eavae.data.patches import patch_data
 from pyro_eavae.data.preparation import Preparation, across_domains, conform, cut
+from pyro_eavae.data.scenes import patch_data
 from pyro_eavae.data.splits import STRIPS, SplitRecord
 
 
@@ -56,6 +56,7 @@ def test_the_patches_mix_the_scenes(monkeypatch):
     scenes = [partial(torch.clone, number + torch.rand(1, 40, 100) / 2) for number in range(4)]
     source, record = Source(name="", size=4, patch_count=2000), SplitRecord(list(range(4)), list(STRIPS[:4]))
     data = patch_data(scenes, range(4), source, Preparation("patches"), record)
+    assert all(data.groups_of(split).equal(getattr(data, split)[:, 0, 0, 0].long()) for split in SPLITS)
     for patches in (data.train[:100], data.test[:100], data.train[shuffled_rows(len(data.train))[:100]]):
         assert patches.floor().unique().tolist() == [0, 1, 2, 3]
 
@@ -72,6 +73,7 @@ def test_named_sets_load_from_a_read_only_root_and_leave_it_alone(root):
     mnist, chest = ea.load_data("mnist", root), ea.load_data("chestmnist", root)
     assert [len(getattr(mnist, split)) for split in SPLITS] == [320, 80, 100]
     assert mnist.shape == chest.shape == (1, 32, 32)
+    assert mnist.class_names == ("0 - zero", "1 - one", "2 - two")
     assert set(mnist.labels["test"].tolist()) == {0, 1, 2}
     assert chest.labels == {}
     assert ea.load_data(root / "chestmnist.npz").test.equal(chest.test)
@@ -95,6 +97,7 @@ def test_colour_medmnist(tmp_path):
     data = ea.load_data("bloodmnist", tmp_path)
     assert data.test.numpy() == pytest.approx(images.transpose(0, 3, 1, 2) / 255)
     assert data.labels["val"].tolist() == [0, 1, 2] * 3
+    assert data.class_names == ("a", "b", "c")
 
 
 def test_resizing_is_pillows_bilinear_filter():
@@ -217,6 +220,15 @@ def test_a_broken_download_leaves_nothing_and_says_what_to_put_where(served, tmp
     with pytest.raises(ea.EavaeError, match=f"fresh.*Put .*{file}"):
         ea.load_data(name, "fresh")
     assert not [path for path in (tmp_path / "fresh").rglob("*") if path.is_file()]
+
+
+def test_a_failed_download_of_mnist_names_the_mirror_that_is_alive(monkeypatch):
+    def fail(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr(torchvision.datasets.MNIST, "download", fail)
+    with pytest.raises(ea.EavaeError, match="from https://ossci-datasets"):
+        ea.load_data("mnist", "fresh")
 
 
 def test_real_scenes_have_the_papers_spread_of_contrast(real_data):

@@ -66,20 +66,14 @@ def test_any_number_of_channels_trains_and_scores(cli, channels):
 
 
 @pytest.mark.filterwarnings("ignore:.*pixels")
-@pytest.mark.parametrize(("black", "white"), [(-1, 1), (-0.5, 0.5)])
-def test_a_run_on_tensors_takes_pictures_onto_their_scale(black, white):
+@pytest.mark.parametrize(("black", "white"), [(-1, 1), (-1.5, 3.5)])
+def test_tensors_that_are_not_from_0_to_1_must_say_their_black_and_white(black, white):
     x = UNIT * (white - black) + black
-    train(split(x), out="run")
-    with pytest.warns(ea.EavaeWarning, match=f"black is taken to be {black} and white {white}"):
-        assert scores(ea.load("run"), DIGITS[:5]) == pytest.approx(scores(ea.load("run"), x[:5]), rel=1e-3)
-    np.save("a.npy", x[0, 0])
-    assert scores(ea.load("run"), "a.npy") == scores(ea.load("run"), x[:1])
-
-
-def test_standardised_tensors_must_say_their_black_and_white():
-    x = (UNIT - 0.3) / 0.2
     assert "pixel_range" in ea.score(train(split(x)), DIGITS[0])["error"].item()
-    run = train(split(x, pixel_range=(-1.5, 3.5)))
+    train(split(x, pixel_range=(black, white)), out="run")
+    run = ea.load("run")
+    np.save("a.npy", x[0, 0])
+    assert scores(run, "a.npy") == scores(run, x[:1])
     torch.testing.assert_close(run.prepare(DIGITS[:5]), x[:5])
     torch.testing.assert_close(run.to_pixels(x[:5]), UNIT[:5])
 

@@ -175,6 +175,7 @@ def test_a_name_alone_drops_and_swaps_nothing(names):
     assert sorted(sum(members(data), [])) == list(range(30 * len(names)))
     assert data.test_is_normal
     assert len(data.labels["train"].unique()) == len(names)
+    assert data.class_names == tuple(sorted(Path(name).name for name in names))
 
 
 def test_masks_and_labels_that_pair_with_pictures_are_left_out():
@@ -396,9 +397,33 @@ def test_a_stack_beside_the_users_test_split_gives_validation_several_runs():
     assert (len(data.val), len(data.groups["val"].unique())) == (25, 5)
 
 
-def test_a_stack_that_is_sorted_by_class_gives_every_class_to_every_split():
-    np.savez("a.npz", images=stack(range(240)), labels=np.arange(240) // 20)
-    assert all(len(classes.unique()) == 12 for classes in ea.load_data("a.npz").labels.values())
+def test_labels_change_no_split_of_a_stack_but_to_give_training_every_class():
+    np.save("plain.npy", stack(range(240)))
+    np.savez("mixed.npz", images=stack(range(240)), y=np.random.default_rng(0).integers(9, size=240))
+    np.savez("sorted.npz", images=stack(range(240)), labels=np.arange(240) // 18)
+    assert members(ea.load_data("mixed.npz")) == members(ea.load_data("plain.npy"))
+    assert len(ea.load_data("sorted.npz").labels["train"].unique()) == 14
+
+
+def test_a_stacks_groups_stay_together():
+    np.savez("a.npz", images=stack(range(100)), groups=np.arange(100) % 20)
+    assert [len({number % 20 for number in split}) for split in members(ea.load_data("a.npz"))] == [14, 2, 4]
+
+
+def test_two_stacks_of_one_length_are_refused_until_one_is_ignored():
+    np.savez("a.npz", target_images=stack(range(20)), outlines=stack(range(20, 40)))
+    with pytest.raises(ea.EavaeError, match="unclear which arrays.*--ignore"):
+        ea.load_data("a.npz")
+    assert sorted(sum(members(ea.load_data("a.npz", ignore="outlines")), [])) == list(range(20))
+
+
+def test_folders_and_files_can_be_ignored():
+    write("in/scans", range(20))
+    write("in/scans", range(20, 30), "{}_preview.png")
+    write("in/rejected", range(30, 40))
+    assert sorted(sum(members(ea.load_data("in", ignore=["rejected", "*_preview.png"])), [])) == list(range(20))
+    with pytest.raises(ea.EavaeError, match="none is called rejects"):
+        ea.load_data("in", ignore="rejects")
 
 
 def test_many_subfolders_that_the_users_splits_share_are_classes():

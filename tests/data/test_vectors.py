@@ -8,6 +8,8 @@ from torch.utils.data import TensorDataset
 
 import pyro_eavae as ea
 from pyro_eavae.data.dataset import SPLITS
+from pyro_eavae.data.sources import describe_source, load_source
+from pyro_eavae.data.splits import ResumeState
 
 pytestmark = pytest.mark.usefixtures("no_figures", "short_loops")
 
@@ -29,7 +31,7 @@ def run():
     return train(ea.Data(x[:140], x[140:170], x[170:]))
 
 
-def test_a_lone_table_is_vectors_and_is_split_in_runs():
+def test_a_lone_table_is_vectors_and_is_split_in_blocks():
     np.save("x.npy", X)
     data = ea.load_data("x.npy")
     trained, val, test = members(data)
@@ -68,9 +70,45 @@ def test_covariates_stay_with_their_rows(name):
     assert data.test_is_normal or min(members(data)[2]) >= 150
 
 
-def test_rows_that_are_sorted_by_class_give_every_class_to_every_split():
-    np.savez("a.npz", x=X, covariates=ROWS // 20)
-    assert all(len(classes.unique()) == 10 for classes in ea.load_data("a.npz").covariates.values())
+@pytest.mark.parametrize("role", ["covariates", "labels"])
+def test_training_gets_every_class(role):
+    classes = ROWS // 10
+    classes[125] = 20  # a class of one row, in a block that would test
+    np.savez("a.npz", x=X, **{role: classes})
+    data = ea.load_data("a.npz")
+    assert getattr(data, role)["train"].unique().tolist() == list(range(21))
+    assert (len(data.val), len(data.test)) == (10, 19)
+
+
+@pytest.mark.parametrize("role", ["y", "covariates"])
+def test_classes_do_not_move_the_blocks(role):
+    np.save("x.npy", X)
+    np.savez("a.npz", x=X, **{role: np.random.default_rng(0).integers(8, size=200)})
+    assert members(ea.load_data("a.npz")) == members(ea.load_data("x.npy"))
+
+
+def test_an_array_called_groups_keeps_them_together():
+    np.savez("a.npz", x=X, groups=ROWS % 20)
+    assert [len({row % 20 for row in rows}) for rows in members(ea.load_data("a.npz"))] == [14, 2, 4]
+
+
+def test_options_give_arrays_their_roles(caplog):
+    arrays = {"target_counts": X, "positions": X[:, :2] / 2, "stimulus": ROWS % 3, "cell": ROWS % 20, "time": ROWS}
+    np.savez("a.npz", **arrays)
+    data = ea.load_data("a.npz", covariates=["positions", "stimulus"], group_by="cell")
+    assert (data.shape, data.covariates["test"].shape[1], len(data.groups["test"].unique())) == ((7,), 5, 4)
+    assert "the arrays time." in caplog.text
+    assert ea.load_data("a.npz", ignore="positions").shape == (7,)
+    with pytest.raises(ea.EavaeError, match="no array speed"):
+        ea.load_data("a.npz", covariates="speed")
+
+
+def test_a_run_finds_its_rows_by_their_content_however_they_were_split():
+    np.savez("a.npz", target_counts=X[:, :3], positions=X)
+    order = np.random.default_rng(0).permutation(200)
+    record = ea.Data(X[order[:140]], X[order[140:160]], X[order[160:]]).split_record
+    data = load_source(describe_source("a.npz"), ResumeState(None, record, (7,), is_reload=True))
+    assert sum(members(data), []) == order.tolist()
 
 
 @pytest.mark.parametrize(
@@ -79,9 +117,9 @@ def test_rows_that_are_sorted_by_class_give_every_class_to_every_split():
         ({"x": X, "stimuli": X[:, :2]}, "unclear which arrays.*x, stimuli"),
         ({"x": X, "covariates": ROWS[1:]}, "a row for each"),
         ({"train": X[:150], "test": X[150:], "covariates": ROWS}, "train_covariates"),
-        ({"x": np.where(X == 7, np.nan, X)}, "NaN"),
-        ({"x": X[:2]}, "only 2 different"),
-        ({"train": X, "val": X}, "copies"),
+        ({"target_counts": X, "positions": X[:, :2]}, "unclear which arrays.*target_counts, positions"),
+        ({"x": np.where(X == 7, np.inf, X)}, "infinite.*row 7, column 0"),
+        ({"x": X[:2]}, "needs 10 rows"),
     ],
 )
 def test_an_archive_that_cannot_work_says_why(arrays, words):
@@ -97,7 +135,10 @@ def test_a_run_reloads_its_vectors_and_refuses_others():
     again = ea.load("run").load_data()
     assert again.test.equal(data.test)
     assert again.covariates["test"].equal(data.covariates["test"])
-    np.savez("a.npz", x=X[::-1] / 300, covariates=ROWS % 3)
+    np.savez("a.npz", x=X / 300, covariates=ROWS % 3 // 2 * 2)
+    with pytest.raises(ea.EavaeError, match="covariates"):
+        ea.load("run").load_data()
+    np.savez("a.npz", x=X / 301, covariates=ROWS % 3)
     with pytest.raises(ea.EavaeError, match="other vectors"):
         ea.load("run").load_data()
 
@@ -122,7 +163,7 @@ def test_each_vector_is_one_input(run):
 
 
 def test_a_bad_vector_costs_its_own_row(run):
-    np.save("a.npy", np.where(X[:3] == 1, np.nan, X[:3] / 300))
+    np.save("a.npy", np.where(X[:3] == 1, np.inf, X[:3] / 300))
     np.save("b.npy", X[:3, :5])
     errors = ea.score(run, ["a.npy", "b.npy"])["error"].tolist()
     assert [bool(error) for error in errors] == [False, True, False, True]

@@ -10,8 +10,8 @@ from pyro_eavae.batching import subsample
 from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.datasets.labelled import IDX_FILES
 from pyro_eavae.data.datasets.natural import scene_files
-from pyro_eavae.data.patches import LARGEST_SIZE
 from pyro_eavae.data.preparation import Preparation, across_domains
+from pyro_eavae.data.scenes import LARGEST_SIZE
 from pyro_eavae.data.sources import PATCH_SETS, data_root, load_source
 
 XRAYS, NATURAL = "x-rays", "natural patches"

@@ -6,6 +6,7 @@ Their contrast-augmented forms are c · (x − ½) + noise, with ten draws of ea
 import copy
 import http.client
 import math
+import re
 import socket
 import tempfile
 from collections.abc import Callable
@@ -98,7 +99,7 @@ def torchvision_set(class_name: str, source: Source) -> Data:
     dataset = getattr(torchvision.datasets, class_name)
     files = [Path(source.root, class_name, "raw", name) for name in IDX_FILES]
     if missing := [file for file in files if not file.is_file()]:
-        _download(lambda folder: dataset(folder, download=True), missing, f"{dataset.mirrors[-1]} (unzipped)")
+        _download(lambda folder: dataset(folder, download=True), missing, f"{dataset.mirrors[0]} (unzipped)")
     arrays = []
     for file in files:
         try:
@@ -108,7 +109,8 @@ def torchvision_set(class_name: str, source: Source) -> Data:
     images, labels, test_images, test_labels = arrays
     train, val = np.split(shuffled_rows(len(images)).numpy(), [len(images) * 4 // 5])
     stored = [images[:, None], images[:, None], test_images[:, None]]
-    return _data(source, "mnist", stored, [labels, labels, test_labels], [train, val, np.arange(len(test_images))])
+    data = _data(source, "mnist", stored, [labels, labels, test_labels], [train, val, np.arange(len(test_images))])
+    return replace(data, class_names=tuple(dataset.classes[int(number)] for number in data.class_names))
 
 
 def medmnist_set(name: str, source: Source, resume: ResumeState) -> Data:
@@ -129,9 +131,11 @@ def medmnist_set(name: str, source: Source, resume: ResumeState) -> Data:
 
 
 def has_medmnist_layout(path: Path) -> bool:
-    """It has images for each split, and no covariates."""
+    """It has images for each split, and no covariates or groups."""
     keys = archive_shapes(path) if path.suffix.lower() == ".npz" and path.is_file() else {}
-    return all(f"{split}_images" in keys for split in SPLITS) and "covariate" not in " ".join(keys).lower()
+    return all(f"{split}_images" in keys for split in SPLITS) and not re.search(
+        "covariate|groups", " ".join(keys).lower()
+    )
 
 
 def medmnist_layout(file: Path, source: Source, resume: ResumeState, is_large: bool = False) -> Data:
@@ -205,7 +209,19 @@ def _data(
     train, val, test = (images.in_memory() if fits else images for images in lazy)
     # One class per image; ChestMNIST's 14 findings per image are no classes.
     has_classes = all(classes.size == len(images) for classes, images in zip(labels, stored))
-    numbers = class_numbers([each.ravel()[own] for each, own in zip(labels, rows)]) if has_classes else {}
+    numbers, names = {}, ()
+    if has_classes:
+        numbers, names = class_numbers({split: each.ravel()[own] for split, each, own in zip(SPLITS, labels, rows)})
     shrunk = zip(SPLITS, lazy) if max(stored[0].shape[2:]) > size else []
     pictures = {split: [partial(images.original, row) for row in range(len(images))] for split, images in shrunk}
-    return Data(train, val, test, like=like, labels=numbers, pictures=pictures, source=source, split_record=record)
+    return Data(
+        train,
+        val,
+        test,
+        like=like,
+        labels=numbers,
+        class_names=names,
+        pictures=pictures,
+        source=source,
+        split_record=record,
+    )

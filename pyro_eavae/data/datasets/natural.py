@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from pyro_eavae.data.dataset import Data, MissingData, Scene, Source, shuffled_rows
-from pyro_eavae.data.patches import patch_data
 from pyro_eavae.data.preparation import Preparation, with_channels
+from pyro_eavae.data.scenes import patch_data
 from pyro_eavae.data.splits import ResumeState, SplitRecord, assign_strips, find_recorded, fingerprint
 from pyro_eavae.errors import EavaeError, UsageError
 

@@ -1,7 +1,6 @@
 """NumPy files and arrays as stacks of pictures."""
 
 import fnmatch
-import re
 import shutil
 import zlib
 from collections.abc import Collection, Iterator
@@ -17,12 +16,16 @@ import numpy as np
 
 from pyro_eavae.batching import map_temporary
 from pyro_eavae.data.formats.frames import Frame, Layout, Metadata, Revision, Stack
+from pyro_eavae.data.splits import without_split
 from pyro_eavae.errors import EavaeError
 
 ARCHIVE_LIMIT, PUBLISHED_LIMIT = 4 * 2**30, 32 * 2**30
 SHORTEST_SIDE = 5  # so a shorter axis holds channels
 MOST_BANDS = 16
-ANNOTATION = re.compile(r"(?<![a-z])(y|gt|label|target|mask|seg|segmentation|annotation)s?(?![a-z])", re.IGNORECASE)
+# The whole names, less any split, of the arrays of an archive that describe its data.
+ROLES = {"covariates": "covariates", "covariate": "covariates", "groups": "groups"}
+ROLES |= dict.fromkeys(("labels", "label", "y", "targets", "target", "classes"), "labels")
+ROLES |= dict.fromkeys(("masks", "mask", "gt", "seg", "segmentation", "segmentations", "annotations"), "unused")
 
 Shape = tuple[int, ...]
 
@@ -75,19 +78,20 @@ def read(file: Path, channels: int | None, key: str | None = None) -> Iterator[S
 
 
 def write(path: Path, revision: Revision) -> list[str]:
-    """An `.npz` keeps its other arrays, such as labels, unless it is of sds."""
+    """An `.npz` keeps those of its other arrays that are no pictures, such as labels, unless it is of sds."""
     arrays = [stack.layout.stored(stack.values()) for stack in revision.stacks]
     if revision.original.suffix.lower() != ".npz":
         with path.open("wb") as stream:
             np.save(stream, arrays[0])
         return []
     named = {f"{key}.npy": array for key, array in zip(keys_to_read(revision.original), arrays)}
+    pictures = {f"{key}.npy" for key in picture_keys(revision.original)}
     with ZipFile(revision.original) as original, ZipFile(path, "w") as archive:
         for entry in original.infolist():
             if entry.filename in named:
                 with archive.open(copy(entry), "w", force_zip64=True) as member:
                     np.save(member, named[entry.filename])
-            elif revision.kind != "sd":
+            elif revision.kind != "sd" and entry.filename not in pictures:
                 archive.writestr(copy(entry), original.read(entry))
     return []
 
@@ -98,23 +102,20 @@ def metadata(_file: Path) -> Metadata:
 
 
 def keys_to_read(file: Path) -> list[str]:
-    """The arrays that hold pictures."""
-    return pictures_and_masks(file)[0]
+    """The arrays that hold pictures, without any that are called masks or labels beside others."""
+    keys = picture_keys(file)
+    return [key for key in keys if without_split(key) not in ROLES] or keys
 
 
-def pictures_and_masks(file: Path) -> tuple[list[str], list[str]]:
-    """The arrays that hold pictures, and those that are shaped as pictures but are the masks or labels of others.
-
-    A table with a row for each picture of a stack describes that stack. So does an array that is named as labels or
-    masks are, if it is as long as an array that is not.
-    """
+def picture_keys(file: Path) -> list[str]:
+    """The arrays that are shaped as pictures. A table with a row for each picture of a stack describes that stack."""
     shapes = archive_shapes(file)
-    stacks = [shape for shape in shapes.values() if len(shape) > 3 or (len(shape) == 3 and shape[2] >= SHORTEST_SIDE)]
-    counts = {shape[0] for shape in stacks if shape[0] > 1}
-    keys = [key for key, shape in shapes.items() if len(shape) > 2 or (len(shape) == 2 and shape[0] not in counts)]
-    lengths = {shapes[key][0] for key in keys if not ANNOTATION.search(key)}
-    masks = [key for key in keys if ANNOTATION.search(key) and shapes[key][0] in lengths]
-    return [key for key in keys if key not in masks], masks
+    counts = {shape[0] for shape in shapes.values() if is_stack(shape)}
+    return [key for key, shape in shapes.items() if len(shape) > 2 or (len(shape) == 2 and shape[0] not in counts)]
+
+
+def is_stack(shape: Shape) -> bool:
+    return (len(shape) > 3 or (len(shape) == 3 and shape[2] >= SHORTEST_SIDE)) and shape[0] > 1
 
 
 def archive_shapes(file: Path) -> dict[str, Shape]:

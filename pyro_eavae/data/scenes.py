@@ -46,14 +46,16 @@ def patch_data(
     striped = [row for row, layout in enumerate(record.splits) if layout in STRIPS]
     scenes_of = {split: record.rows_of(split) or striped for split in SPLITS[1:]}
     generator = torch.Generator().manual_seed(0)
-    patches = {}
+    patches, scene_of = {}, {}
     for split, own in {"train": record.rows_of("train") + striped, **scenes_of}.items():
         if split == "test" and own is not striped and (source.group_by or len(own) >= FEWEST_TO_TILE):
-            patches[split] = torch.cat(list(_tiles([scenes[row] for row in own], shape)))
+            grids = list(_tiles([scenes[row] for row in own], shape))
+            patches[split], scene_of[split] = torch.cat(grids), [row for row, grid in zip(own, grids) for _ in grid]
             continue
         patches[split] = torch.empty(counts[split], *shape, dtype=torch.float32)
         # Not NumPy's permutation: an epoch's order with the same seed would sort the patches by scene again.
         order = torch.randperm(counts[split], generator=torch.Generator().manual_seed(0))
+        scene_of[split] = torch.empty_like(order)
         for row, targets in zip(own, order.tensor_split(len(own))):
             scene = scenes[row]()
             columns = _columns(scene, record.splits[row], split, size)
@@ -61,7 +63,7 @@ def patch_data(
             if mirror and split == "train":
                 drawn[::2] = drawn[::2].flip(-1)
                 drawn[: len(drawn) // 2] = drawn[: len(drawn) // 2].flip(-2)
-            patches[split][targets] = drawn
+            patches[split][targets], scene_of[split][targets] = drawn, row
     if preparation.whitening is None:
         preparation = replace(preparation, whitening=fit_whitening(patches["train"]))
     for images in patches.values():
@@ -71,9 +73,16 @@ def patch_data(
         split: [partial(_held_out_part, scenes[row], record.splits[row], split, size) for row in own]
         for split, own in scenes_of.items()
     }
-    train, val, test = patches.values()
-    related = group_numbers(groups, scenes_of)
-    return Data(train, val, test, preparation, groups=related, pictures=pictures, source=source, split_record=record)
+    numbers = group_numbers(groups, {"all": range(len(groups))})["all"]
+    return Data(
+        **patches,
+        preparation=preparation,
+        groups={split: numbers[rows] for split, rows in scenes_of.items()},
+        pictures=pictures,
+        source=source,
+        split_record=record,
+        scenes={split: numbers[rows] for split, rows in scene_of.items()},
+    )
 
 
 def _check_size(shape: Shape, count: int) -> None:

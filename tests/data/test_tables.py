@@ -1,0 +1,309 @@
+"""Tables as researchers hold them and save them."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+
+import pyro_eavae as ea
+from pyro_eavae.data.dataset import SPLITS
+
+pytestmark = pytest.mark.usefixtures("no_figures", "short_loops")
+
+RANDOM, ROWS = np.random.default_rng(0), np.arange(200)
+MEASURED = ["height", "weight", "pulse", "steps"]
+TABLE = pd.DataFrame(
+    {
+        "height": RANDOM.normal(1.7, 0.1, 200).round(3),
+        "weight": RANDOM.normal(70, 10, 200).round(2),
+        "site": RANDOM.choice(["north", "south", "west"], 200),
+        "pulse": RANDOM.poisson(70, 200),
+        "steps": RANDOM.poisson(5000, 200),
+        "age": RANDOM.integers(20, 80, 200),
+        "patient": [f"p{row % 40}" for row in ROWS],
+        "outcome": RANDOM.choice(["well", "ill"], 200),
+    },
+    index=[f"visit {row}" for row in ROWS],
+)
+ROLES = {"covariates": ["site", "age"], "group_by": "patient", "labels": "outcome"}
+
+
+def joined(data):
+    return torch.cat([getattr(data, split)[:] for split in SPLITS])
+
+
+def sizes(data):
+    return [len(getattr(data, split)) for split in SPLITS]
+
+
+def same(first, second):
+    return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def train(data, vae=None, **options):
+    vae = vae or ea.build("lognormal-normal", data, latents=3, hidden=(8,))
+    return ea.fit(vae, data, steps=3, device="cpu", tuned=False, **options)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return ea.load(train(ea.load_data(TABLE, **ROLES), out=tmp_path_factory.mktemp("table") / "run").path)
+
+
+def test_columns_take_their_roles_and_rows_keep_their_index():
+    data = ea.load_data(TABLE, **ROLES)
+    assert (data.columns, data.class_names, sizes(data)) == (MEASURED, ("ill", "well"), [140, 20, 40])
+    for split in SPLITS:
+        rows = TABLE.loc[data.index[split]]
+        assert getattr(data, split).numpy() == pytest.approx(rows[MEASURED].to_numpy())
+        assert data.covariates[split].tolist() == pd.get_dummies(rows["site"]).join(rows["age"]).values.tolist()
+        assert [data.class_names[number] for number in data.labels[split]] == rows["outcome"].tolist()
+        assert rows["patient"].nunique() == len(data.groups_of(split).unique()) == len(rows) / 5
+
+
+def test_text_that_nobody_named_is_left_out_in_one_line(caplog):
+    assert ea.load_data(TABLE, ignore="age").columns == MEASURED
+    (line,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert line.endswith("the columns site, patient, outcome.")
+
+
+def test_neither_units_nor_roles_move_the_splits():
+    usual = ea.load_data(TABLE).index["test"]
+    assert ea.load_data(TABLE.assign(weight=1000 * TABLE["weight"] + 5)).index["test"].equals(usual)
+    assert ea.load_data(TABLE, covariates="site", labels="outcome").index["test"].equals(usual)
+
+
+def test_three_dataframes_are_matched_by_name():
+    frames = TABLE[:140], TABLE[140:160].iloc[:, ::-1], TABLE[160:]
+    data = ea.Data(*frames, covariates={split: frame["site"] for split, frame in zip(SPLITS, frames)})
+    assert joined(data).numpy() == pytest.approx(TABLE[[*MEASURED, "age"]].to_numpy())
+    assert data.covariates["val"].tolist() == pd.Categorical(TABLE["site"]).codes[140:160].tolist()
+
+
+COUNTS = RANDOM.poisson(1, (200, 30))
+FORMS = {
+    "Int64": lambda x: pd.DataFrame(x).astype("Int64"),
+    "objects": lambda x: pd.DataFrame(x).astype(object),
+    "uint64": lambda x: x.astype("u8"),
+    "half": lambda x: x.astype("f2"),
+    "long double": lambda x: x.astype(np.longdouble),
+    "Fortran": np.asfortranarray,
+    "lists": np.ndarray.tolist,
+    "tensor": torch.tensor,
+    "records": lambda x: pd.DataFrame(x).to_records(index=False),
+    "csr": scipy.sparse.csr_matrix,
+    "coo": scipy.sparse.coo_array,
+    "sparse frame": lambda x: pd.DataFrame.sparse.from_spmatrix(scipy.sparse.csr_array(x)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_table_gives_the_same_data(form):
+    data, usual = ea.load_data(FORMS[form](COUNTS)), ea.load_data(COUNTS)
+    assert same(joined(data), joined(usual))
+    assert data.split_record == usual.split_record
+    assert torch.is_tensor(data.train) == (form not in ("csr", "coo", "sparse frame"))
+
+
+def test_a_sparse_matrix_takes_its_roles_as_values_and_can_be_saved():
+    matrix, cells = scipy.sparse.csr_array(COUNTS), TABLE
+    data = ea.load_data(matrix, covariates=cells[["site"]], labels=cells["outcome"], group_by=cells["patient"])
+    assert data.labels["test"].equal(ea.load_data(TABLE, **ROLES).labels["test"])
+    scipy.sparse.save_npz("counts.npz", matrix)
+    assert same(joined(ea.load_data("counts.npz")), joined(ea.load_data(COUNTS)))
+
+
+def test_dummies_are_numbers():
+    dummies = pd.get_dummies(TABLE["site"])
+    data = ea.load_data(TABLE[MEASURED].join(dummies), covariates=["north", "south"])
+    assert data.columns == [*MEASURED, "west"]
+    assert data.covariates["test"].tolist() == dummies.loc[data.index["test"], ["north", "south"]].values.tolist()
+
+
+@pytest.mark.parametrize("form", ["nan", "masked", "Int64"])
+def test_missing_values_become_the_mask(form):
+    hidden = np.random.default_rng(1).random(COUNTS.shape) < 0.2
+    with_nan = np.where(hidden, np.nan, COUNTS)
+    table = {
+        "nan": with_nan,
+        "masked": np.ma.array(COUNTS, mask=hidden),
+        "Int64": pd.DataFrame(with_nan, dtype="Int64"),
+    }
+    data = ea.load_data(table[form])
+    batch, rows = data.observations("test"), data.index["test"]
+    assert batch.mask.tolist() == (~hidden[rows]).tolist()
+    assert batch.values[batch.mask].tolist() == COUNTS[rows][~hidden[rows]].tolist()
+    assert ea.load_data(COUNTS).observations("test").mask is None
+
+
+def test_two_columns_of_integers_are_two_sets_of_classes():
+    classes = np.column_stack([ROWS % 3, 1 + ROWS % 2])
+    data = ea.load_data(COUNTS, covariates=classes)
+    rows = data.index["test"]
+    assert data.covariates["test"].tolist() == np.hstack([np.eye(3)[rows % 3], np.eye(2)[rows % 2]]).tolist()
+    vae = ea.build("lognormal-normal", data, latents=3)
+    assert vae.observations(COUNTS[rows], covariates=classes[rows]).covariates.equal(data.covariates["test"])
+
+
+def test_classes_called_1_and_2_are_not_taken_for_the_second_and_third():
+    data = ea.load_data(TABLE[MEASURED].assign(arm=pd.Categorical(1 + ROWS % 3)), covariates="arm")
+    assert data.schema.covariates_of(torch.tensor([1, 2])).tolist() == [[1, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.parametrize("role", ["column", "covariate"])
+def test_timestamps_stay_apart(role):
+    table = TABLE[MEASURED].assign(time=1.7e9 + 0.1 * ROWS)
+    data = ea.load_data(table, covariates="time" if role == "covariate" else None)
+    vae, rows = ea.build("lognormal-normal", data, latents=3), table.loc[data.index["test"]]
+    for batch in (data.observations("test"), vae.observations(rows)):
+        times = (batch.values if role == "column" else batch.covariates)[:, -1]
+        assert times.diff().numpy() == pytest.approx(rows["time"].diff()[1:], abs=1e-4)
+    again = vae.observations(data.test, **data.observations("test").keywords)
+    assert again.values.equal(batch.values) and again.keywords.keys() == batch.keywords.keys()
+    if role == "column":
+        assert vae.impute(rows, count=2)[0, :, -1].numpy() == pytest.approx(rows["time"], abs=1e-4, rel=0)
+
+
+def test_every_verb_finds_columns_and_covariates_by_name(run):
+    rows, shuffled = TABLE[:20], TABLE[:20].iloc[:, ::-1]
+    shuffled.to_csv("new.csv")
+    by_hand = run.vae.posterior(rows[MEASURED].to_numpy(), covariates=rows[["age", "site"]], refine=False).z_mean
+    assert run.vae.posterior(shuffled, refine=False).z_mean.equal(by_hand)
+    for inputs in (shuffled, "new.csv"):
+        assert ea.encode(run, inputs, refine=False)["z_mean"].values == pytest.approx(by_hand.numpy(), abs=1e-5)
+    scores = ea.score(run, shuffled, 0.5)
+    assert scores["outlier_score"].tolist() == ea.score(run, rows, 0.5)["outlier_score"].tolist()
+    assert scores.index.equals(rows.index)
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        (TABLE.drop(columns="pulse"), "lacks the column pulse"),
+        (TABLE.drop(columns="age"), "lacks the covariate age"),
+        (TABLE.assign(site="east"), "class 'east' of the covariate 'site'"),
+        (TABLE.assign(pulse="fast"), "'pulse' has 'fast'"),
+        (TABLE.assign(age=np.nan), "'age'"),
+    ],
+)
+def test_a_table_that_does_not_suit_the_model_says_why(run, table, words):
+    for verb in (run.vae.posterior, lambda x: ea.score(run, x, 0.5)):
+        with pytest.raises(ea.EavaeError, match=words):
+            verb(table[:3])
+
+
+def test_further_training_matches_columns_and_classes_by_name(run):
+    other = TABLE[TABLE["site"] != "north"].iloc[:, ::-1].assign(weight=lambda table: table["weight"] + 0.001)
+    data = train(ea.load_data(other, **ROLES), run.vae, detector=False).load_data()
+    rows = other.loc[data.index["test"]]
+    assert data.columns == MEASURED
+    assert data.test.numpy() == pytest.approx(rows[MEASURED].to_numpy())
+    assert data.covariates["test"][:, 1].tolist() == (rows["site"] == "south").tolist()
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "words"),
+    [
+        (TABLE, {"labels": "kind"}, "lacks the column kind"),
+        (TABLE, {"labels": TABLE["site"][::-1]}, "the same index"),
+        (TABLE, {"covariates": "patient", "group_by": "patient"}, "every class"),
+        (TABLE[["site"]], {}, "no column of numbers"),
+        (TABLE[["age", "age"]], {}, "Several columns are called 'age'"),
+        (TABLE.assign(pulse=np.inf), {}, "row visit 0, column pulse"),
+        (COUNTS * 1j, {}, "real numbers"),
+        (COUNTS.reshape(200, 1, 5, 6), {}, "Give images to Data"),
+    ],
+)
+def test_a_table_that_cannot_work_says_why(table, options, words):
+    with pytest.raises(ea.EavaeError, match=words):
+        ea.load_data(table, **options)
+
+
+@pytest.mark.parametrize("rescale", [np.array, lambda x: (x - x.mean(0)) / x.std(0)])
+@pytest.mark.parametrize(("rate", "is_shuffled"), [(20, True), (0.05, False)])
+def test_a_table_three_times_over_is_one_table(rescale, rate, is_shuffled):
+    random = np.random.default_rng(0)
+    once = rescale(random.poisson(rate, (400, 30)))
+    np.save("thrice.npy", np.vstack([once, *[random.permutation(once) if is_shuffled else once] * 2]))
+    with pytest.warns(ea.EavaeWarning, match="800 rows are copies"):
+        assert same(joined(ea.load_data("thrice.npy")), joined(ea.load_data(once)))
+
+
+def honest_repeats(kind):
+    random = np.random.default_rng(0)
+    trait = random.normal(size=(2000, 1))
+    if kind == "silence":
+        return random.normal(size=(2000, 40)) * (trait > -0.5)
+    if kind == "rounded":
+        return random.normal(size=(2000, 3)).round(1)
+    if kind == "ratings":  # the answers agree, so rows repeat far more often than independent columns would
+        return (3 + 1.2 * trait + 0.4 * random.normal(size=(2000, 10))).round().clip(1, 5)
+    return random.poisson(0.1 * np.exp(trait), (2000, 20))
+
+
+@pytest.mark.parametrize("kind", ["counts", "ratings", "rounded", "silence"])
+@pytest.mark.parametrize("rescale", [np.array, np.arcsinh, lambda x: (x - x.mean(0)) / x.std(0)])
+def test_rows_that_repeat_by_chance_stay(kind, rescale):
+    x = rescale(honest_repeats(kind))
+    assert len(np.unique(x, axis=0)) < 1970
+    assert sizes(ea.load_data(x)) == sizes(ea.Data(x[:1400], x[1400:1600], x[1600:])) == [1400, 200, 400]
+
+
+PLAIN = TABLE.to_csv(index=False)
+LINES = PLAIN.splitlines()
+SAVED = {
+    "with pandas's index.csv": TABLE.reset_index(drop=True).to_csv(),
+    "with row names.csv": TABLE.to_csv(),
+    "with ids.csv": TABLE.set_index(pd.Index(ROWS + 7, name="ID")).to_csv(),
+    "semicolons.csv": TABLE.to_csv(index=False, sep=";"),
+    "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
+    "byte-order mark.CSV": "\ufeff" + PLAIN,
+    "windows.csv": PLAIN.replace("\n", "\r\n"),
+    "spaces.csv": PLAIN.replace(",", ", "),
+    "trailing commas.csv": PLAIN.replace("\n", ",\n"),
+    "trailing commas below the header.csv": ",\n".join(LINES).replace(",\n", "\n", 1) + ",\n",
+    "empty rows.csv": "\n".join([*LINES[:50], "", ",,,,,,,", *LINES[50:], ",,,,,,,", ""]),
+}
+UNCLEAR = {
+    "decimal commas": (TABLE.to_csv(index=False, sep=";", decimal=","), "'height'.*'1,713'.*decimal point"),
+    "quoted decimal commas": (TABLE.to_csv(index=False, decimal=","), "'height'.*decimal point"),
+    "bare decimal commas": (PLAIN.replace(".", ","), "decimal point"),
+    "thousands": (TABLE.assign(steps=TABLE["steps"].map("{:,}".format)).to_csv(), "'steps'.*thousands"),
+    "a word for missing": (PLAIN.replace("1.713", "n.d."), "'height'.*'n.d.' in row 0"),
+    "title": ("Visits, 2024\n" + PLAIN, "title"),
+    "padded title": ("Visits,,,,,,,\n" + PLAIN, "title"),
+    "no header": (TABLE.to_csv(index=False, header=False), "no header"),
+    "empty": ("", "cannot be read"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_is_the_same_however_it_was_saved(name):
+    Path(name).write_bytes(SAVED[name].encode())
+    data, usual = ea.load_data(name, **ROLES), ea.load_data(TABLE, **ROLES)
+    assert (data.columns, data.schema, data.class_names) == (MEASURED, usual.schema, usual.class_names)
+    assert same(joined(data), joined(usual))
+    assert data.covariates["test"].equal(usual.covariates["test"])
+    assert data.index["test"].equals(usual.index["test"]) == ("row names" in name)
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_an_unclear_file_gets_a_message_that_names_the_cause(name):
+    Path("a.csv").write_text(UNCLEAR[name][0])
+    with pytest.raises(ea.EavaeError, match=UNCLEAR[name][1]):
+        ea.load_data("a.csv")
+
+
+def test_a_saved_table_goes_to_its_report_and_is_found_again(cli):
+    cells = pd.DataFrame(COUNTS).add_prefix("gene ").assign(cell_type=TABLE["site"].values, phase="G1")
+    cells.to_csv("cells.csv")
+    options = ["--likelihood", "negative-binomial", "--labels", "cell_type", "--steps", 2, "--no-tuned"]
+    cli("svi", "--model", "lognormal-normal", "--data", "cells.csv", *options, "--out", "run")
+    assert Path("run/report.html").exists()
+    cells.iloc[:, ::-1].to_csv("cells.csv")
+    data = ea.load("run").load_data()
+    assert (data.columns[:2], data.class_names) == (["gene 0", "gene 1"], ("north", "south", "west"))
+    assert same(joined(data), joined(ea.load_data(COUNTS)))
