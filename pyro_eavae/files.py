@@ -30,6 +30,7 @@ WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT, SPLIT_RECORD = (
 KEPT_DATA = "data.safetensors"
 RUN_FILES = (KEPT_DATA, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
 PAGE_FILE, RESULTS_FILE, FIGURES_FOLDER = "report.html", "results.json", "figures"
+FAILURES = "failures.json"  # in a sweep's folder: why each run that is missing failed
 CHECKSUMS, LOCK, PARTIAL, EARLIER_REPORT = ".eavae-outputs", ".lock", ".partial", "earlier-report"
 
 RUN_REPORT = "the report of the run in this folder"  # an origin that only training uses
@@ -75,9 +76,14 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other processes and threads from writing it. The lock dies with its holder."""
+    """Make the folder, and keep other processes and threads from writing it. The lock dies with its holder.
+
+    If the work is refused before it has written anything, the folders that were made are removed.
+    """
     if not _is_free(folder / LOCK):  # ours is empty, and locking would empty another's
         raise _foreign(folder / LOCK)
+    is_first = not os.path.exists(folder / LOCK)
+    made = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True).acquire()
@@ -85,8 +91,16 @@ def locked(folder: Path) -> Iterator[None]:
         raise EavaeError(f"Another process is writing in {folder}. Wait for it, or give another --out.") from None
     except OSError as error:
         raise EavaeError(f"Cannot write into the folder {folder}: {error.strerror}. Give another --out.") from None
-    with lock:
-        yield
+    try:
+        with lock:
+            yield
+    except EavaeError:
+        with suppress(OSError):
+            if is_first:
+                (folder / LOCK).unlink(missing_ok=True)
+            for path in made:
+                path.rmdir()
+        raise
 
 
 class Outputs:
@@ -197,7 +211,7 @@ def remove_run_report(folder: Path) -> None:
         for path in filter(Path.exists, (figures, results, page)):
             path.rename(aside / path.name)
         log.info("The earlier report has no checksums, so it was moved to %s.", aside)
-    for path in (page, results, *figures.glob("*.svg")):
+    for path in (page, results, *figures.glob("*")):
         if origin_of(path) == RUN_REPORT:
             path.unlink()
 

@@ -1,6 +1,7 @@
-"""`fit`: train a model, check its guide, fit its outlier detector, and keep all that in a run folder."""
+"""`fit`: settle the data, plan, train, measure the trained model, and save the run."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,20 +11,20 @@ from pyro.infer import ELBO
 
 from pyro_eavae.batching import subsample_rows
 from pyro_eavae.data.dataset import Data
-from pyro_eavae.devices import pick_device
+from pyro_eavae.devices import ONE_PROGRAM_AT_A_TIME, pick_device, torch_defaults
+from pyro_eavae.distributions.helpers import deep_copy
 from pyro_eavae.errors import UsageError
-from pyro_eavae.files import DETECTOR
 from pyro_eavae.infer.guide_check import MOST_OBSERVATIONS, check_guide
-from pyro_eavae.infer.protocol import ONE_PROGRAM_AT_A_TIME
 from pyro_eavae.models.eavae import EAVAE
-from pyro_eavae.runs.directory import claimed
-from pyro_eavae.runs.folder import Provenance, RunFolder, Tensors
-from pyro_eavae.runs.manifest import learned_priors
-from pyro_eavae.runs.resume import PLAN_OPTIONS, begin, plan_run
-from pyro_eavae.runs.run import Run, detach_from_runs, load
+from pyro_eavae.runs.folder import RunFolder, Tensors
+from pyro_eavae.runs.manifest import Provenance, learned_priors
+from pyro_eavae.runs.planning import plan_run
+from pyro_eavae.runs.run import Run, load
+from pyro_eavae.runs.run_data import kept_tensors, settle_data
+from pyro_eavae.settings import given
 from pyro_eavae.threads import at_most
 from pyro_eavae.training.distributed import on_rank_zero, process_group
-from pyro_eavae.training.loop import Callback, Checkpoint, train
+from pyro_eavae.training.loop import Callback, Checkpoint, first_checkpoint, train
 from pyro_eavae.training.plan import Anneal
 from pyro_eavae.training.planning import choose_loss
 from pyro_eavae.training.step import threads_for
@@ -31,6 +32,7 @@ from pyro_eavae.training.step import threads_for
 Schedule = float | str | Anneal
 
 
+@torch_defaults()
 def fit(
     vae: EAVAE,
     data: Data,
@@ -40,7 +42,7 @@ def fit(
     resume: bool = False,
     overwrite: bool = False,
     detector: bool = True,
-    keep_data: bool | None = None,
+    keep_data: bool = False,
     variant: str | None = None,
     loss: ELBO | None = None,
     callback: Callback | None = None,
@@ -82,9 +84,8 @@ def fit(
         Replace the run in `out`, once the new one has finished.
     detector : bool, default True
         Fit the outlier detector that `score` needs. With `resume`, this adds one to a finished run.
-    keep_data : bool, optional
-        Save the observations in `out`, for `Run.load_data`. By default, tensors of up to 128 MiB are saved, and data
-        that can be read from its files again is not. Covariates are always saved.
+    keep_data : bool, default False
+        Also save the observations, labels and covariates in `out`. With `resume`, this adds them to the run.
     variant : str, optional
         A name for reports. `compare` takes runs of one name as seeds of one model.
     loss : pyro.infer.ELBO, optional
@@ -142,66 +143,73 @@ def fit(
     >>> run.metrics["step"].tolist()
     [20]
     """
-    choices = {name: value for name, value in locals().items() if name in PLAN_OPTIONS and value is not None}
+    options = given(locals())
     if resume and (overwrite or out is None):
         raise UsageError("resume needs the run's folder as out, and cannot go with overwrite.")
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of one dict, and this is {callback!r:.60}.")
-    folder = None if out is None else RunFolder(out)
-    detach_from_runs(vae)
-    run, data = plan_run(vae, data, choices, folder if resume else None, loss, keep_data, variant, bool(detector))
-    run = run._replace(path=folder.path.resolve() if folder else None)
-    if detector:
-        from pyro_eavae.outliers.detector import check_detectable  # late: the core stands without its applications
+    path, device = None if out is None else Path(out), pick_device(device)
 
-        check_detectable(data)
-    vae.to(pick_device(device))
-    vae.training_size, plan = len(data.train), run.settings.plan
-    loss = choose_loss(vae, data, plan, loss)
+    # Under torchrun every process trains, and the first alone reads and writes the folder.
+    with ONE_PROGRAM_AT_A_TIME, process_group(device), ExitStack() as stack:
+        folder = saved = None
+        if path:
+            folder, saved = on_rank_zero(lambda: stack.enter_context(RunFolder(path).claimed(resume, overwrite)))
+        data = settle_data(vae, data, saved)
+        run = plan_run(vae, data, options, saved)._replace(path=path and path.resolve())
+        plan = run.settings.plan
+        vae.to(device).training_size = len(data.train)
+        loss = choose_loss(vae, data, plan, loss)
+        stack.enter_context(at_most(threads_for(vae, plan)))
 
-    with ONE_PROGRAM_AT_A_TIME, at_most(threads_for(vae, plan)), process_group(vae.device), ExitStack() as stack:
-        if folder:
-            on_rank_zero(folder.require_no_foreign_files)
-            on_rank_zero(lambda: stack.enter_context(claimed([folder], resume, overwrite)))
-        if start := on_rank_zero(lambda: begin(folder, run, vae, data, resume)):
-            vae.provenance = run  # from the first step on, the model has seen this data
-            save = folder.in_training().write_checkpoint if folder else lambda _: None
-            state = train(vae, data, plan, start, save, loss, callback)
-            finished, tensors = on_rank_zero(lambda: _finish(folder, run, vae, data, state))
-            result = Run(vae, finished, pd.DataFrame(state.history), folder.path if folder else None, tensors)
+        if folder and run.settings.is_finished:
+            result = load(folder.path, device, into=vae, data=data)
         else:
-            assert folder
-            on_rank_zero(lambda: _complete(folder, vae, data, detector))
-            result = load(folder.path, vae.device, into=vae)
-    result._data = data
-    detach_from_runs(vae)
+            state = on_rank_zero(folder.read_checkpoint if folder and saved else partial(begin, folder, run, vae, data))
+            vae.provenance = run  # from the first step on, the model has seen this data
+            state = train(vae, data, plan, state, folder.write_checkpoint if folder else lambda _: None, loss, callback)
+            run, fitted = on_rank_zero(lambda: _measure(run.with_settings(checks=len(state.history)), vae, data))
+            result = Run(vae, run, pd.DataFrame(state.history), path, fitted, data)
+            if folder:
+                on_rank_zero(lambda: folder.finish(run, state.best, fitted, result.metrics))
+        if folder and saved:
+            _add_to(result, folder.path, detector, keep_data)
+    result.path = path
+    result._vae = deep_copy(vae)  # the caller keeps the model that was passed
     return result
 
 
-def _finish(
-    folder: RunFolder | None, run: Provenance, vae: EAVAE, data: Data, state: Checkpoint
-) -> tuple[Provenance, Tensors]:
-    """Measure the trained model, and save it. It returns the finished run and its detector."""
-    check = check_guide(vae, data.observations("val", subsample_rows(len(data.val), MOST_OBSERVATIONS)))
-    results = {"checks": len(state.history), "learned_priors": learned_priors(vae), "guide_check": check}
-    finished = run._replace(settings=run.settings.model_copy(update=results))
-    detector = _fit_detector(vae, data) if run.settings.has_detector else {}
+def begin(folder: RunFolder | None, run: Provenance, vae: EAVAE, data: Data) -> Checkpoint:
+    """Start a new run. Once its folder has this first checkpoint, it can be resumed."""
+    if run.settings.has_detector:
+        from pyro_eavae.outliers.detector import check_detectable  # late: the core stands without its applications
+
+        check_detectable(data)
+    state = first_checkpoint(vae, data, run.settings.plan)
     if folder:
-        folder.in_training().finish(finished, state, detector)
-        _complete(folder, vae, data, detector=False)
-    return finished, detector
+        folder.start(run, kept_tensors(run, data))
+        folder.write_checkpoint(state)
+    return state
 
 
-def _complete(folder: RunFolder, vae: EAVAE, data: Data, detector: bool) -> None:
-    """Put a finished run in its place, and give it a detector if it lacks one that is asked for."""
-    if folder.successor.is_finished():
-        folder.promote_successor()
-    if detector and not (saved := folder.read_manifest()).has_detector:
-        folder.write_tensors(DETECTOR, _fit_detector(load(folder.path, vae.device, into=vae).vae, data))
-        folder.write_manifest(saved.model_copy(update={"has_detector": True}))
+def _measure(run: Provenance, vae: EAVAE, data: Data) -> tuple[Provenance, Tensors]:
+    """The run with its guide's check, and its outlier detector."""
+    check = check_guide(vae, data.observations("val", subsample_rows(len(data.val), MOST_OBSERVATIONS)))
+    run = run.with_settings(learned_priors=learned_priors(vae), guide_check=check)
+    return run, _fit_detector(vae, data) if run.settings.has_detector else {}
+
+
+def _add_to(run: Run, path: Path, detector: bool, keep_data: bool) -> None:
+    """Give a run that was resumed the detector or the data that it lacks, if that is now asked for."""
+    lacks_detector, is_kept = detector and not run.detector, run.settings.data.is_kept
+    if lacks_detector:
+        run.detector = on_rank_zero(lambda: _fit_detector(run.vae, run.load_data()))
+    if lacks_detector or (keep_data and not is_kept):
+        on_rank_zero(lambda: run.save(path, keep_data=keep_data or is_kept, overwrite=True))
 
 
 def _fit_detector(vae: EAVAE, data: Data) -> Tensors:
-    from pyro_eavae.outliers.detector import fit_detector  # late: the core stands without its applications
+    from pyro_eavae.outliers.detector import check_detectable, fit_detector  # late, as above
 
+    check_detectable(data)
     return fit_detector(vae, data)

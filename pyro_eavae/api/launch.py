@@ -1,8 +1,10 @@
-"""From options by name to a trained run: what `svi` and `sweep` do for each run, and `svi` for a model and its twin."""
+"""From options by name to trained runs.
+
+`svi` first begins its run on disk, and any twin. Then it finishes whatever the folders hold, as `--resume` does.
+"""
 
 import inspect
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import chdir, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,26 +13,28 @@ import joblib
 import torch
 
 from pyro_eavae.api.build import build
-from pyro_eavae.api.fit import fit
+from pyro_eavae.api.fit import begin, fit
 from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.sources import NAMED, describe_source, gives_patches, is_a_path, load_source, relocated
 from pyro_eavae.devices import pick_device
 from pyro_eavae.distributions.helpers import deep_copy
-from pyro_eavae.errors import UsageError, warn
+from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.parts import has_sigma
 from pyro_eavae.models.priors import PriorSpec, parse_prior, split_name
 from pyro_eavae.runs import workers
-from pyro_eavae.runs.directory import COMMAND, Command
-from pyro_eavae.runs.folder import Provenance, RunFolder
-from pyro_eavae.runs.manifest import USUAL_LOSS, Manifest, differences
-from pyro_eavae.runs.resume import inherited_state
-from pyro_eavae.runs.run import Run, load, reload_data, saved_model
+from pyro_eavae.runs.folder import RunFolder
+from pyro_eavae.runs.manifest import USUAL_LOSS, Manifest, Provenance, differences
+from pyro_eavae.runs.planning import plan_run
+from pyro_eavae.runs.run import Run, load, saved_model
+from pyro_eavae.runs.run_data import inherited_state, reload_data, settle_data
 from pyro_eavae.settings import given
 from pyro_eavae.threads import at_most
-from pyro_eavae.training import distributed
+from pyro_eavae.training.distributed import on_rank_zero, world_size
+from pyro_eavae.training.planning import make_plan
 from pyro_eavae.training.presets import PATCH_OPTIONS
+from pyro_eavae.training.step import threads_for
 
 Options = dict[str, Any]
 PRIORS = ("scale_prior", "latent_prior")
@@ -54,48 +58,111 @@ def make_model(data: Data, options: Options) -> tuple[EAVAE, Options]:
     return parent.vae, {"detector": parent.settings.has_detector} | of_fit
 
 
-def train_one(data: Data, out: Path, options: Options, as_saved: bool = False) -> Run:
-    """Start the run in `out`, or finish it. `as_saved` takes its model and settings from the folder."""
-    if as_saved:
-        run = RunFolder(out).in_training().read_provenance()
-        vae, options = saved_model(run.settings), {"detector": run.settings.has_detector} | options
-        vae.provenance = run._replace(path=out.resolve())
-    else:
-        vae, options = make_model(data, options)
-    return fit(vae, data, out=out, resume=True, **options)
+def train_with_twin(out: Path, flags: Options, twin: bool, device: str, resume: bool, overwrite: bool) -> list[Run]:
+    """What `svi` trains: its run, followed by any twin."""
+    place, options = RunFolder(out), _without(from_flags(flags), OF_THE_DATA)
+    with ExitStack() as stack:
+        folder, saved = on_rank_zero(lambda: stack.enter_context(place.claimed(resume, overwrite)))
+        if saved is None and not flags.keys() & {"model", "init"}:
+            raise UsageError(f"Give --model, such as --model gamma-laplace. {out} holds no run to resume.")
+        twins = twin_options(options) if twin and not saved else None  # before any data is read, since it may refuse
+        data = _saved_data(saved, from_flags(flags)) if saved else data_for(flags)
+        if saved:
+            twin_folder = on_rank_zero(lambda: _twin_of_saved(place, folder, saved.settings, data, twin, device))
+        else:
+            twin_folder = on_rank_zero(lambda: _begin_pair(place, folder, data, options, twins, device, overwrite))
 
-
-def finish_command(out: Path, again: Options, twin: bool, device: str) -> list[Run]:
-    """Finish the command that `svi` has recorded in `out`, and return its run, followed by any twin.
-
-    `again` are the options of this call, which must agree with the recorded ones. `twin` adds a twin if there is none.
-    """
-    folder = RunFolder(out)
-    is_replacing = folder.successor.is_begun
-    target, twin_target = (each.successor if is_replacing else each for each in (folder, folder.twin))
-    command = distributed.on_rank_zero(lambda: _command_of(target, twin_target, again, twin))
-    as_saved, twin_as_saved = distributed.on_rank_zero(lambda: (target.has_weights, twin_target.has_weights))
-    places = [folder, folder.twin] if command.twin else [folder]
-    for place in places:
-        place.require_no_foreign_files()
-    recorded = _without(from_flags(command.options), OF_THE_DATA)
-    twins = twin_options(recorded) if command.twin else {}  # before any data is read, since it may refuse
-    if as_saved:
-        data = _saved_data(target.read_provenance(), from_flags(again), out)
-    else:
-        with chdir(command.working_folder):
-            data = data_for(command.options | again)
-
-    options = _without(again, {*OF_THE_DATA, *OF_THE_MODEL, "init"}) if as_saved else recorded
-    model = partial(train_one, data, target.path, options | {"device": device}, as_saved)
-    options = ({} if twin_as_saved else twins) | {"device": device}
-    its_twin = partial(train_one, data, twin_target.path.absolute(), options, twin_as_saved)
-    runs = _side_by_side(model, its_twin, twin_target, device) if command.twin else [model()]
-    for run, place in reversed(list(zip(runs, places))):  # the twin first: an old one must not lie beside a new model
-        if is_replacing:
-            distributed.on_rank_zero(place.promote_successor)
-        run.path = place.path
+        again = _without(options, {*OF_THE_MODEL, "init"})
+        finish = partial(_finish, folder.path, data, device, again)
+        runs = _side_by_side(finish, twin_folder, data, device) if twin_folder else [finish()]
+        if twin_folder and twin_folder.path != place.twin.path:
+            on_rank_zero(place.twin.take_replacement)  # only now, so that the old pair stays until both have finished
+    for run, its in zip(runs, (place, place.twin)):
+        run.path = its.path
     return runs
+
+
+def _begin_pair(
+    place: RunFolder,
+    folder: RunFolder,
+    data: Data,
+    options: Options,
+    twins: Options | None,
+    device: str,
+    overwrite: bool,
+) -> RunFolder | None:
+    """The twin comes first, so that a run which names a twin has one. It returns the twin's folder."""
+    run, vae, its_data = _planned(data, options, device)  # it may refuse, and nothing is written yet
+    twin_folder = _begin_twin(place, data, twins, device, overwrite) if twins else None
+    with at_most(threads_for(vae, run.settings.plan)):
+        begin(folder, run.with_settings(twin=twin_folder and twin_folder.read_manifest().run_id), vae, its_data)
+    return twin_folder
+
+
+def _begin_twin(place: RunFolder, data: Data, options: Options, device: str, overwrite: bool) -> RunFolder:
+    with place.twin.claimed(resume=False, overwrite=overwrite) as (folder, _):
+        run, vae, data = _planned(data, options, device)
+        with at_most(threads_for(vae, run.settings.plan)):
+            begin(folder, run, vae, data)
+    return folder
+
+
+def _planned(data: Data, options: Options, device: str) -> tuple[Provenance, EAVAE, Data]:
+    vae, of_fit = make_model(data, options)
+    data = settle_data(vae, data)
+    return plan_run(vae, data, of_fit), vae.to(pick_device(device)), data
+
+
+def _twin_of_saved(
+    place: RunFolder, folder: RunFolder, saved: Manifest, data: Data, is_asked: bool, device: str
+) -> RunFolder | None:
+    """The folder of the twin that the run names. One that is missing, or is only now asked for, is begun."""
+    for candidate in (place.twin.replacement, place.twin):
+        if candidate.holds(saved.twin):
+            return candidate
+    if not is_asked and saved.twin is None:
+        return None
+    if place.twin.has_trained():
+        raise EavaeError(f"{place.twin.path} is not this run's twin. Move it away, and repeat the command.")
+    twin_folder = _begin_twin(place, data, twin_options(_options_of(saved, data)), device, overwrite=False)
+    folder.write(saved.model_copy(update={"twin": twin_folder.read_manifest().run_id}), {})
+    return twin_folder
+
+
+def _options_of(saved: Manifest, data: Data) -> Options:
+    """Those that give a run's model and plan. What the preset chose is left to it, since a twin's may differ."""
+    if saved.own_parts or saved.parent or saved.loss != USUAL_LOSS:
+        raise UsageError("--twin cannot go with a run that has a parent, a loss or parts of your own.")
+    usual = dict(make_plan(saved_model(saved), data, steps=saved.plan.steps))
+    chosen = {name: value for name, value in saved.plan if name == "steps" or value != usual[name]}
+    flags = given(saved.architecture.model_dump(include=OF_THE_MODEL)) | chosen | {"detector": saved.has_detector}
+    return from_flags(flags if has_sigma(flags["likelihood"]) else _without(flags, {"sigma", "learn_sigma"}))
+
+
+def _finish(folder: Path, data: Data, device: str, options: Options) -> Run:
+    """Finish a run that is begun, with the model and the settings that its folder has. `options` must agree."""
+    run = RunFolder(folder).read_provenance()
+    vae = saved_model(run.settings)
+    vae.provenance = run
+    return fit(vae, data, out=folder, resume=True, device=device, **{"detector": run.settings.has_detector} | options)
+
+
+def _side_by_side(model: partial[Run], twin_folder: RunFolder, data: Data, device: str) -> list[Run]:
+    """The model trains here, where its progress shows, while a worker trains the twin. GPUs train one at a time."""
+    twin = partial(_finish, twin_folder.path.absolute(), data, device, {})
+    if joblib.cpu_count() == 1 or world_size() > 1 or pick_device(device).type != "cpu":
+        return [model(), twin()]
+    threads = max(1, torch.get_num_threads() // 2)  # also when one has finished, so that resuming stays exact
+    calls = {} if twin_folder.is_finished() else {"twin": partial(_on_threads, threads, twin)}
+    with workers.started(calls, jobs=2) as outcomes:
+        run = _on_threads(threads, model)
+        list(outcomes)
+    return [run, _on_threads(threads, twin)]  # this loads it; or, if the worker failed, finishes it or raises why
+
+
+def _on_threads(count: int, train: partial[Run]) -> Run:
+    with at_most(count):
+        return train()
 
 
 def from_flags(flags: Options) -> Options:
@@ -128,7 +195,7 @@ def data_for(flags: Options) -> Data:
     if "init" not in flags:
         split_name(flags.get("model", ""))  # a wrong name is refused before any data is read
         return load_source(source_for(flags.get("preset", "quick"), **options))
-    parent = RunFolder(flags["init"]).in_use().read_provenance()
+    parent = RunFolder(flags["init"]).read_provenance()
     if not parent.settings.is_finished:
         raise UsageError(f"{flags['init']} is unfinished. Finish it first, with `svi --resume --out {flags['init']}`.")
     if "name" not in options and parent.settings.data.source is None:
@@ -148,62 +215,18 @@ def source_for(preset: str, name: str = f"{NAMED}photos", root: str | None = Non
     return describe_source(name, root, **usual | given(options))
 
 
-def _side_by_side(model: partial[Run], twin: partial[Run], twin_folder: RunFolder, device: str) -> list[Run]:
-    """The model trains here, where its progress shows, while a worker trains the twin. GPUs train one at a time."""
-    if joblib.cpu_count() == 1 or distributed.world_size() > 1 or pick_device(device).type != "cpu":
-        return [model(), twin()]
-    threads = max(1, torch.get_num_threads() // 2)  # also when one has finished, so that resuming stays exact
-    calls = {} if twin_folder.is_finished() else {"twin": partial(_on_threads, threads, twin)}
-    with suppress(BrokenProcessPool), workers.started(calls, jobs=2) as outcomes:
-        run = _on_threads(threads, model)
-        list(outcomes)
-    return [run, _on_threads(threads, twin)]  # this loads it; or, if the worker failed, finishes it or raises why
-
-
-def _on_threads(count: int, train: partial[Run]) -> Run:
-    with at_most(count):
-        return train()
-
-
-def _command_of(target: RunFolder, twin_target: RunFolder, again: Options, twin: bool) -> Command:
-    """The recorded command, with a twin if one is now asked for. A run that `svi` did not start has none on record."""
-    is_recorded = target.has(COMMAND)
-    command = target.read_command() if is_recorded else Command({} if target.has_weights else again)
-    recorded = command.options | {"root": again.get("root")}
-    if not target.has_weights and (others := [name for name, value in again.items() if recorded.get(name) != value]):
-        raise UsageError(f"The run in {target.path} was begun with another {others[0]}. Leave out --resume.")
-    if twin and not command.twin:
-        command = command._replace(options=command.options or _as_flags(target.read_manifest()), twin=True)
-        twin_options(command.options)  # it refuses a run that can have no twin
-        may_be_its_own = twin_target.is_begun and not is_recorded  # an earlier release may have begun it
-        if not (may_be_its_own or twin_target.is_vacant()):
-            raise UsageError(f"{twin_target.path} is not this run's twin. Move it away, and repeat the command.")
-        target.write_command(command)
-    return command
-
-
-def _as_flags(saved: Manifest) -> Options:
-    """The options that give a run's model and plan."""
-    if saved.own_parts or saved.parent or saved.loss != USUAL_LOSS:
-        raise UsageError("--twin cannot go with a run that has a parent, a loss or parts of your own.")
-    if saved.architecture.preset == "paper":  # its twins have KL weights of their own, which the plan would override
-        raise UsageError(f"Train this run's twin by itself, with --preset paper --twin-of {saved.architecture.model}.")
-    flags = saved.architecture.model_dump(include=OF_THE_MODEL) | saved.plan.model_dump()
-    return given(flags if has_sigma(flags["likelihood"]) else _without(flags, {"sigma", "learn_sigma"}))
-
-
-def _saved_data(run: Provenance, options: Options, out: Path) -> Data:
+def _saved_data(run: Provenance, options: Options) -> Data:
     """A stopped run's data. Options that are given again must agree with its settings, but the data may have moved."""
     saved, of_data = run.settings, _of_the_data(options)
-    of_model = {name: value for name, value in options.items() if name in Architecture.model_fields}
-    if listed := _model_differences(saved.architecture, of_model):
-        raise UsageError(f"The run in {out} has other settings: {listed}. Give another --out.")
+    listed = _model_differences(saved.architecture, {key: options[key] for key in options.keys() & OF_THE_MODEL})
     if "init" in options and saved.parent and saved.parent.path != options["init"]:
-        raise UsageError(f"The run in {out} went on from {saved.parent.path}. Leave out --init, or give another --out.")
+        listed = f"it went on from {saved.parent.path}"
     if of_data.keys() - {"root"}:
-        record = saved.data.model_copy(update={"source": _source_with(saved.data.source, of_data)})
-        run = run._replace(settings=saved.model_copy(update={"data": record}))
-        saved.require_same(run.settings, out)
+        run = run.with_data_record(source=_source_with(saved.data.source, of_data))
+        moved = ("data name",) if saved.data.pictures else ()  # the split record knows them under any name
+        listed = listed or differences(saved.defining_settings(), run.settings.defining_settings(), moved)
+    if listed:
+        raise UsageError(f"The run in {run.path} has other settings: {listed}. Give another --out.")
     return reload_data(run, of_data.get("root"))
 
 
@@ -218,7 +241,8 @@ def _source_after(parent: Provenance, options: Options) -> Source:
         usual = {"size": shape[-1], "colour": {1: False, 3: True}.get(shape[0])}
     if source:
         usual |= {name: getattr(source, name) for name in ("intensity_range", "out_of_range", "patch_count")}
-        usual["group_by"] = source.group_by if is_a_path(new) else None
+        if is_a_path(new):
+            usual |= {name: getattr(source, name) for name in ("group_by", "covariates", "labels", "ignore")}
     if parent.preparation.kind == "patches":
         usual["patches"] = not gives_patches(new)
     return describe_source(**usual | options)

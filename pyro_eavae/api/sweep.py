@@ -1,9 +1,10 @@
 """`sweep`: train several variants of a model, each from several seeds, side by side."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,16 +12,20 @@ from typing import Any
 
 import torch
 
-from pyro_eavae.api.launch import Options, make_model, train_one
+from pyro_eavae.api.fit import fit
+from pyro_eavae.api.launch import Options, make_model
 from pyro_eavae.data.dataset import Data, without_leaks
+from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.files import locked
+from pyro_eavae.files import FAILURES, Outputs, is_our_output, locked
+from pyro_eavae.models.fingerprint import AnotherModel, restore
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
-from pyro_eavae.runs.manifest import own_code_digest
-from pyro_eavae.runs.resume import PLAN_OPTIONS, plan_run
+from pyro_eavae.runs.manifest import Provenance, short_digest
+from pyro_eavae.runs.planning import own_constants, plan_run
 from pyro_eavae.runs.run import Run
+from pyro_eavae.runs.run_data import same_data, settle_data
 from pyro_eavae.settings import given
 
 log = logging.getLogger(__name__)
@@ -29,6 +34,13 @@ MOST_SEEDS, MOST_JOBS, LONGEST_FOLDER_NAME = 1000, 1000, 100
 SET_BY_THE_SWEEP = {"data", "out", "resume", "overwrite", "variant"}
 
 
+class Sweep(dict[str, list[Run]]):
+    """Each variant's runs. `failures` says, by the name of its folder, why each of the others failed."""
+
+    failures: dict[str, str]
+
+
+@torch_defaults()
 def sweep(
     data: Data,
     variants: Mapping[str, Mapping[str, Any]],
@@ -46,7 +58,7 @@ def sweep(
     Parameters
     ----------
     data : Data
-        The data of every run.
+        The data of every run. If `out` has runs, it must be theirs, and any files that were added are left out.
     variants : dict
         From each variant's name to a dict of its arguments for `build` and `fit`. They may hold your own
         distributions, modules and classes, of which each run trains a copy. In place of `model`, `init` may name a run
@@ -69,7 +81,7 @@ def sweep(
     Raises
     ------
     EavaeError
-        If `out` holds runs of a variant whose settings have since changed, or if every run fails.
+        If `out` holds runs of a variant whose settings have changed or runs of other data, or if every run fails.
 
     Examples
     --------
@@ -82,30 +94,48 @@ def sweep(
     """
     if out is None:
         with TemporaryDirectory() as scratch:
-            runs = sweep(data, variants, seeds=seeds, jobs=jobs, out=scratch, **{"keep_data": False} | options)
+            runs = sweep(data, variants, seeds=seeds, jobs=jobs, out=scratch, **options)
         for run in (run for each in runs.values() for run in each):
             run.path = None
         return runs
     if jobs not in (None, -1, *range(1, MOST_JOBS + 1)):
         raise UsageError(f"jobs: it must be from 1 to {MOST_JOBS:,}, or -1 for every core (got {jobs!r}).")
-    chosen, seeds = _variants(variants, options), _seeds(seeds)
-    planned = {
-        Path(out, f"{_folder_name(name)}-seed{seed}"): its | {"seed": seed}
-        for name, its in chosen.items()
-        for seed in (its.get("seed", 0) + each for each in seeds)
-    }
-    data = without_leaks(data)  # once for all runs
-    with locked(Path(out)):
+    chosen, seeds, out = _variants(variants, options), _seeds(seeds), Path(out)
+    with locked(out):
+        earlier = _earlier_runs(out)
+        data, planned = _shared_data(data, earlier), {}
         for name, its in chosen.items():
-            _require_unchanged(data, its, Path(out), _folder_name(name))
+            stem = _folder_name(name)
+            if name in earlier:
+                _require_unchanged(earlier[name], data, its)
+                stem = earlier[name].path.name.rpartition("-seed")[0]
+            for seed in (its.get("seed", 0) + each for each in seeds):
+                planned[out / f"{stem}-seed{seed}"] = its | {"seed": seed}
         failures = _train_missing(data, planned, jobs)
-        finished = {path: its for path, its in planned.items() if str(path) not in failures}
-        if not finished:
+        if len(failures) == len(planned):
             raise next(iter(failures.values()))
-        runs = {}
-        for path, its in finished.items():
-            runs.setdefault(its["variant"], []).append(train_one(data, path, its))  # it is finished, and only loads
+        runs = Sweep()
+        runs.failures = _record_failures(out, failures)
+        for path, its in planned.items():
+            if path.name not in failures:
+                runs.setdefault(its["variant"], []).append(_train(data, path, its))  # it is finished, and only loads
     return runs
+
+
+def earlier_names(data: Data, variants: dict[str, Options], out: Path) -> dict[str, str]:
+    """For each variant, the name under which `out` already has runs of its settings, or else its own.
+
+    The command names a variant by the options that are swept, so a second value for an option changes the name.
+    """
+    earlier, names = _earlier_runs(out), {name: name for name in variants}
+    data = _shared_data(data, earlier)
+    for name in [name for name in variants if name not in earlier]:
+        for other in [other for other in earlier if other not in names.values()]:
+            with suppress(UsageError):
+                _require_unchanged(earlier[other], data, variants[name])
+                names[name] = other
+                break
+    return names
 
 
 def _variants(variants: Any, shared: Options) -> dict[str, Options]:
@@ -134,25 +164,55 @@ def _seeds(seeds: int | Sequence[int]) -> Sequence[int]:
 
 
 def _folder_name(variant: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "-", variant).strip("-.")[:LONGEST_FOLDER_NAME] or "variant"
+    name = re.sub(r"[^\w.=+-]+", "-", variant).strip("-.") or "variant"
+    return name if len(name) <= LONGEST_FOLDER_NAME else f"{name[:LONGEST_FOLDER_NAME]}-{short_digest(variant)}"
 
 
-def _require_unchanged(data: Data, options: Options, out: Path, name: str) -> None:
-    """Refuse a variant that differs from the runs under its name, even if their seeds are not asked for now."""
-    folders = {path.name.removeprefix(f"{name}-seed"): RunFolder(path) for path in out.glob(f"{name}-seed*")}
-    if seeds := [seed for seed, folder in folders.items() if seed.isdecimal() and folder.has_weights]:
-        folder = folders[min(seeds)]  # it stands for all, since each was checked when it was added
-        vae, of_fit = make_model(data, options | {"seed": int(min(seeds))})
-        if folder.read_manifest().code_digest not in (None, own_code_digest(vae)):
-            raise UsageError(f"The run in {folder.path} has other settings: your own parts differ. Give another name.")
-        choices = {key: value for key, value in of_fit.items() if key in PLAN_OPTIONS}
-        plan_run(vae, data, choices, folder, of_fit.get("loss"))  # it refuses other settings, and other data
+def _earlier_runs(out: Path) -> dict[str, Provenance]:
+    """One run of each variant. It stands for all, since each was checked when it was added."""
+    earlier: dict[str, Provenance] = {}
+    for folder in map(RunFolder, sorted(out.glob("*-seed*"))):
+        with suppress(EavaeError):  # a damaged run fails when it is asked for
+            if folder.is_resumable() and (name := folder.read_manifest().variant) and name not in earlier:
+                earlier[name] = folder.read_provenance()
+    return earlier
+
+
+def _shared_data(data: Data, earlier: dict[str, Provenance]) -> Data:
+    """That of the runs which are there already. One that went on from another run may have split it again."""
+    first = min(earlier.values(), key=lambda run: run.settings.parent is not None, default=None)
+    return same_data(first, data) if first else without_leaks(data)
+
+
+def _require_unchanged(saved: Provenance, data: Data, options: Options) -> None:
+    """Refuse a variant that differs from a run under its name, even if that run's seed is not asked for now."""
+    vae, of_fit = make_model(data, options | {"seed": saved.settings.plan.seed})
+    plan_run(vae, settle_data(vae, data, saved), of_fit, saved)
+    if vae.parts.user_classes and saved.path:
+        try:
+            if saved.settings.own_constants not in (None, own_constants(vae)):
+                raise AnotherModel("their buffers or frozen weights are others")
+            restore(vae, RunFolder(saved.path).read_weights())
+        except AnotherModel as error:
+            raise UsageError(
+                f"The run in {saved.path} has other settings: your own parts differ ({error}). Give another name."
+            ) from None
+
+
+def _record_failures(out: Path, failures: dict[str, EavaeError]) -> dict[str, str]:
+    """For `compare`, since a run that failed may have left no folder."""
+    reasons = {name: str(error).replace(f"{out.absolute()}/", "") for name, error in failures.items()}
+    if reasons:
+        Outputs(FAILURES).write(out / FAILURES, json.dumps(reasons, indent=2) + "\n")
+    elif is_our_output(out / FAILURES):
+        (out / FAILURES).unlink()
+    return reasons
 
 
 def _train_missing(data: Data, planned: dict[Path, Options], jobs: int | None) -> dict[str, EavaeError]:
     """Train the runs that are not finished, and return the failures by folder."""
     calls = {
-        str(path): partial(_train_quietly, data, path.absolute(), options)  # a worker has its own working folder
+        path.name: partial(_train_quietly, data, path.absolute(), options)  # a worker has its own working folder
         for path, options in planned.items()
         if not RunFolder(path).is_finished()
     }
@@ -169,18 +229,23 @@ def _train_missing(data: Data, planned: dict[Path, Options], jobs: int | None) -
             bar.update()
             if outcome.error:
                 failures[outcome.name] = outcome.error
-                warn(f"{Path(outcome.name).name} failed, and is left out. {outcome.error}")
+                warn(f"{outcome.name} failed, and is left out. {outcome.error}")
     return failures
 
 
 def _train_quietly(data: Data, out: Path, options: Options) -> None:
     """The sweep has the one progress bar. Where there are several GPUs, each worker keeps to its own."""
     if options.get("device", "auto") in ("auto", "cuda") and (gpus := torch.cuda.device_count()) > 1:
-        options = options | {"device": f"cuda:{workers.worker_number() % gpus}"}
+        options = options | {"device": f"cuda:{workers.worker_number(short_digest(str(out.parent)))[0] % gpus}"}
     training_log = logging.getLogger("pyro_eavae.training")
     usual = training_log.level
     training_log.setLevel(logging.WARNING)
     try:
-        train_one(data, out, options)
+        _train(data, out, options)
     finally:
         training_log.setLevel(usual)
+
+
+def _train(data: Data, out: Path, options: Options) -> Run:
+    vae, of_fit = make_model(data, options)
+    return fit(vae, data, out=out, resume=True, **of_fit)

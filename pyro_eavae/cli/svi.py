@@ -1,9 +1,7 @@
 """The commands that train: `svi` for one model, and `sweep` for several."""
 
-import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
 from itertools import count, product
 from pathlib import Path
 from typing import Any
@@ -11,16 +9,17 @@ from typing import Any
 import click
 
 import pyro_eavae as ea
+from pyro_eavae.cli.reports import figure_format_option
 from pyro_eavae.cli.shell import FOLDER, device_option, out_of_range_option, print_report, range_option, root_option
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.files import LOCK
-from pyro_eavae.runs.directory import COMMAND, Command, RunDirectory, claimed
 
 RUNS, ABSOLUTE = Path("runs"), click.Path(resolve_path=True)
 GROUPS = (
-    "What stays in one split: file, folder, patient, picture (no grouping) or a regular expression on the path. "
+    "What stays in one split: a table's column; or file, folder, patient, picture (no grouping) or a regular "
+    "expression on the path. "
     "[default: the frames of a file, a DICOM patient, and each of more than 10 subfolders]"
 )
+LIKELIHOODS = "structured, normal, student-t, laplace, bernoulli, poisson, poisson-gain or negative-binomial."
 
 
 def _training_options(own: list[Callable], repeats: bool) -> Callable:
@@ -34,7 +33,7 @@ def _training_options(own: list[Callable], repeats: bool) -> Callable:
 
     options = [
         swept("--model", "{gamma,lognormal,softlaplace,vae}-{laplace,normal}, such as gamma-laplace.", metavar="NAME"),
-        fixed("--data", "A data name, a folder of images, or an array file. [default: photos]", metavar="NAME|PATH"),
+        fixed("--data", "A data name, a folder of images, a table or an array. [default: photos]", metavar="NAME|PATH"),
         *own,
         click.option("--twin", is_flag=True, help="Also train the plain VAE of the same settings, and report on both."),
         swept("--steps", "The length of training, in batches.", type=int),
@@ -42,11 +41,15 @@ def _training_options(own: list[Callable], repeats: bool) -> Callable:
         swept("--init", "Go on from this finished run, with its settings.", type=ABSOLUTE, metavar="RUN"),
         fixed("--seed", "The first seed." if repeats else "[default: 0]", type=click.IntRange(0, 2**32 - 1)),
         device_option,
+        figure_format_option,
         swept("--scale-prior", "A Pyro distribution, such as 'Weibull(1, 1.5)'.", metavar="PRIOR"),
         swept("--latent-prior", "A Pyro distribution, such as 'StudentT(df=3)'.", metavar="PRIOR"),
         swept("--learn-prior", "Fit the parameters of these priors.", type=click.Choice(["s", "z", "both"])),
         swept("--latents", "The number of latents, counting the scale.", type=int),
-        swept("--likelihood", "normal, bernoulli, student-t, laplace, poisson or poisson-gain.", metavar="NAME"),
+        swept("--likelihood", LIKELIHOODS, metavar="NAME"),
+        click.option("--covariate", "covariates", multiple=True, metavar="NAME", help="A column to condition on."),
+        click.option("--ignore", multiple=True, metavar="NAME", help="A column to leave out. Both may be repeated."),
+        fixed("--labels", "A column of classes, which only reports use.", metavar="NAME"),
         fixed("--size", "The side of images (up to 256) or patches (up to 40).", type=int),
         click.option("--patches", is_flag=True, default=None, help="Train on whitened patches of your images."),
         fixed("--patch-count", "Patches for training and validation together.", type=int),
@@ -103,30 +106,32 @@ def _only_once(context: click.Context, option: click.Parameter, values: tuple) -
     ],
     repeats=False,
 )
-def svi(out: Path | None, device: str, resume: bool, overwrite: bool, twin: bool, **flags: Any) -> None:
+def svi(
+    out: Path | None, device: str, resume: bool, overwrite: bool, twin: bool, figure_format: str, **flags: Any
+) -> None:
     """Train a model, and write its run folder and report."""
-    flags = json.loads(json.dumps(_given(flags)))  # as they are recorded, with lists for tuples
-    if not (flags.keys() & {"model", "init"} or (resume and out and RunDirectory(out).in_training().is_begun)):
+    flags = _given(flags)
+    if not (flags.keys() & {"model", "init"} or (resume and out)):
         raise UsageError("Give --model, such as --model gamma-laplace; or give --resume a run as --out.")
     if resume and overwrite:
         raise UsageError("Give --resume or --overwrite, not both.")
-    out = out or _default_folder(flags, is_reused=resume or overwrite)
-    if str(out.resolve()) == flags.get("init"):
-        raise UsageError("--init goes on into a new folder. Give another --out.")
-
-    is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process writes
-    command = Command(flags, twin, os.getcwd())
-    with _recorded(command, RunDirectory(out), resume, overwrite) if is_leader else nullcontext():
-        from pyro_eavae.api.launch import finish_command
+    try:
+        from pyro_eavae.api.launch import train_with_twin
         from pyro_eavae.devices import pick_device
         from pyro_eavae.report.page import check_run_report
         from pyro_eavae.training import distributed
 
-        check_run_report(out)
         with distributed.process_group(pick_device(device)):
-            runs = finish_command(distributed.on_rank_zero(lambda: out), flags, twin, device)
-        if is_leader:
-            _report_on(runs, out)
+            out = out or distributed.on_rank_zero(lambda: _default_folder(flags, is_reused=resume or overwrite))
+            if str(out.resolve()) == flags.get("init"):
+                raise UsageError("--init goes on into a new folder. Give another --out.")
+            check_run_report(out)
+            runs = train_with_twin(out, flags, twin, device, resume, overwrite)
+        if os.environ.get("RANK", "0") == "0":  # under torchrun, one process writes
+            _report_on(runs, out, figure_format)
+    except KeyboardInterrupt:
+        advice = f"eavae svi --resume --out {out}" if out and any(out.rglob("run.json")) else "repeat the command"
+        raise click.ClickException(f"Interrupted. To go on: {advice}") from None
 
 
 @click.command()
@@ -139,7 +144,9 @@ def svi(out: Path | None, device: str, resume: bool, overwrite: bool, twin: bool
     ],
     repeats=True,
 )
-def sweep(out: Path | None, seeds: int, jobs: int, twin: bool, overwrite: bool, **flags: Any) -> None:
+def sweep(
+    out: Path | None, seeds: int, jobs: int, twin: bool, overwrite: bool, figure_format: str, **flags: Any
+) -> None:
     """Train variants of a model from several seeds, and compare them.
 
     An option of the model or of its training may be repeated, and each combination is a variant. Run the command again
@@ -148,6 +155,7 @@ def sweep(out: Path | None, seeds: int, jobs: int, twin: bool, overwrite: bool, 
     Try: sweep --model gamma-laplace --model vae-laplace --seeds 3 --jobs 2
     """
     from pyro_eavae.api import launch
+    from pyro_eavae.api.sweep import earlier_names
 
     of_data = _given({name: flags.pop(name) for name in flags.keys() & launch.OF_THE_DATA})
     lists = {name: value if isinstance(value, tuple) else [value] for name, value in _given(flags).items()}
@@ -163,10 +171,14 @@ def sweep(out: Path | None, seeds: int, jobs: int, twin: bool, overwrite: bool, 
     data = launch.data_for(of_data | next(iter(variants.values())))
     out = out or RUNS / f"sweep-{_data_name(of_data)}"
     try:
-        runs = ea.sweep(data, variants, seeds=seeds, jobs=jobs, out=out)
+        names = earlier_names(data, variants, out)
+        runs = ea.sweep(data, {names[name]: its for name, its in variants.items()}, seeds=seeds, jobs=jobs, out=out)
     except KeyboardInterrupt:
         raise click.ClickException("Interrupted. To go on, repeat the command.") from None
-    print_report(ea.compare(runs, out, overwrite=overwrite), out)
+    for name in variants:
+        if names[name] in runs:  # the page has today's names
+            runs[name] = runs.pop(names[name])
+    print_report(ea.compare(runs, out, overwrite=overwrite, figure_format=figure_format), out)
     if failed := len(variants) * seeds - sum(map(len, runs.values())):
         raise EavaeError(f"{failed} of the runs failed, and are not in the comparison. See the warnings above.")
 
@@ -177,6 +189,8 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _variant_name(flags: dict[str, Any], lists: dict[str, Any]) -> str:
     """The model, and then each option that is swept."""
+    if "init" in flags:  # a name must hold no absolute path
+        flags = flags | {"init": os.path.relpath(flags["init"], os.path.commonpath(lists["init"]))}
     swept = [f"{name}={flags[name]}" for name in sorted(flags) if name != "model" and len(lists.get(name, ())) > 1]
     twin = [f"twin of {flags['twin_of']}"] if "twin_of" in flags and "twin_of" not in lists else []
     return " ".join([flags.get("model", "continued"), *twin, *swept])
@@ -187,50 +201,20 @@ def _default_folder(flags: dict[str, Any], is_reused: bool) -> Path:
     name = f"{Path(flags['init']).name}-continued" if "init" in flags else f"{flags['model']}-{_data_name(flags)}"
     previous = RUNS / name
     for number in count(1):
-        folder = RunDirectory(RUNS / (name if number == 1 else f"{name}-{number}"))
-        if folder.is_vacant() and not folder.in_training().is_begun:
+        if not (folder := RUNS / (name if number == 1 else f"{name}-{number}")).exists():
             break
-        previous = folder.path
-    return previous if is_reused else folder.path
+        previous = folder
+    return previous if is_reused else folder
 
 
 def _data_name(flags: dict[str, Any]) -> str:
     return Path(flags.get("data", "photos").removeprefix("named:")).absolute().stem
 
 
-@contextmanager
-def _recorded(command: Command, folder: RunDirectory, resume: bool, overwrite: bool) -> Iterator[None]:
-    """Lock the folder and record the command, before anything slow: from then on, `--resume --out` finishes it.
-
-    If either the model or the twin replaces a run, both train as successors, and take their places together.
-    A command that is refused, or that fails before it has anything to resume, leaves nothing behind.
-    """
-    places = [folder, folder.twin] if command.twin else [folder]
-    made = [path for place in places for path in (place.path, *place.path.parents) if not path.exists()]
-    is_new = False
-    try:
-        with claimed(places, resume, overwrite) as is_new:
-            if is_new:
-                is_replacing = any(place.is_begun or not place.is_vacant() for place in places)
-                (folder.successor if is_replacing else folder).write_command(command)
-            yield
-    except KeyboardInterrupt:
-        raise click.ClickException(f"Interrupted. To go on: eavae svi --resume --out {folder.path}") from None
-    except EavaeError:
-        if is_new and not any(place.has_weights for place in places):
-            (folder.path / COMMAND).unlink(missing_ok=True)
-        for path in sorted(made, reverse=True):
-            with suppress(OSError):
-                if [file.name for file in path.iterdir()] == [LOCK]:
-                    (path / LOCK).unlink()
-                path.rmdir()
-        raise
-
-
-def _report_on(runs: list["ea.Run"], out: Path) -> None:
+def _report_on(runs: list["ea.Run"], out: Path, figure_format: str) -> None:
     from pyro_eavae.api.analyze import run_report
 
     report = run_report(runs)
-    report.save_with_run(out)
+    report.save_with_run(out, figure_format)
     readings = [reading for section in report.sections for reading in section.readings()]
     print_report(report, out, [*readings, *(f"Twin: {twin.path}" for twin in runs[1:])])

@@ -1,11 +1,23 @@
-"""What the files of a run folder hold. Every write is atomic, and no read runs code."""
+"""A run folder: what its files hold, and who may write them. Every write is atomic, and no read runs code.
 
+A run writes `run.json` and a first checkpoint, replaces the checkpoint at each validation, and ends by writing its
+weights and then `run.json` again, marked as finished. Killed at any moment, it goes on from the last checkpoint.
+
+A run that replaces another does all that in a hidden folder. One rename then makes it the run that loads, and its files
+are copied up. So the old run stays whole until the new one is.
+"""
+
+import hashlib
 import io
 import json
-from dataclasses import replace
+import logging
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import pandas as pd
 import safetensors.torch
@@ -13,165 +25,274 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from pyro_eavae import files
-from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.preparation import Preparation
-from pyro_eavae.data.splits import SPLITS, ResumeState, SplitRecord
-from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.data.splits import SplitRecord
+from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import CHECKPOINT, DETECTOR, KEPT_DATA, MANIFEST, METRICS, PREPARATION, SPLIT_RECORD, WEIGHTS
 from pyro_eavae.runs import migrate
-from pyro_eavae.runs.directory import RunDirectory
-from pyro_eavae.runs.manifest import FORMAT_VERSION, Manifest
-from pyro_eavae.settings import explain
+from pyro_eavae.runs.manifest import FORMAT_VERSION, Manifest, Provenance
+from pyro_eavae.settings import first_complaint
 from pyro_eavae.training.loop import Checkpoint
 
+log = logging.getLogger(__name__)
+
 Tensors = dict[str, Tensor]
+IN_TRAINING, FINISHED = ".next-run", ".new-run"  # the two names of a replacement's hidden folder
+SPARE_METRICS = "metrics-latest.csv"
 CHECKPOINT_PARTS = ("weights", "best", "optimiser")
 
 
-class Provenance(NamedTuple):
-    """A run without its weights: its settings, how its data was prepared and split, and where it lies.
-
-    A trained model carries its run's, so that further training keeps the whitening and the held-out pictures.
-    """
-
-    settings: Manifest
-    preparation: Preparation
-    split_record: SplitRecord | None
-    path: Path | None = None
-
-    def __deepcopy__(self, memo: dict) -> "Provenance":
-        return self  # it never changes, and a split record can be large
-
-    def has_other_pictures(self, other: SplitRecord | None) -> bool:
-        return bool(self.split_record and other and not self.split_record.has_same_pictures(other))
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
 
     @property
-    def reloading(self) -> ResumeState:
-        """What a loader needs to make this run's own data again."""
-        shape, is_older = self.settings.architecture.shape, migrate.is_older(self.settings)
-        return ResumeState(self.preparation, self.split_record, shape, True, migrate.split_record_of_format_1, is_older)
+    def replacement(self) -> "RunFolder":
+        return RunFolder(self.path / IN_TRAINING)
 
+    @property
+    def twin(self) -> "RunFolder":
+        named = self.path.resolve() if self.path.name in ("", "..") else self.path
+        return RunFolder(named.with_name(f"{named.name}-twin"))
 
-class RunFolder(RunDirectory):
+    def has(self, name: str) -> bool:
+        return self._file(name).is_file()
+
+    def is_vacant(self) -> bool:
+        return not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*")))
+
     def is_finished(self) -> bool:
         return self.has(MANIFEST) and self.read_manifest().is_finished
 
-    def require_no_foreign_files(self) -> None:
-        """Refuse a folder in which training would replace a file that no run wrote."""
-        for name in files.RUN_FILES:
-            if self.has(name) and (self.path / name).stat().st_size and not self._wrote(name):
-                raise UsageError(
-                    f"{self.path / name} exists, and no run wrote it. It was left as it is: move it, or give another "
-                    "--out."
+    def is_resumable(self) -> bool:
+        return self.has(MANIFEST) and (self.has(CHECKPOINT) or self.is_finished())
+
+    def has_trained(self) -> bool:
+        """Until its first validation, a run has nothing to lose."""
+        return self.has(METRICS) or self.has(WEIGHTS)
+
+    def holds(self, run_id: str | None) -> bool:
+        return self.is_resumable() and self.read_manifest().run_id == run_id
+
+    # Who may write.
+
+    @contextmanager
+    def claimed(self, resume: bool, overwrite: bool) -> Iterator[tuple["RunFolder", Provenance | None]]:
+        """Lock the folder. It gives the folder to train in, and the run to go on with, or None if a new one starts.
+
+        When the block ends, a replacement that has finished takes the old run's place.
+        """
+        with files.locked(self.path):
+            self._copy_up()  # if a kill came in the middle of that
+            self._require_no_foreign_files()
+            target = self.replacement if self.replacement.is_resumable() else self
+            saved = None
+            if resume and target.is_resumable():
+                saved = target.read_provenance()._replace(path=self.path.resolve())
+                if target is not self:
+                    log.info("Going on with the run that replaces this one. To give it up, delete %s.", target.path)
+            elif self.has(MANIFEST) and self.has_trained():
+                if not overwrite:
+                    raise EavaeError(f"{self.path} already holds a run. Use --resume, --overwrite, or another --out.")
+                target = self.replacement
+            elif overwrite or self.has(MANIFEST) or self.is_vacant():
+                target = self
+            else:
+                raise EavaeError(
+                    f"{self.path} exists, and is not an empty folder. Give another --out, or --overwrite to put the "
+                    "run beside its files."
                 )
+            try:
+                yield target, saved
+            except EavaeError:
+                if not self.replacement.has_trained():  # or it would stand in the way of resuming the old run
+                    _remove(self.replacement.path)
+                raise
+            if target is not self and target.is_finished():
+                self.take_replacement()
 
-    def start(self, run: Provenance, data: Data, state: Checkpoint) -> None:
-        """The manifest comes first, and marks the files that follow as a run's."""
-        self.write_manifest(run.settings)
-        if run.preparation.whitening is not None:
-            self.write_tensors(PREPARATION, {"whitening": run.preparation.whitening})
-        if run.split_record is not None:
-            self.write_tensors(SPLIT_RECORD, run.split_record.as_tensors())
-        if run.settings.data.has_file:
-            splits = {split: getattr(data, split)[:] for split in SPLITS} if run.settings.data.is_kept else {}
-            self.write_tensors(KEPT_DATA, splits | _joined(labels=data.labels, covariates=data.covariates))
-        self.write_checkpoint(state)
+    def take_replacement(self) -> None:
+        """The old run's report and twin describe another model, unless the same weights are saved again."""
+        with files.locked(self.path):
+            if not (self.has(WEIGHTS) and self._file(WEIGHTS).read_bytes() == self.replacement.read(WEIGHTS)):
+                files.remove_run_report(self.path)
+            with suppress(EavaeError):  # the old run may be damaged
+                if self.replacement.read_manifest().twin is None and self.twin.holds(self.read_manifest().twin):
+                    aside = self.twin.path.rename(f"{self.twin.path}-earlier-{secrets.token_hex(2)}")
+                    log.info("The twin of the run that was replaced is now %s.", aside)
+            self.replacement.path.rename(self.path / FINISHED)
+            self._copy_up()
 
-    def finish(self, run: Provenance, state: Checkpoint, detector: Tensors) -> None:
-        """The manifest comes last, and marks the run as finished."""
-        self.write_tensors(WEIGHTS, state.best)
-        self.write_tensors(DETECTOR, detector)
-        if run.split_record is not None and not self.has(SPLIT_RECORD):  # a run that an early release began
-            self.write_tensors(SPLIT_RECORD, run.split_record.as_tensors())
-        self.write_metrics(pd.DataFrame(state.history).to_csv(index=False))
-        self.write_manifest(run.settings)
+    def _copy_up(self) -> None:
+        """Until its own `run.json` is gone, a finished replacement is the run that loads."""
+        new = RunFolder(self.path / FINISHED)
+        for name in files.RUN_FILES if new.has(MANIFEST) else ():
+            if name == METRICS:
+                self._write_metrics(new.read(new._metrics_name))
+            elif new.has(name):
+                files.write_atomically(self.path / name, (new.path / name).read_bytes())
+            else:
+                (self.path / name).unlink(missing_ok=True)
+        _remove(new.path)
+        for leftover in self.path.glob(f".*{files.PARTIAL}"):
+            if leftover.name[1:].startswith(files.RUN_FILES):
+                leftover.unlink()
+
+    def _require_no_foreign_files(self) -> None:
+        """Users too might name a file `metrics.csv`, `data.safetensors` or `run.json`."""
+        for name in files.RUN_FILES:
+            if not (self.has(name) and self._file(name).stat().st_size):
+                continue
+            is_ours = files.holds_run(self.path)
+            if is_ours and name == KEPT_DATA:
+                is_ours = self.read_manifest().data.has_file
+            if not is_ours or (name == METRICS and not self.read(name).startswith(b"step,train_loss,")):
+                raise UsageError(f"{self.path / name} exists, and no run wrote it. Move it, or give another --out.")
+
+    # Writing.
+
+    def start(self, run: Provenance, kept_data: Tensors) -> None:
+        """Write all that training does not change. `run.json` comes first, and marks the others as a run's."""
+        for name in files.RUN_FILES:  # of a run that had nothing to lose, or a replacement that was given up
+            (self.path / name).unlink(missing_ok=True)
+        unfinished = run.with_settings(checks=None).settings
+        self.write(unfinished, {})
+        whitening = {} if run.preparation.whitening is None else {"whitening": run.preparation.whitening}
+        splits = run.split_record.as_tensors() if run.split_record else {}
+        tensors = {PREPARATION: whitening, SPLIT_RECORD: splits, KEPT_DATA: kept_data}
+        self.write(unfinished, {name: each for name, each in tensors.items() if each})
+
+    def write_checkpoint(self, state: Checkpoint) -> None:
+        """One file, so that its parts cannot disagree after a kill. It holds its own checksum."""
+        tensors = joined(**{part: getattr(state, part) for part in CHECKPOINT_PARTS})
+        history = json.dumps(state.history)
+        metadata = {"history": history, "checksum": self._checkpoint_checksum(tensors, history)}
+        files.write_atomically(self.path / CHECKPOINT, _as_bytes(tensors, metadata))
+        if state.history:
+            self._write_metrics(pd.DataFrame(state.history).to_csv(index=False))
+
+    def finish(self, run: Provenance, weights: Tensors, detector: Tensors, metrics: pd.DataFrame) -> None:
+        self._write_metrics(metrics.to_csv(index=False))
+        splits = (
+            {SPLIT_RECORD: run.split_record.as_tensors()} if run.split_record and not self.has(SPLIT_RECORD) else {}
+        )
+        self.write(run.settings, {WEIGHTS: weights, DETECTOR: detector, **splits})
         (self.path / CHECKPOINT).unlink(missing_ok=True)
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        files.write_atomically(self.path / MANIFEST, json.dumps(manifest.model_dump(), indent=2) + "\n")
+    def write(self, settings: Manifest, tensors: dict[str, Tensors]) -> None:
+        """Write files of tensors, and then `run.json`, with their checksums added to those that it has."""
+        checksums = self._read_json().get("checksums", {}) if self.has(MANIFEST) else {}
+        for name, each in tensors.items():
+            content = _as_bytes(each)
+            files.write_atomically(self.path / name, content)
+            checksums[name] = hashlib.sha256(content).hexdigest()
+        text = json.dumps(settings.model_dump() | {"checksums": checksums}, indent=2)
+        files.write_atomically(self.path / MANIFEST, text + "\n")
+
+    def _write_metrics(self, table: bytes | str) -> None:
+        """Windows will not replace a file that a spreadsheet has open. The table then goes into a spare file."""
+        try:
+            files.write_atomically(self.path / METRICS, table)
+            (self.path / SPARE_METRICS).unlink(missing_ok=True)
+        except files.WriteError as error:
+            if not isinstance(error.__context__, PermissionError):
+                raise
+            if not self.has(SPARE_METRICS):
+                warn(f"{self.path / METRICS} is open in another program. While it is, see {SPARE_METRICS}.")
+            files.write_atomically(self.path / SPARE_METRICS, table)
+
+    # Reading.
 
     def read_manifest(self) -> Manifest:
-        if not self.has(MANIFEST):
-            raise EavaeError(f"{self.path} is not a run folder: it has no {MANIFEST}. Make one with `svi --out`.")
-        try:
-            content = json.loads(self.read(MANIFEST))
-            if content["format_version"] > FORMAT_VERSION:
-                raise EavaeError(
-                    f"{self.path} has format version {content['format_version']}, and this pyro-eavae reads up to "
-                    f"{FORMAT_VERSION}. Upgrade pyro-eavae."
-                )
-            return Manifest.model_validate(migrate.manifest(content))
-        except ValidationError as error:
-            raise self.damaged(MANIFEST, explain(error)) from None
-        except (ValueError, KeyError, TypeError) as error:
-            raise self.damaged(MANIFEST, error) from None
+        content = self._read_json()
+        content.pop("checksums", None)
+        with self._reading(MANIFEST):
+            return Manifest.model_validate(migrate.manifest(content, self.path, self.twin.path))
 
     def read_provenance(self) -> Provenance:
         manifest = self.read_manifest()
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
         preparation = Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
-        try:
+        with self._reading(SPLIT_RECORD):
             split_record = None if record.pictures is None else _split_record(self.read(SPLIT_RECORD))
-        except (KeyError, IndexError, safetensors.SafetensorError):
-            raise self.damaged(SPLIT_RECORD, "it is no record of splits") from None
         return Provenance(manifest, preparation, split_record, self.path.resolve())
-
-    def write_checkpoint(self, state: Checkpoint) -> None:
-        """One file, so that its parts cannot disagree after a kill."""
-        tensors = _joined(**{part: getattr(state, part) for part in CHECKPOINT_PARTS})
-        self.write_tensors(CHECKPOINT, tensors, {"history": json.dumps(state.history)})
-        if state.history:
-            self.write_metrics(pd.DataFrame(state.history).to_csv(index=False))
 
     def read_checkpoint(self) -> Checkpoint:
         manifest, tensors = self.read_manifest(), self.read_tensors(CHECKPOINT)
-        weights, best, optimiser = (migrate.weights(manifest, _part(tensors, part)) for part in CHECKPOINT_PARTS)
-        with safetensors.safe_open(self.path / CHECKPOINT, "numpy") as file:
-            return Checkpoint(weights, best, optimiser, json.loads(file.metadata()["history"]))
+        with self._reading(CHECKPOINT), safetensors.safe_open(self._file(CHECKPOINT), "numpy") as file:
+            metadata = file.metadata()
+            if manifest.run_id and metadata["checksum"] != self._checkpoint_checksum(tensors, metadata["history"]):
+                raise ValueError("its checksum is wrong, or it is another run's")
+        weights, best, optimiser = (migrate.weights(manifest, part_of(tensors, part)) for part in CHECKPOINT_PARTS)
+        return Checkpoint(weights, best, optimiser, json.loads(metadata["history"]))
 
-    def read_kept_data(self, run: Provenance, from_source: Data | None) -> Data:
-        """The tensors that were saved with the run, or else its source's data with the covariates that were saved."""
-        now = self.read_provenance()
-        if run.has_other_pictures(now.split_record) or now.settings.data.covariates != run.settings.data.covariates:
-            raise EavaeError(f"{self.path} now holds a run of other data than this run's. Load it again.")
-        kept = self.read_tensors(KEPT_DATA)
-        covariates = _part(kept, "covariates")
-        if from_source is not None:
-            return replace(from_source, covariates=covariates)
-        if not kept.keys() >= set(SPLITS):
-            raise self.damaged(KEPT_DATA, "it should hold train, val and test")
-        train, val, test = (kept[split] for split in SPLITS)
-        like, labels = run.settings.data.like, _part(kept, "labels")
-        return Data(train, val, test, preparation=run.preparation, like=like, labels=labels, covariates=covariates)
+    def read_weights(self) -> Tensors:
+        """The best weights so far."""
+        if not self.is_finished():
+            return self.read_checkpoint().best
+        return migrate.weights(self.read_manifest(), self.read_tensors(WEIGHTS))
 
-    def read_metrics(self, rows: int | None) -> pd.DataFrame:
-        content = self.read(self.metrics_name)
-        try:
+    def read_metrics(self) -> pd.DataFrame:
+        if not self.is_finished():
+            return pd.DataFrame(self.read_checkpoint().history)
+        content, rows = self.read(self._metrics_name), self.read_manifest().checks
+        with self._reading(self._metrics_name):
             metrics = pd.read_csv(io.BytesIO(content))
-        except ValueError as error:
-            raise self.damaged(self.metrics_name, error) from None
-        if len(metrics) != rows or not content.endswith(b"\n") or "val_loss" not in metrics:
-            raise self.damaged(self.metrics_name, f"it should have {rows} whole rows")
+            if len(metrics) != rows or not content.endswith(b"\n") or "val_loss" not in metrics:
+                raise ValueError(f"it should have {rows} whole rows")
         return metrics
 
-    def write_tensors(self, name: str, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
-        copies = {key: value.cpu().contiguous().clone() for key, value in tensors.items()}  # no shared storage allowed
-        files.write_atomically(self.path / name, safetensors.torch.save(copies, metadata))
-
     def read_tensors(self, name: str) -> Tensors:
-        try:
+        with self._reading(name):
             return safetensors.torch.load(self.read(name))
-        except safetensors.SafetensorError as error:
-            raise self.damaged(name, error) from None
 
-    def _wrote(self, name: str) -> bool:
-        """Whether the run in this folder wrote the file. Users too might name one `metrics` or `data`."""
-        if not files.holds_run(self.path):
-            return False
-        if name == KEPT_DATA:
-            return self.read_manifest().data.has_file
-        return name != METRICS or self.read(name).startswith(b"step,train_loss,")
+    def read(self, name: str) -> bytes:
+        with self._reading(name):
+            content, checksum = self._file(name).read_bytes(), self._read_json().get("checksums", {}).get(name)
+            if checksum and checksum != hashlib.sha256(content).hexdigest():
+                raise ValueError(f"its checksum is not that in {MANIFEST}, so it may also be another run's")
+        return content
+
+    def _read_json(self) -> dict[str, Any]:
+        if not self.has(MANIFEST):
+            raise EavaeError(f"{self.path} is not a run folder: it has no {MANIFEST}. Make one with `svi --out`.")
+        with self._reading(MANIFEST):
+            content = json.loads(self._file(MANIFEST).read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise EavaeError(
+                    f"{self.path} has format version {content['format_version']}, and this pyro-eavae reads up to "
+                    f"{FORMAT_VERSION}. Upgrade pyro-eavae."
+                )
+        return content
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, FileNotFoundError, safetensors.SafetensorError) as error:
+            reason = first_complaint(error) if isinstance(error, ValidationError) else getattr(error, "strerror", error)
+            raise EavaeError(
+                f"{self.path / name} is damaged or cut off ({reason}). Restore it from a copy, or train again with "
+                "--overwrite."
+            ) from None
+
+    def _file(self, name: str) -> Path:
+        return self.path / FINISHED / name if (self.path / FINISHED / MANIFEST).is_file() else self.path / name
+
+    @property
+    def _metrics_name(self) -> str:
+        return SPARE_METRICS if self.has(SPARE_METRICS) else METRICS
+
+    def _checkpoint_checksum(self, tensors: Tensors, history: str) -> str:
+        arrays = {name: tensors[name].cpu().numpy() for name in sorted(tensors)}
+        return files.digest([self.read_manifest().run_id, arrays, history])
+
+
+def _remove(hidden_folder: Path) -> None:
+    """What marks it as a run goes first, so that a kill cannot leave half a run."""
+    (hidden_folder / MANIFEST).unlink(missing_ok=True)
+    shutil.rmtree(hidden_folder, ignore_errors=True)
 
 
 @lru_cache(maxsize=1)
@@ -180,9 +301,14 @@ def _split_record(content: bytes) -> SplitRecord:
     return SplitRecord.from_tensors(safetensors.torch.load(content))
 
 
-def _joined(**parts: Tensors) -> Tensors:
+def _as_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
+    copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}  # no shared storage allowed
+    return safetensors.torch.save(copies, metadata)
+
+
+def joined(**parts: Tensors) -> Tensors:
     return {f"{part}:{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
 
 
-def _part(tensors: Tensors, part: str) -> Tensors:
+def part_of(tensors: Tensors, part: str) -> Tensors:
     return {name.partition(":")[2]: value for name, value in tensors.items() if name.startswith(f"{part}:")}

@@ -1,11 +1,13 @@
-"""Run folders of formats 1 and 2, made into today's as they are read. No other file knows an earlier format.
+"""Run folders of formats 1 to 3, made into today's as they are read. No other file knows an earlier format.
 
 The folders themselves are never rewritten. A field that a format lacks, and that is not set here, has a default that
 means what that format did.
 """
 
+import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,11 @@ from pyro_eavae.data.dataset import MEDMNIST, Source, shuffled_rows
 from pyro_eavae.data.preparation import Shape
 from pyro_eavae.data.splits import SPLITS, STRIPS, SplitRecord
 from pyro_eavae.errors import warn
+from pyro_eavae.files import holds_run
+from pyro_eavae.models.config import USER_MODULE
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.priors import PriorSpec
-from pyro_eavae.runs.manifest import FORMAT_VERSION, Manifest
+from pyro_eavae.runs.manifest import Manifest
 
 PRIORS = ("scale_prior", "latent_prior")
 FEWEST_WHOLE_SCENES_OF_FORMAT_1 = 100
@@ -44,11 +48,20 @@ DETECTOR_PREFIXES = {
 PATCH_FEATURES, PATCHES_PER_SIDE = 8, 32
 
 
-def manifest(content: dict[str, Any]) -> dict[str, Any]:
+def manifest(content: dict[str, Any], folder: Path, twin_folder: Path) -> dict[str, Any]:
     """The content of `run.json`, with today's fields. `format_version` still says how the other files were written."""
-    data = content["data"]
-    if data["source"] and content["format_version"] < FORMAT_VERSION:
-        _source(data)
+    if "run_id" in content:
+        return content
+    data, command = content["data"], folder / ".command.json"
+    content.pop("code_digest", None)
+    data["keeps_covariates"] = bool(data.get("covariates"))
+    if content["format_version"] < 3:
+        has_twin = holds_run(twin_folder)
+        if data["source"]:
+            _source(data)
+    else:
+        has_twin = command.is_file() and json.loads(command.read_bytes())["twin"]
+    content["twin"] = "" if has_twin else None  # no older run has an id
     if content["format_version"] == 1:
         priors = {name: PriorSpec(**prior) for name in PRIORS if (prior := content["architecture"][name])}
         content["own_parts"] = {name: str(prior) for name, prior in priors.items() if prior.own}
@@ -98,7 +111,7 @@ def split_record_of_format_1(source: Source, shape: Shape) -> SplitRecord:
 
 def weights(saved: Manifest, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The weights, or a part of a checkpoint, under today's names."""
-    if saved.format_version == FORMAT_VERSION:
+    if not is_older(saved):
         return tensors
     for old, new in WEIGHT_PREFIXES.items():
         tensors = {re.sub(f"^{re.escape(old)}", new, name): value for name, value in tensors.items()}
@@ -123,15 +136,21 @@ def detector(old: dict[str, Tensor], is_of_patches: bool) -> dict[str, Tensor]:
 
 
 def is_older(saved: Manifest) -> bool:
-    return saved.format_version < FORMAT_VERSION
+    """Before format 3, some files were read otherwise, the presets were others, and no parent was recorded."""
+    return saved.format_version < 3
 
 
 def adapt_model(saved: Manifest, vae: EAVAE) -> Manifest:
     """Suit a model that was built today to an older run. It returns the settings that the model must match."""
     if saved.format_version > 1:
         return saved
-    vae.adopt_guide(saved.architecture)  # the same call now builds a newer guide
+    older = {name: getattr(saved.architecture, name) for name in ("latent_guide", "reads_contrast")}
+    settings = vae.architecture.model_copy(update=older)  # the same call now builds a newer guide
+    if settings != vae.architecture and settings.encoder == saved.architecture.encoder != USER_MODULE:
+        vae.parts.rebuild(settings, latent_guide=settings.latent_guide)
     for name in saved.own_parts:
         if not (prior := getattr(saved.architecture, name)).parameters:
             warn(f"This older run recorded only the name of its prior, {prior}. Make sure that yours is the same.")
-    return saved.model_copy(update={"own_parts": vae.own_parts})  # of a user's code, it recorded only the priors
+    return saved.model_copy(
+        update={"own_parts": vae.parts.user_classes}
+    )  # of a user's code, it recorded only the priors

@@ -1,10 +1,8 @@
 """A trained model with all that belongs to it, and `load`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import pandas as pd
 import torch
@@ -12,26 +10,25 @@ from torch import Tensor
 
 from pyro_eavae.data.dataset import Data, Inputs
 from pyro_eavae.data.preparation import OutOfRange, Preparation, Range
-from pyro_eavae.devices import pick_device, seeded
+from pyro_eavae.devices import pick_device, seeded, torch_defaults
 from pyro_eavae.distributions.helpers import deep_copy
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.files import CHECKPOINT, DETECTOR, METRICS, WEIGHTS, digest
+from pyro_eavae.files import DETECTOR, MANIFEST, digest
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.eavae import EAVAE
-from pyro_eavae.models.fingerprint import AnotherModel, restore, without_fingerprint
+from pyro_eavae.models.fingerprint import AnotherModel, restore, snapshot, without_fingerprint
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.runs import migrate
-from pyro_eavae.runs.folder import Provenance, RunFolder, Tensors
-from pyro_eavae.runs.manifest import Manifest, differences
+from pyro_eavae.runs.folder import RunFolder, Tensors
+from pyro_eavae.runs.manifest import Manifest, Provenance, differences
+from pyro_eavae.runs.run_data import kept_tensors, reload_data, same_data
 
-_live_runs: WeakSet["Run"] = WeakSet()
 
-
-@dataclass(eq=False)
 class Run:
     """A trained model, with its settings and the record of its training. `fit`, `load` and `sweep` return these.
 
-    A run stays as it is: training its model further gives another run.
+    A run keeps its own copy of the model, so training `vae` further with `fit` gives another run and leaves this one.
+    In a notebook, it shows what it is, how it trained and what its checks found.
 
     Attributes
     ----------
@@ -43,8 +40,6 @@ class Run:
         The run folder, or None if nothing was saved.
     detector : dict of Tensor
         What `score` needs. It is empty if the run has no outlier detector.
-    _provenance, _data
-        Internal. Use `settings`, `preparation` and `load_data`.
 
     Examples
     --------
@@ -55,18 +50,36 @@ class Run:
     ('gamma-laplace', 20, 1)
     """
 
-    vae: EAVAE = field(repr=False)
-    _provenance: Provenance = field(repr=False)
-    metrics: pd.DataFrame = field(repr=False)
-    path: Path | None = None
-    detector: Tensors = field(default_factory=dict, repr=False)
-    _data: Data | None = field(default=None, repr=False)
+    def __init__(
+        self,
+        vae: EAVAE,
+        run: Provenance,
+        metrics: pd.DataFrame,
+        path: Path | None,
+        detector: Tensors,
+        data: Data | None,
+    ) -> None:
+        vae.provenance = self._provenance = run
+        if run.settings.guide_check is not None:
+            vae.queries.mark_guide(run.settings.guide_check.passed)
+        self._fingerprint = vae.queries.fingerprint()
+        self._trained, self._vae = deep_copy(vae), vae
+        self.metrics, self.path, self.detector, self._data = metrics, path, detector, data
 
-    def __post_init__(self) -> None:
-        self.vae.provenance = self._provenance
-        if self.settings.guide_check is not None:
-            self.vae.mark_guide(self.settings.guide_check.passed)
-        _live_runs.add(self)
+    @property
+    def vae(self) -> EAVAE:
+        """The model to work with."""
+        if self._vae.provenance is not self._provenance:  # `fit` or `load` has made it another run's
+            self._vae = deep_copy(self._trained)
+        return self._vae
+
+    def require_unchanged(self) -> None:
+        """Refuse to use what was measured on the trained model, such as its detector, on a `vae` that has changed."""
+        if self.vae.queries.fingerprint() != self._fingerprint:
+            raise EavaeError(
+                "run.vae has changed since it was trained, so what was measured on it no longer holds. Load the run "
+                "again, or measure the changed model with a short ea.fit(run.vae, data, steps=1, learning_rate=1e-9)."
+            )
 
     @property
     def settings(self) -> Manifest:
@@ -91,6 +104,77 @@ class Run:
             ]
         )
 
+    @torch_defaults()
+    def save(self, path: str | Path, *, keep_data: bool = False, overwrite: bool = False) -> Path:
+        """Write the run into a folder that `load` opens, as `fit` does with `out`. The run's `path` is then that.
+
+        Parameters
+        ----------
+        path : str or Path
+            A new or empty folder.
+        keep_data : bool, default False
+            Also save the observations, labels and covariates.
+        overwrite : bool, default False
+            Replace a run that is there.
+
+        Returns
+        -------
+        Path
+            The folder.
+
+        Raises
+        ------
+        EavaeError
+            If the folder holds something else, the run is unfinished, or `vae` has been changed since training.
+
+        Examples
+        --------
+        >>> import pyro_eavae as ea
+        >>> data = ea.load_data("photos", size=6, patch_count=1000)
+        >>> run = ea.fit(ea.build("gamma-laplace", data), data, steps=20, detector=False)
+        >>> ea.load(run.save("kept")).name
+        'gamma-laplace'
+        """
+        self.require_unchanged()
+        if not self.settings.is_finished:
+            raise UsageError(f"The run is unfinished. Finish it first, with `svi --resume --out {self.path}`.")
+        is_in_place = self._provenance.path == Path(path).resolve()
+        run = self._provenance._replace(path=Path(path).resolve())
+        if not is_in_place:
+            run = run.with_settings(twin=None).with_data_record(keeps_covariates=False)
+        run = run.with_settings(has_detector=bool(self.detector)).with_data_record(is_kept=keep_data)
+        kept = kept_tensors(run, self.load_data()) if run.settings.data.has_file else {}
+        weights = snapshot(self._trained, with_fingerprint=self._trained.parts.has_user_code)
+        with RunFolder(path).claimed(resume=False, overwrite=overwrite) as (folder, _):
+            folder.start(run, kept)
+            folder.finish(run, weights, self.detector, self.metrics)
+        self._provenance = self._trained.provenance = self._vae.provenance = run
+        self.path = Path(path)
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r}, path={self.path and str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        settings, best = self.settings, self.metrics.loc[self.metrics["val_loss"].idxmin()]
+        model, check, last = settings.architecture, settings.guide_check, self.metrics.iloc[-1]
+        source, sizes = settings.data.source, "{:,} train, {:,} validate and {:,} test".format(*settings.data.sizes)
+        rows = {
+            "model": f"{self.name}: {model.latents} latents, {model.network} network, {model.likelihood} likelihood",
+            "your parts": ", ".join(settings.own_parts.values()),
+            "data": f"{Path(source.name).name if source else 'from memory'}, of shape {model.shape}: {sizes}",
+            "training": f"{last['step']:,.0f} of {settings.plan.steps:,} steps, in {last['seconds']:,.0f} s"
+            + ("" if settings.is_finished else "; unfinished"),
+            "best validation loss": f"{best['val_loss']:.2f}, at step {best['step']:,.0f}",
+            "guide check": check and ("passed" if check.passed else "not passed, so the posterior is refined"),
+            "coverage of the guide's 90% intervals": check
+            and ", ".join(f"{share:.2f} for {site}" for site, share in check.coverage.items()),
+            "outlier detector": "fitted" if self.detector else "none",
+            "folder": self.path or "none: keep the run with run.save(path)",
+        }
+        return pd.Series({name: text for name, text in rows.items() if text}).to_frame().to_html(header=False)
+
+    @torch_defaults()
     def load_data(self, root: str | Path | None = None) -> Data:
         """The run's data, prepared and split exactly as in training.
 
@@ -107,7 +191,7 @@ class Run:
         Raises
         ------
         EavaeError
-            If the data cannot be found, or was passed as tensors that were not kept with the run.
+            If the data cannot be found or has changed, or if it came from memory and `load` was not given it.
 
         Examples
         --------
@@ -121,6 +205,7 @@ class Run:
             self._data = reload_data(self._provenance, root)
         return self._data
 
+    @torch_defaults()
     def prepare(
         self, pictures: Inputs, intensity_range: Range | None = None, out_of_range: OutOfRange | None = None
     ) -> Tensor:
@@ -156,6 +241,7 @@ class Run:
         """
         return self.preparer(intensity_range, out_of_range).joined(pictures)
 
+    @torch_defaults()
     def to_pixels(
         self,
         x: Tensor,
@@ -205,35 +291,19 @@ class Run:
         return self.preparation.undo(x, originals)
 
     def preparer(self, intensity_range: Range | None = None, out_of_range: OutOfRange | None = None) -> Any:
-        """What `prepare` works with. Its `stream` prepares any number of pictures, one at a time.
-
-        Parameters
-        ----------
-        intensity_range : (float, float), optional
-            As for `prepare`.
-        out_of_range : {"refuse", "clip", "keep"}, optional
-            As for `prepare`.
-
-        Returns
-        -------
-        Preparer
-
-        Examples
-        --------
-        >>> import numpy as np
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> run = ea.fit(ea.build("gamma-laplace", data), data, steps=20, detector=False)
-        >>> [len(each.x) for each in run.preparer().stream(np.zeros((12, 12), "uint8"))]
-        [4]
-        """
+        """What `prepare` works with. Its `stream` prepares any number of pictures, one at a time."""
         from pyro_eavae.data.inputs import Preparer  # late: a run on tensors needs no file format
 
-        shape, source = self.settings.architecture.shape, self.settings.data.source
-        return Preparer(self.preparation, shape, source, intensity_range, out_of_range, migrate.is_older(self.settings))
+        model, source, is_older = self.settings.architecture, self.settings.data.source, migrate.is_older(self.settings)
+        return Preparer(
+            self.preparation, model.shape, source, intensity_range, out_of_range, is_older, schema=model.data_schema
+        )
 
 
-def load(path: str | Path, device: str | torch.device = "cpu", *, into: EAVAE | None = None) -> Run:
+@torch_defaults()
+def load(
+    path: str | Path, device: str | torch.device = "cpu", *, into: EAVAE | None = None, data: Data | None = None
+) -> Run:
     """Open a run folder. It needs none of the run's data, and runs no code from the folder.
 
     Parameters
@@ -244,6 +314,8 @@ def load(path: str | Path, device: str | torch.device = "cpu", *, into: EAVAE | 
         Where the model is put: "cpu", "cuda", "cuda:N" or "auto".
     into : EAVAE, optional
         For a run with parts of your own: the same model, built again. The saved weights then fill it.
+    data : Data, optional
+        The run's data, if it came from memory and was not kept. Reports and checks need it. It must be the same.
 
     Returns
     -------
@@ -252,7 +324,7 @@ def load(path: str | Path, device: str | torch.device = "cpu", *, into: EAVAE | 
     Raises
     ------
     EavaeError
-        If the folder is no run, is damaged or needs `into`, or if `into` is another model than was trained.
+        If the folder is no run, is damaged or needs `into`, or if `into` or `data` is not what was trained.
 
     Examples
     --------
@@ -264,32 +336,31 @@ def load(path: str | Path, device: str | torch.device = "cpu", *, into: EAVAE | 
     """
     if not isinstance(into, EAVAE | None):
         raise UsageError(f"into takes a model from build, and this is {into!r:.60}.")
-    folder = RunFolder(path).in_use()
-    if folder.in_training().is_begun and not (folder.is_finished() or folder.has(METRICS)):
+    if not isinstance(data, Data | None):
+        raise UsageError(f"data takes a Data, such as load_data returns, and this is {data!r:.60}.")
+    folder = RunFolder(path)
+    if folder.has(MANIFEST) and not (folder.is_finished() or folder.has_trained()):
         raise EavaeError(f"{path} stopped before its first validation. Go on with `svi --resume --out {path}`.")
-    run = folder.read_provenance()._replace(path=Path(path).resolve())
-    manifest = run.settings
+    run = folder.read_provenance()
+    manifest, weights, metrics, detector = run.settings, folder.read_weights(), folder.read_metrics(), {}
     if manifest.is_finished:
-        source, weights = WEIGHTS, migrate.weights(manifest, folder.read_tensors(WEIGHTS))
-        metrics = folder.read_metrics(manifest.checks)
         detector = migrate.detector(folder.read_tensors(DETECTOR), run.preparation.kind == "patches")
     else:
-        state = folder.read_checkpoint()
-        warn(f"{path} stopped at step {state.step} of {manifest.plan.steps}. Finish it with `svi --resume --out`.")
-        source, weights, metrics, detector = CHECKPOINT, state.best, pd.DataFrame(state.history), {}
+        step = metrics["step"].max()
+        warn(f"{path} stopped at step {step} of {manifest.plan.steps}. Finish it with `svi --resume --out`.")
+    data = data and same_data(run, data)
 
     if into is not None:
-        detach_from_runs(into)
         _require_same_model(migrate.adapt_model(manifest, into), into, weights)
     vae = (saved_model(manifest) if into is None else into).to(pick_device(device))
     try:
         restore(vae, weights)
     except AnotherModel as error:
-        if into is None:
-            raise folder.damaged(source, "its weights do not fit the model in run.json") from None
-        raise UsageError(f"The run in {path} was trained in another model: {error}.") from None
-    vae.is_trained, vae.training_size = True, manifest.data.sizes[0]
-    return Run(vae.eval(), run, metrics, Path(path), detector)
+        fault = "is damaged" if into is None else "was trained in another model"
+        raise UsageError(f"The run in {path} {fault}: {error}.") from None
+    vae.parts.mark_trained()
+    vae.training_size = manifest.data.sizes[0]
+    return Run(vae.eval(), run, metrics, Path(path), detector, data)
 
 
 def saved_model(manifest: Manifest) -> EAVAE:
@@ -303,34 +374,6 @@ def saved_model(manifest: Manifest) -> EAVAE:
         )
     with seeded(0):  # the caller's random numbers stay as they were
         return EAVAE(manifest.architecture)
-
-
-def detach_from_runs(vae: EAVAE) -> None:
-    """Call this before a model's weights change. Each run that holds that very model gets a copy in its place."""
-    for run in list(_live_runs):
-        if run.vae is vae:
-            run.vae = deep_copy(vae)
-
-
-def reload_data(run: Provenance, root: str | Path | None = None) -> Data:
-    """A run's data, from its folder if it was kept there, and else from its source."""
-    record, data = run.settings.data, None
-    if not record.is_kept:
-        if record.source is None:
-            raise EavaeError("This run was trained on tensors that it did not keep. Train it with keep_data=True.")
-        from pyro_eavae.data.sources import reload_source  # late: a run on tensors needs no file format
-
-        data = reload_source(record.source, root, run.reloading)
-        sizes = len(data.train), len(data.val), len(data.test)
-        if run.split_record is None and sizes != record.sizes:
-            warn(
-                f"The data has changed since training: its splits were {record.sizes}, now {sizes}. "
-                "Some of its test images may have been trained on."
-            )
-        if data.covariates or not record.covariates or run.path is None:
-            return data
-    assert run.path is not None
-    return RunFolder(run.path).in_use().read_kept_data(run, data)
 
 
 def load_shared_data(runs: Sequence[Run], root: str | Path | None = None) -> None:
@@ -353,6 +396,9 @@ def _require_same_model(manifest: Manifest, vae: EAVAE, weights: Tensors) -> Non
         # Without a fingerprint, the names of the classes are all there is to go by.
         return {**dict(architecture), "own code": sorted(own_parts) if has_fingerprint else own_parts}
 
-    saved, passed = described(manifest.architecture, manifest.own_parts), described(vae.architecture, vae.own_parts)
+    saved, passed = (
+        described(manifest.architecture, manifest.own_parts),
+        described(vae.architecture, vae.parts.user_classes),
+    )
     if listed := differences(saved, passed):
         raise UsageError(f"The run was trained in another model: its {listed}.")

@@ -1,20 +1,26 @@
-"""Calls in joblib's workers. One that fails costs only itself, and no worker outlives the process that started it.
+"""Calls in joblib's workers, or in Dask's. One that fails costs only itself.
 
 Nothing here imports torch, so a worker that gets no call costs little.
 """
 
-import multiprocessing
+import itertools
 import os
+import secrets
 import signal
+import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from filelock import FileLock, Timeout
 from joblib import Parallel, delayed
+from joblib.parallel import get_active_backend
 
 from pyro_eavae.errors import EavaeError, EavaeWarning, warn
 
@@ -31,48 +37,69 @@ class Outcome(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-@contextmanager
-def started(calls: Calls, jobs: int | None) -> Iterator[Iterator[Outcome]]:
-    """Start the calls, and give their outcomes as they come. An exception in the block stops the workers.
-
-    With one job there are no workers, and each call is made when its outcome is asked for.
-    """
-    parallel = Parallel(
-        jobs,
-        return_as="generator_unordered",
-        batch_size=1,
-        pre_dispatch="n_jobs",
-        initializer=_follow_parent,
-        initargs=(os.getpid(),),
-    )
-    outcomes = parallel(delayed(_attempt)(name, call) for name, call in calls.items())
-    try:
-        yield map(_with_warnings_given, outcomes)
-    except BaseException as error:
-        outcomes.throw(error)  # joblib kills its workers, and raises it again
-
-
 def make_all(calls: Calls, jobs: int | None) -> Generator[Outcome, None, None]:
-    """The outcome of every call. A worker's death stops them all, and the first is then tried alone."""
+    """The outcome of every call. A worker's death may take several with it, so the first is then tried alone."""
+    client = getattr(get_active_backend()[0], "client", None)  # only the Dask back end has one
     pending, is_alone = dict(calls), False
     while pending:
         first = next(iter(pending))
-        try:
-            with started({first: pending[first]} if is_alone else dict(pending), jobs) as outcomes:
-                for outcome in outcomes:
-                    del pending[outcome.name]
-                    yield outcome
-        except BrokenProcessPool:
-            if is_alone:
-                del pending[first]
-                yield Outcome(first, EavaeError(DIED))
+        tried = {first: pending[first]} if is_alone else dict(pending)
+        with closing(_on_dask(client, tried, jobs)) if client else started(tried, jobs) as outcomes:
+            for outcome in outcomes:
+                del pending[outcome.name]
+                for message in outcome.warnings:
+                    warn(message)
+                yield outcome
+        if is_alone and pending.pop(first, None):
+            yield Outcome(first, EavaeError(DIED))
         is_alone = not is_alone
 
 
-def worker_number() -> int:
-    """The workers of one pool have consecutive numbers, at the end of their names. Any other process has 0."""
-    number = multiprocessing.current_process().name.rpartition("-")[2]
-    return int(number) if number.isdecimal() else 0
+@contextmanager
+def started(calls: Calls, jobs: int | None) -> Iterator[Iterator[Outcome]]:
+    """Start the calls, and give their outcomes as they come. A worker's death ends the block, and stops the others.
+
+    With one job there are no workers, and each call is made when its outcome is asked for.
+    """
+    # joblib reuses workers that were started alike. Those would keep a user's modules as they first imported them.
+    fresh = {"initializer": _follow_parent, "initargs": (os.getpid(), secrets.token_hex())}
+    parallel = Parallel(jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="n_jobs", **fresh)
+    with suppress(BrokenProcessPool):
+        outcomes = parallel(delayed(_attempt)(name, call) for name, call in calls.items())
+        try:
+            yield outcomes
+        except BaseException as error:
+            outcomes.throw(error)  # joblib kills its workers, and raises it again
+
+
+def _on_dask(client: Any, calls: Calls, jobs: int | None) -> Generator[Outcome, None, None]:
+    """Not through joblib, which counts Dask's workers only once, and never reports a call whose worker keeps dying."""
+    from distributed import KilledWorker
+
+    waiting, running = list(calls), {}
+    try:
+        while waiting or running:
+            # Each call carries the data, so few are sent ahead. The spare one asks an adaptive cluster to grow.
+            while waiting and len(running) < (jobs if jobs and jobs > 0 else len(client.nthreads()) + 1):
+                name = waiting.pop(0)
+                running[name] = client.submit(_attempt, name, calls[name], pure=False)
+            time.sleep(POLLING_SECONDS)
+            for name in [name for name, future in running.items() if future.done()]:
+                with suppress(KilledWorker):
+                    yield running.pop(name).result()
+    finally:
+        client.cancel(list(running.values()))
+
+
+@cache
+def worker_number(team: str) -> tuple[int, FileLock]:
+    """The lowest number that no other process of this team holds on this machine, and the lock that keeps it."""
+    locks = (FileLock(Path(tempfile.gettempdir(), f"eavae-{team}-{n}.lock"), 0) for n in itertools.count())
+    for number, lock in enumerate(locks):  # noqa: B007
+        with suppress(Timeout):
+            lock.acquire()
+            break
+    return number, lock
 
 
 def _attempt(name: str, call: Callable[[], object]) -> Outcome:
@@ -87,13 +114,7 @@ def _attempt(name: str, call: Callable[[], object]) -> Outcome:
     return Outcome(name, failure, tuple(str(each.message) for each in caught if each.category is EavaeWarning))
 
 
-def _with_warnings_given(outcome: Outcome) -> Outcome:
-    for message in outcome.warnings:
-        warn(message)
-    return outcome
-
-
-def _follow_parent(parent: int) -> None:
+def _follow_parent(parent: int, _token: str) -> None:
     """Leave Ctrl-C to the parent, and end when it does: a worker that trained on would keep its folder locked."""
 
     def watch() -> None:

@@ -52,19 +52,21 @@ def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
     usual = {name: value for name, value in vars(recipe).items() if name in Plan.model_fields}
     usual |= {"steps": steps, "batch_size": batch_size}
     usual["warm_start"] = recipe.warm_start and is_linear and starts_at_random
-    if tail_power(vae.prior_of("z")) > LIGHTER_THAN_A_NORMAL:
+    if tail_power(vae.queries.prior_of("z")) > LIGHTER_THAN_A_NORMAL:
         usual["clip_norm"] = CLIP_NORM  # the gradient grows faster than z does, so one rare unit would derail Adam
     if settings.preset == "paper":  # it keeps the best epoch
         usual |= {"check_every": steps_per_epoch, "check_images": len(data.val)}
     elif recipe.check_every is None:
         usual["check_every"] = _steps_in_a_round(steps, batch_size, min(len(data.val), recipe.check_images))
     plan = Plan.checked(**usual | choices)
-    return plan if vae.is_standard else _without_ignored_betas(plan, vae, data, choices)
+    return plan if vae.queries.has_builtin_sites else _without_ignored_betas(plan, vae, data, choices)
 
 
 def _without_ignored_betas(plan: Plan, vae: EAVAE, data: Data, choices: dict[str, Any]) -> Plan:
     """A β must reach both `model` and `guide`. If it does not, a preset's gives way, and a user's is refused."""
-    for site, side in validate.explained(lambda: validate.sites_that_ignore_beta(vae, _trial_batch(vae, data))).items():
+    for site, side in validate.try_user_code(
+        lambda: validate.sites_that_ignore_beta(vae, _trial_batch(vae, data))
+    ).items():
         name = f"beta_{site}"
         beta, fault = getattr(plan, name), f"The {side} does not scale {site} by {name}"
         if beta.start == beta.end == 1:
@@ -90,11 +92,13 @@ def check_data(vae: EAVAE, data: Data) -> None:
         whole = getattr(data, split)
         count = CHECKED_ROWS if data.source else len(whole)  # a source has checked all of its own
         for batch in subsample_batches(whole, count):
-            if not batch.isfinite().all():
-                raise UsageError(f"The {split} {noun} have NaN or infinite {unit}.")
-            if (largest := float(batch.abs().max())) > LARGEST_VALUE:
+            if batch.isinf().any():
+                raise UsageError(f"The {split} {noun} have infinite {unit}.")
+            if not data.has_missing and batch.isnan().any():
+                raise UsageError(f"The {split} {noun} have NaN, which is taken as missing only in arrays and tables.")
+            if (largest := float(batch.nan_to_num(0).abs().max())) > LARGEST_VALUE:
                 raise UsageError(f"The {split} {noun} have {unit} as large as {largest:.3g}. Scale them to about 1.")
-            vae.observation_model.check(batch)
+            vae.parts.likelihood.check(batch.nan_to_num(0))
 
 
 def choose_loss(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> ELBO | None:
@@ -103,13 +107,13 @@ def choose_loss(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> ELBO |
         raise UsageError(f"loss must be an instance of a Pyro ELBO, such as Trace_ELBO(). This is {loss!r:.60}.")
     loss = _without_jit(loss)
     batch = _trial_batch(vae, data)
-    if vae.has_own_code:
+    if vae.parts.has_user_code:
         validate.check_program(vae, batch, enumerates=isinstance(loss, TraceEnum_ELBO | TraceTMC_ELBO))
     if loss is not None:
         trial = partial(loss.loss, vae.model, vae.guide, batch.values, *plan.final_betas, **batch.keywords)
         with evaluating(vae), seeded(0), torch.no_grad():
-            validate.explained(trial, type(loss).__name__)
-    if not vae.has_own_code:
+            validate.try_user_code(trial, type(loss).__name__)
+    if not vae.parts.has_user_code:
         return loss
     if plan.batch_size < vae.training_size and (sites := validate.global_sites_counted_per_batch(vae, batch)):
         warn(

@@ -27,7 +27,7 @@ def one_core(monkeypatch):
 def reported(monkeypatch, one_core):
     """The runs of the last report, in place of the report."""
     runs = []
-    monkeypatch.setattr("pyro_eavae.cli.svi._report_on", lambda its, _: runs.__setitem__(slice(None), its))
+    monkeypatch.setattr("pyro_eavae.cli.svi._report_on", lambda its, *_: runs.__setitem__(slice(None), its))
     return runs
 
 
@@ -54,7 +54,7 @@ def test_after_a_kill_at_any_moment_resume_alone_finishes_the_model_and_its_twin
 
     def copying_first(change):
         def changed(path, *arguments, **options):
-            if path.exists() and any(Path("live").rglob(".command.json")):
+            if path.exists():
                 shutil.copytree("live", f"killed/{next(numbers)}")
             return change(path, *arguments, **options)
 
@@ -62,45 +62,54 @@ def test_after_a_kill_at_any_moment_resume_alone_finishes_the_model_and_its_twin
 
     if overwrite:
         cli(*command, "--twin", "--seed", 1, "--out", "live/run")
-        Path("live/run/.command.json").unlink()  # so that the copies begin once the new command is on record
+    again = [*command, "--twin", *["--overwrite"] * overwrite]
     with monkeypatch.context() as patch:
         for name in ("replace", "rename", "unlink"):
             patch.setattr(Path, name, copying_first(getattr(Path, name)))
-        cli(*command, "--twin", "--out", "live/run", *["--overwrite"] * overwrite)
+        cli(*again, "--out", "live/run")
     unbroken, moments = pair("live/run"), next(numbers)
     assert moments > 20
 
+    has_begun = False
     for moment in range(moments):
         out = f"killed/{moment}/run"
         if overwrite:
             assert [run.settings.plan.seed for run in pair(out)] != [0, 1], "the old twin lies beside the new model"
+        has_begun |= any(Path(out).rglob("checkpoint.safetensors"))
         if moment % 4 == 0 or moment == moments - 1:
-            cli("svi", "--resume", "--out", out)
+            cli(*(["svi", "--resume"] if has_begun else again), "--out", out)  # before that, nothing can be lost
             assert_same(pair(out), unbroken)
             assert_same(reported, unbroken)
 
 
-def test_a_twin_can_be_added_later_and_takes_the_runs_data(cli, command, reported):
-    cli(*command, "--twin", "--out", "both")
-    cli(*command, "--out", "later")
-    shutil.copytree("later", "unrecorded", ignore=shutil.ignore_patterns(".command.json"))
-    for out in ("later", "unrecorded"):
-        cli("svi", "--resume", "--twin", "--out", out)
-        assert_same(pair(out), pair("both"))
+@pytest.mark.parametrize("more", [[], ["--preset", "paper", "--hidden", 4, "--learning-rate", 0.002]])
+def test_a_twin_that_is_added_later_is_the_one_that_the_command_would_have_made(cli, command, reported, more):
+    cli(*command, *more, "--twin", "--out", "both")
+    cli(*command, *more, "--out", "later")
+    cli("svi", "--resume", "--twin", "--out", "later")
+    cli(*command, *more, "--model", "vae-laplace", "--twin-of", "gamma-laplace", "--out", "alone")
+    assert_same(pair("later"), pair("both"))
+    assert_same([ea.load("later-twin")], [ea.load("alone")])
+    assert ea.load("later-twin").settings.plan == ea.load("alone").settings.plan
 
 
-def test_a_twin_of_the_papers_is_never_given_its_models_schedule(cli, command, reported):
-    cli(*command, "--preset", "paper", "--hidden", 4, "--out", "run")
-    Path("run/.command.json").unlink()  # as if `fit` had made the run
-    assert "--twin-of gamma-laplace" in cli("svi", "--resume", "--twin", "--out", "run", status=2)
-
-
-def test_a_model_that_is_replaced_without_a_twin_is_not_reported_with_the_old_one(cli, command, reported):
+def test_the_twin_of_a_run_that_is_replaced_is_kept_and_does_not_pass_for_the_new_ones(cli, command, reported):
     cli(*command, "--twin", "--out", "run")
+    old_twin = ea.load("run-twin")
     cli(*command, "--seed", 1, "--out", "run", "--overwrite")
+    (aside,) = Path().glob("run-twin*")
+    assert aside.name != "run-twin" and same_weights(ea.load(aside).vae, old_twin.vae)
+    aside.rename("run-twin")
     cli("svi", "--resume", "--out", "run")
     assert len(reported) == 1
-    assert "run-twin is not this run's twin" in cli("svi", "--resume", "--twin", "--out", "run", status=2)
+    assert "run-twin" in cli("svi", "--resume", "--twin", "--out", "run", status=1)
+
+
+@pytest.mark.usefixtures("no_figures", "short_loops", "one_core")
+def test_only_run_json_has_an_absolute_path(cli, command, tmp_path):
+    cli(*command, "--data", tmp_path / "x.npy", "--twin", "--out", tmp_path / "run")
+    written = [path for path in Path().glob("run*/**/*") if path.is_file()]
+    assert {path.name for path in written if str(tmp_path).encode() in path.read_bytes()} == {"run.json"}
 
 
 def test_options_that_are_given_again_must_agree(cli, command, reported):
@@ -136,7 +145,7 @@ def test_vectors_train_from_a_file(cli):
 def test_a_model_and_its_twin_survive_real_kills_and_ctrl_c(cli):
     arguments = ["svi", *TINY, *map(str, SHORT), "--steps", "100", "--check-every", "5", "--twin"]
     cli(*arguments, "--out", "unbroken")
-    for stop, sign in ((signal.SIGKILL, "broken/.command.json"), (signal.SIGINT, "broken-twin/metrics.csv")):
+    for stop, sign in ((signal.SIGKILL, "broken/checkpoint.safetensors"), (signal.SIGINT, "broken-twin/metrics.csv")):
         process = subprocess.Popen(
             [*COMMAND, *arguments, "--out", "broken"],
             stderr=subprocess.PIPE,
@@ -161,3 +170,15 @@ def test_sweep_trains_each_combination_and_compares_them(cli):
     priors = [str(ea.load(path.parent).settings.architecture.scale_prior) for path in Path("priors").glob("*/run.json")]
     assert sorted(priors) == ["Gamma(3, 2)", "None", "Weibull(1, 1.5)"]
     assert "only once" in cli("sweep", *TINY, "--size", 8, status=2)
+
+
+@pytest.mark.usefixtures("no_figures", "short_loops")
+def test_a_second_value_for_an_option_trains_only_the_new_variant(cli, command):
+    sweep = ["sweep", *command[1:], "--seeds", 1, "--learning-rate", 0.001, "--out", "out"]
+    cli(*sweep)
+    first = Path("out/gamma-laplace-seed0/weights.safetensors")
+    written = first.stat().st_mtime_ns
+    cli(*sweep, "--learning-rate", 0.002)
+    rates = [ea.load(path.parent).settings.plan.learning_rate for path in Path("out").glob("*/run.json")]
+    assert sorted(rates) == [0.001, 0.002] and first.stat().st_mtime_ns == written
+    assert "learning_rate=0.001" in Path("out/report.html").read_text(encoding="utf-8")

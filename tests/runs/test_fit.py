@@ -1,9 +1,15 @@
 """What a run records and keeps: its own model, its parent, its user's parts and its tensors."""
 
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
 from helpers import same_weights
+from pyro.infer import SVI, Trace_ELBO
+from pyro.optim import Adam
 from torch import nn
 
 import pyro_eavae as ea
@@ -38,6 +44,15 @@ class Heavy(nn.Module):
 
     def forward(self):
         return dist.StudentT(self._df)
+
+
+class HeavyByBuffer(nn.Module):
+    def __init__(self, df):
+        super().__init__()
+        self.register_buffer("df", torch.tensor(df))
+
+    def forward(self):
+        return dist.StudentT(self.df)
 
 
 def decoder(activation):
@@ -120,6 +135,7 @@ def test_an_interrupted_model_resumes_its_own_run(tiny):
     ("part", "make", "first", "second"),
     [
         ("latent_prior", Heavy, 3.0, 30.0),
+        ("latent_prior", HeavyByBuffer, 3.0, 30.0),
         ("latent_prior", lambda top: dist.Normal(0.0, torch.linspace(1, top, 3)), 2, 3),
         ("model_class", widened, 1.0, 2.0),
         ("decoder", lambda slope: decoder(nn.LeakyReLU(slope)), 0.1, 0.2),
@@ -127,11 +143,14 @@ def test_an_interrupted_model_resumes_its_own_run(tiny):
     ],
 )
 def test_own_parts_count_by_their_values_and_code_and_not_by_their_random_weights(tiny, part, make, first, second):
-    def choices(value, seed):
-        run = train(small(tiny, seed=seed, **{part: make(value)}), tiny, steps=1, seed=seed)
-        return run.settings.choices() | {"seed": None}
+    def sweep(value, seed):
+        options = {"steps": 1, "latents": 4, "detector": False, "warm_start": False, "tuned": False, part: make(value)}
+        return ea.sweep(tiny, {"own": {"model": "gamma-laplace"}}, seeds=[seed], out="out", **options)
 
-    assert choices(first, seed=0) == choices(first, seed=1) != choices(second, seed=1)
+    sweep(first, seed=0)
+    assert sweep(first, seed=1)["own"][0].settings.plan.seed == 1
+    with pytest.raises(ea.EavaeError, match="other settings"):
+        sweep(second, seed=2)
 
 
 def test_the_guide_check_is_recorded_and_comes_back_with_the_model():
@@ -149,22 +168,22 @@ def test_the_guide_check_is_recorded_and_comes_back_with_the_model():
 
 def test_vectors_and_covariates_come_back_with_the_run():
     data = vectors()
-    run = train(small(data), data, out="run")
+    run = train(small(data), data, out="run", keep_data=True)
     loaded = ea.load("run")
     again = loaded.load_data()
     assert all(getattr(again, split).equal(getattr(data, split)) for split in SPLITS)
     assert all(again.covariates[split].equal(data.covariates[split]) for split in SPLITS)
     means = [each.vae.posterior(data.test, covariates=data.covariates["test"], refine=False) for each in (run, loaded)]
     assert means[0].z_mean.equal(means[1].z_mean)
-    with pytest.raises(ea.EavaeError, match="covariates is"):
+    with pytest.raises(ea.EavaeError, match="covariates"):
         train(small(data), vectors(shift=1), out="run", resume=True)
 
 
 def test_a_run_never_takes_the_tensors_of_one_that_replaced_it(tiny):
     first, second = (ea.Data(x, tiny.val, tiny.test, like="patches") for x in tiny.train.chunk(2))
-    train(small(first), first, out="run")
+    train(small(first), first, out="run", keep_data=True)
     earlier = ea.load("run")
-    train(small(second), second, out="run", overwrite=True)
+    train(small(second), second, out="run", overwrite=True, keep_data=True)
     with pytest.raises(ea.EavaeError, match="now holds a run of other data"):
         earlier.load_data()
 
@@ -180,11 +199,75 @@ def test_resuming_refuses_a_prior_whose_tensors_have_changed(tiny):
         fit_with(3)
 
 
-def test_tensors_stay_out_of_the_folder_on_request(tiny):
-    data = ea.Data(tiny.train, tiny.val, tiny.test, like="patches")
-    train(small(data), data, out="run", keep_data=False)
-    with pytest.raises(ea.EavaeError, match="keep_data=True"):
+def test_a_folder_holds_no_data_unless_asked_and_takes_back_only_its_own():
+    labels = {split: torch.arange(200)[rows] % 7 for split, rows in SPLITS.items()}
+    data = replace(vectors(), labels=labels)
+    train(small(data), data, out="run")
+    saved = b"".join(path.read_bytes() for path in Path("run").iterdir())
+    assert all(each.numpy().tobytes() not in saved for each in (data.test[3], labels["val"], data.covariates["val"]))
+    with pytest.raises(ea.EavaeError, match="data=.*keep_data=True"):
         ea.load("run").load_data()
+    assert ea.load("run", data=data).load_data() is data
+
+    changed = data.val.clone()
+    changed[7, 2] += 1e-3
+    others = {"val": changed}, {"train": data.train.flip(0)}, {"labels": labels | {"val": labels["val"].flip(0)}}
+    for other in [vectors(shift=1), *(replace(data, **each) for each in others)]:
+        with pytest.raises(ea.EavaeError, match="other data"):
+            ea.load("run", data=other)
+
+    train(small(data), data, out="run", resume=True, keep_data=True)
+    again = ea.load("run").load_data()
+    assert again.val.equal(data.val) and again.labels["val"].equal(labels["val"])
+    train(small(data), data, out="run", overwrite=True)
+    assert not Path("run/data.safetensors").exists()
+
+
+def test_covariates_that_changed_in_the_file_are_refused():
+    x, classes = np.random.default_rng(0).normal(size=(200, 5)), np.arange(200) % 3
+    np.savez("x.npz", x=x, covariates=classes)
+    data = ea.load_data("x.npz")
+    train(small(data), data, out="run")
+    assert ea.load("run").load_data().covariates["test"].equal(data.covariates["test"])
+    np.savez("x.npz", x=x, covariates=np.roll(classes, 1))
+    with pytest.raises(ea.EavaeError, match="covariates.*changed"):
+        ea.load("run").load_data()
+
+
+@pytest.mark.usefixtures("short_loops")
+def test_a_run_is_saved_afterwards_as_fit_would_have_saved_it(tiny):
+    run = train(small(tiny), tiny, detector=True)
+    train(small(tiny), tiny, detector=True, out="direct")
+    assert run.save("kept") == run.path == Path("kept")
+    for file in [*Path("direct").glob("*.safetensors"), Path("direct/run.json")]:
+        assert file.read_bytes() == Path("kept", file.name).read_bytes()
+    assert ea.load("kept").metrics.values == pytest.approx(run.metrics.values)
+    assert train(run.vae, tiny).settings.parent.path == str(Path("kept").resolve())
+    with pytest.raises(ea.EavaeError, match="already holds a run"):
+        run.save("direct")
+
+
+@pytest.mark.usefixtures("short_loops")
+def test_after_stock_svi_steps_the_detector_is_neither_used_nor_saved(tiny):
+    run = train(small(tiny), tiny, detector=True)
+    before = ea.score(run, tiny.test[:5])
+    assert ea.score(run, tiny.test[:5]).equals(before)
+    SVI(run.vae.model, run.vae.guide, Adam({"lr": 0.01}), Trace_ELBO()).step(tiny.train[:8])
+    for use in (lambda: run.save("kept"), lambda: ea.score(run, tiny.test[:5])):
+        with pytest.raises(ea.EavaeError, match="changed"):
+            use()
+
+
+def test_a_run_shows_itself_in_a_notebook(tiny):
+    run = train(small(tiny), tiny, steps=4, check_every=2, variant="<b>mine")
+    page, check = run._repr_html_(), run.settings.guide_check
+    shown = [
+        "&lt;b&gt;mine",
+        "4 of 4 steps",
+        f"{run.metrics['val_loss'].min():.2f}",
+        f"{check.coverage['z']:.2f} for z",
+    ]
+    assert [text for text in [*shown, "not passed", "800 train"] if text not in page] == []
 
 
 @pytest.mark.usefixtures("short_loops")
@@ -201,7 +284,9 @@ def test_a_detector_can_be_added_to_a_finished_run(tiny):
 @pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
 def test_a_sweep_on_vectors_can_be_checked_and_compared_from_its_folders_alone(cli):
     variants = {"scaled": {"model": "gamma-laplace"}, "plain": {"model": "vae-laplace"}}
-    ea.sweep(vectors(), variants, seeds=1, out="both", latents=4, steps=2, detector=False, warm_start=False)
+    ea.sweep(
+        vectors(), variants, seeds=1, out="both", keep_data=True, latents=4, steps=2, detector=False, warm_start=False
+    )
     cli("ppc", "both/scaled-seed0", "--images", 5, "--replicates", 20, "--temperatures", 2, "--out", "ppc")
     cli("audit", "both/scaled-seed0", "--images", 5, "--draws", 8, "--nuts-images", 0, "--out", "audit")
     table = ea.compare(["both/scaled-seed0", "both/plain-seed0"], images=5, temperatures=2).table

@@ -73,6 +73,29 @@ def test_a_damaged_file_is_named(saved, name, kept):
         ea.load("run")
 
 
+@pytest.mark.parametrize("name", [name for name in FILES if name.endswith("safetensors")])
+def test_a_file_of_the_right_length_whose_tail_is_wrong_is_refused(trained, name):
+    path = shutil.copytree(trained.path, Path("run")) / name
+    path.write_bytes(path.read_bytes()[:-8] + b"\x01" * 8)
+    with pytest.raises(ea.EavaeError, match=f"{name} is damaged"):
+        ea.load("run")
+
+
+def test_another_runs_weights_or_checkpoint_are_refused(saved, tiny):
+    train(tiny, out="run", seed=1)
+    shutil.copy(saved.path / "weights.safetensors", "run")
+    with pytest.raises(ea.EavaeError, match="weights.safetensors.*another run's"):
+        ea.load("run")
+    for seed in (0, 1):
+        with pytest.raises(KeyboardInterrupt):
+            train(tiny, 6, out=f"stopped{seed}", seed=seed, callback=interrupt)
+    checkpoint = Path("stopped0/checkpoint.safetensors")
+    for content in (checkpoint.read_bytes()[:-64] + bytes(64), Path("stopped1/checkpoint.safetensors").read_bytes()):
+        checkpoint.write_bytes(content)
+        with pytest.raises(ea.EavaeError, match="checkpoint.safetensors.*checksum"):
+            train(tiny, 6, out="stopped0", resume=True)
+
+
 def test_a_cut_checkpoint_is_named_and_left_alone(cli):
     path = shutil.copytree(REPOSITORY / "tests/released/v1-unfinished", Path("run")) / "checkpoint.safetensors"
     os.truncate(path, 5000)
@@ -83,7 +106,7 @@ def test_a_cut_checkpoint_is_named_and_left_alone(cli):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda content: content.update(format_version=4, novelty=1), "format version 4.*Upgrade"),
+        (lambda content: content.update(format_version=99, novelty=1), "format version 99.*Upgrade"),
         (lambda content: content["architecture"].update(latents=7), "weights do not fit"),
         (lambda content: content["architecture"]["scale_prior"].update(name="torch"), "has no 'torch'"),
         (lambda content: content.pop("plan"), "run.json is damaged"),

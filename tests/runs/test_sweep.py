@@ -1,9 +1,14 @@
+import importlib
+import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -14,6 +19,7 @@ from helpers import REPOSITORY, same_weights
 from torch import nn
 
 import pyro_eavae as ea
+from pyro_eavae.runs import workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KL of z has no closed form")
 
@@ -94,6 +100,33 @@ def test_a_variant_that_changed_is_refused_before_any_training(out, tiny, change
     assert written(out) == before
 
 
+def test_all_runs_share_the_first_ones_data_although_pictures_are_added(folder):
+    shutil.copytree(folder / "class 0", "scans")
+    options = {"network": "dense", "out": "out"}
+    first = sweep(ea.load_data("scans", size=8), {"gamma": NAMED["gamma"]}, seeds=1, **options)["gamma"][0]
+    shutil.copytree(folder / "class 1", "scans/more")
+    runs = sweep(ea.load_data("scans", size=8), NAMED, seeds=[1], **options)
+    for (run,) in runs.values():
+        assert ea.load(run.path).load_data().train[:].equal(first.load_data().train[:])
+    with pytest.raises(ea.EavaeError, match="other pictures"):
+        sweep(ea.load_data(folder / "class 2", size=8), {"new": NAMED["plain"]}, **options)
+
+
+def test_long_names_that_differ_only_at_their_ends_get_folders_of_their_own(tiny):
+    runs = sweep(tiny, {"x" * 120 + name: its for name, its in NAMED.items()}, seeds=1, out="out")
+    assert [ea.load(run.path).settings.architecture.model for (run,) in runs.values()] == [
+        "gamma-laplace",
+        "vae-laplace",
+    ]
+
+
+def test_a_failure_is_on_record_until_the_run_has_succeeded(tiny):
+    with pytest.warns(ea.EavaeWarning, match="failed"):
+        sweep(tiny, NAMED | {"plain": {"model": "vae-laplace", "callback": lambda _: 1 / 0}}, seeds=1, out="out")
+    assert "ZeroDivisionError" in json.loads(Path("out/failures.json").read_text())["plain-seed0"]
+    assert sweep(tiny, NAMED, seeds=1, out="out").failures == {} and not Path("out/failures.json").exists()
+
+
 def test_a_failure_costs_only_its_own_run(tiny):
     chosen = {"wrong": {"model": "gamma-laplace", "likelihod": "normal"}, "plain": NAMED["plain"]}
     with pytest.warns(ea.EavaeWarning, match="wrong-seed0 failed.*likelihod"):
@@ -146,6 +179,47 @@ def test_a_dask_cluster_gives_the_same_runs(unbroken, tiny):
         )
     assert_same(runs, unbroken)
     assert Path("pid").read_text() != str(os.getpid())
+
+
+@pytest.mark.slow
+def test_a_cluster_is_waited_for_and_a_call_that_kills_its_workers_costs_only_itself():
+    distributed = pytest.importorskip("dask.distributed")
+    team = secrets.token_hex(4)
+
+    def note(path):
+        time.sleep(0.5)
+        path.write_text(f"{os.getpid()} {workers.worker_number(team)[0]}")
+
+    def noted(pattern):
+        return [tuple(map(int, path.read_text().split())) for path in Path().glob(pattern)]
+
+    def calls(prefix, count):
+        return {f"{prefix}{n}": partial(note, Path(f"{prefix}{n}").absolute()) for n in range(count)}
+
+    settings = {"n_workers": 0, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        pytest.importorskip("dask").config.set({"distributed.scheduler.allowed-failures": 1}),
+        distributed.Client(**settings) as client,
+        joblib.parallel_config(backend="dask", wait_for_workers_timeout=0.1),
+    ):
+        threading.Timer(0.5, client.cluster.scale, [1]).start()
+        outcomes = list(workers.make_all({"killer": partial(os._exit, 1)} | calls("a", 2), None))
+        assert {each.name: str(each.error) for each in outcomes if each.error} == {"killer": workers.DIED}
+        assert len(noted("a*")) == 2 and os.getpid() not in dict(noted("a*"))
+        client.cluster.scale(2)
+        client.wait_for_workers(2)
+        list(workers.make_all(calls("b", 6), None))
+    assert sorted(dict(noted("b*")).values()) == [0, 1]  # these choose the workers' GPUs
+
+
+@pytest.mark.slow
+def test_workers_run_a_module_as_it_is_after_a_reload(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    for word in ("old", "newer"):
+        Path("edited.py").write_text(f"def write(path):\n    path.write_text({word!r})\n")
+        module = importlib.reload(importlib.import_module("edited"))
+        list(workers.make_all({name: partial(module.write, tmp_path / name) for name in "ab"}, 2))
+        assert Path("a").read_text() == Path("b").read_text() == word
 
 
 STALLING_SWEEP = f"""
