@@ -16,7 +16,7 @@ from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.fingerprint import checksum, outline
 from pyro_eavae.models.guides.encoder import Generative
 from pyro_eavae.models.likelihoods import Likelihood
-from pyro_eavae.models.parts import Choices, as_likelihood, make_parts
+from pyro_eavae.models.parts import GivenParts, as_likelihood, make_parts
 from pyro_eavae.models.prior_parts import Prior
 from pyro_eavae.settings import first_given
 
@@ -24,7 +24,7 @@ from pyro_eavae.settings import first_given
 class Built(NamedTuple):
     """What a model was made from, and its parts as they were then. A trained model has no `checksums`."""
 
-    choices: Choices
+    given: GivenParts
     outlines: dict[str, list[Any]]
     checksums: dict[str, int]
 
@@ -58,7 +58,7 @@ class Parts:
         priors = {"scale_prior": vae.architecture.scale_prior, "latent_prior": vae.architecture.latent_prior}
         found |= {name: str(spec) for name, spec in priors.items() if spec and spec.own}
         for name, as_built in vae._built.outlines.items():
-            chosen, part = getattr(vae._built.choices, name), getattr(vae, name)
+            chosen, part = getattr(vae._built.given, name), getattr(vae, name)
             if chosen is not None or outline([*part.modules()]) != as_built:
                 found[name] = type(part if chosen is None else chosen).__name__
         return found
@@ -77,10 +77,10 @@ class Parts:
 
     def mark_trained(self) -> None:
         """From now on no part can be assigned, and the model keeps no sample of the data."""
-        self.vae._built = Built(self.vae._built.choices._replace(sample=None), self.vae._built.outlines, {})
+        self.vae._built = Built(self.vae._built.given._replace(sample=None), self.vae._built.outlines, {})
 
     def assign(self, name: str, part: Any) -> None:
-        if self.vae._built.choices.sample is None or not self._is_as_built("encoder"):
+        if self.vae._built.given.sample is None or not self._is_as_built("encoder"):
             raise UsageError(
                 f"Another {name} needs another encoder, so it can be assigned only between build and training. Make a "
                 f"new model with build(..., {name}=...). To keep the filters, copy the decoder's state_dict into it."
@@ -94,27 +94,27 @@ class Parts:
 
     @torch_defaults()
     def rebuild(self, settings: Architecture, **changes: Any) -> None:
-        """Make the encoder anew, for other settings or choices. If they are refused, the model stays as it was."""
-        vae, choices = self.vae, self.vae._built.choices._replace(**changes)
+        """Make the encoder anew, for other settings or parts. If they are refused, the model stays as it was."""
+        vae, given = self.vae, self.vae._built.given._replace(**changes)
         before, template = vars(vae) | {"_modules": dict(vae._modules)}, next(vae.parameters()).detach().clone()
         try:
             vae.to("cpu", torch.float32)  # as new parts are
-            self.put_in(settings, choices, kept={"likelihood", "decoder"} - changes.keys())
-            if choices.sample is not None:
-                validate.try_program(vae, choices.sample)
+            self.put_in(settings, given, kept={"likelihood", "decoder"} - changes.keys())
+            if given.sample is not None:
+                validate.try_program(vae, given.sample)
         except UsageError:
             vars(vae).update(before)
             raise
         finally:
             vae.to(template)
 
-    def put_in(self, settings: Architecture, choices: Choices, kept: Collection[str] = ()) -> None:
+    def put_in(self, settings: Architecture, given: GivenParts, kept: Collection[str] = ()) -> None:
         """The parts that are named in `kept` stay as they are, with any weights that were set in them."""
         vae = self.vae
         vae._built = None  # which lets the assignments below through
-        vae.architecture, parts, encoder = make_parts(settings, choices)
+        vae.architecture, parts, encoder = make_parts(settings, given)
         made = {
-            "likelihood": first_given(choices.likelihood, parts.likelihood),
+            "likelihood": first_given(given.likelihood, parts.likelihood),
             "encoder": encoder,
             "decoder": parts.decoder,
         }
@@ -122,10 +122,10 @@ class Parts:
             setattr(vae, name, made[name])
         vae.scale, vae.latent, vae.regression = parts.scale, parts.latent_prior, parts.regression
         # A chosen prior is remembered as the module that now holds it, so that it is not made a second time.
-        scale_prior = None if choices.scale_prior is None else vae.scale.prior
-        latent_prior = None if choices.latent_prior is None else vae.latent
+        scale_prior = None if given.scale_prior is None else vae.scale.prior
+        latent_prior = None if given.latent_prior is None else vae.latent
         vae._built = Built(
-            choices._replace(scale_prior=scale_prior, latent_prior=latent_prior),
+            given._replace(scale_prior=scale_prior, latent_prior=latent_prior),
             {name: outline([*part.modules()]) for name, part in made.items()},
             {name: checksum(made[name]) for name in ("encoder", "decoder")},
         )

@@ -18,7 +18,7 @@ from pyro_eavae.models.assembly import Parts
 from pyro_eavae.models.conditioning import as_covariates, as_mask
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.guides.encoder import Encoding, marginal_moments
-from pyro_eavae.models.parts import Choices, describe_batch
+from pyro_eavae.models.parts import GivenParts, describe_batch
 from pyro_eavae.models.queries import GUIDE_METHODS, MODEL_METHODS, Queries
 from pyro_eavae.models.subclassing import enclosing_batch, wrapped
 from pyro_eavae.observations import Observations
@@ -50,13 +50,13 @@ class BaseVAE(nn.Module):
     regression: Any
     _builtin_methods: dict[str, Callable]  # as `EAVAE` has them
 
-    def __init__(self, architecture: Architecture, choices: Choices | None = None) -> None:
+    def __init__(self, architecture: Architecture, given: GivenParts | None = None) -> None:
         super().__init__()
         self.training_size = 1
         self.provenance: Any = None  # what its run knows of the data that it was trained on
         self._name_in_store = params.name_in_store(self)
         self._checked = self._witness = None  # the fingerprint with which the guide passed, and the latest one's draws
-        self.parts.put_in(architecture, choices or Choices())
+        self.parts.put_in(architecture, given or GivenParts())
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -41,7 +41,7 @@ class EAVAE(BaseVAE):
     ----------
     architecture : Architecture
         The sizes and the names of the parts.
-    choices : Choices, optional
+    given : GivenParts, optional
         The parts that were passed to `build`. By default, every part is the one that `architecture` names.
 
     Examples

@@ -48,7 +48,7 @@ class Queries:
     def has_builtin_sites(self) -> bool:
         """Whether the sites are s, z and x as `EAVAE` samples them, so that nothing about them need be tried."""
         has_module_prior = any(isinstance(prior, ModulePrior) for prior in self.vae.parts.priors.values())
-        has_users_likelihood = self.vae._built.choices.likelihood is not None
+        has_users_likelihood = self.vae._built.given.likelihood is not None
         return not (has_module_prior or has_users_likelihood or self.overrides(*MODEL_METHODS, *GUIDE_METHODS))
 
     @property

@@ -14,13 +14,13 @@ from pyro_eavae.distributions.helpers import elementwise
 from pyro_eavae.distributions.summaries import prior_variance
 from pyro_eavae.infer.reparam import Reparameterisation, standard_log_density
 from pyro_eavae.infer.traces import Draws, Particles
-from pyro_eavae.models.config import OWN, Architecture
+from pyro_eavae.models.config import USER_MODULE, Architecture
 
 
 def reparameterisation_for(settings: Architecture, z_prior: Distribution) -> Callable[..., Reparameterisation]:
     """`MeanFieldCorrection` where it has something to correct."""
     is_linear = settings.network == "dense" and not settings.own_decoder and not settings.has_gain
-    ignores_s = settings.encoder in ("mean-field", OWN) and settings.scale_count == 1
+    ignores_s = settings.encoder in ("mean-field", USER_MODULE) and settings.scale_count == 1
     if not (is_linear and ignores_s) and settings.latent_guide != "laplace":
         return Reparameterisation
     return partial(MeanFieldCorrection, variance=prior_variance(z_prior)[0], divides_by_s=is_linear and ignores_s)
