@@ -1,8 +1,5 @@
 """Explaining away on a user's images: faint and blank ones, and those with holes."""
 
-import copy
-from dataclasses import replace
-
 import pytest
 import scipy.stats
 import torch
@@ -34,7 +31,7 @@ def test_the_report_fades_the_test_images_where_none_is_faint(own_run, trained):
 
 
 def test_a_run_that_does_not_explain_a_blank_image_away_says_so(own_run):
-    run = replace(own_run, vae=copy.deepcopy(own_run.vae))
+    run = ea.load(own_run.path)
     run.vae.encoder.contrast = None  # which leaves the network alone, as sure of a blank image as of any
     report = ea.analyze(run, only="contrast")
     assert "does not explain a blank" in str(report)
@@ -74,6 +71,6 @@ def test_a_hole_widens_the_posterior_whatever_it_holds(request, fixture):
 def test_faded_vectors_get_noise_in_the_datas_own_units(unit):
     data = ea.Data(*(unit * torch.randn(600, 8)).split([400, 100, 100]))
     vae = ea.build("gamma-laplace", data, sigma=0.3 * unit)
-    blanks = Observations(vae.background.expand(4000, -1))
-    noise = Objective(vae, blanks[:3], fading=1.0)._faded(blanks).values - vae.background
+    blanks = Observations(vae.queries.background.expand(4000, -1))
+    noise = Objective(vae, blanks[:3], fading=1.0)._faded(blanks).values - vae.queries.background
     assert noise.std() == pytest.approx(0.3 * unit / 6**0.5, rel=0.1)  # half get a uniform share of σ

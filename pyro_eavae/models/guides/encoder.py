@@ -14,7 +14,7 @@ from pyro_eavae.distributions.helpers import deep_copy, moments_of, quantile
 from pyro_eavae.infer.posterior import mixture_moments
 from pyro_eavae.infer.protocol import Moments
 from pyro_eavae.infer.reparam import even_levels
-from pyro_eavae.models.conditioning import as_covariates
+from pyro_eavae.models.conditioning import as_covariates, check_covariate_values
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.decoders import Regression
 from pyro_eavae.models.likelihoods import Likelihood
@@ -111,6 +111,8 @@ class StandaloneEncoder(nn.Module):
         """The guide's z_mean, z_std, s_mean and s_std for a batch, in the module's own dtype."""
         if covariates is not None or self.regression is not None:
             covariates = as_covariates(covariates, self.encoder.settings, x.shape[0])
+            if not torch.compiler.is_exporting():  # the check branches on values
+                check_covariate_values(covariates, self.encoder.settings)
         weight = next(self.encoder.parameters())
         if weight.dtype.itemsize < torch.float32.itemsize:  # the tails of the distributions overflow in 16 bits
             state = dict(self.named_parameters()) | dict(self.named_buffers())

@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 
 from pyro_eavae.distributions.summaries import fixed_draws
 from pyro_eavae.models.config import Architecture
-from pyro_eavae.models.decoders import Shape, coarsest_grid, takes_covariates
+from pyro_eavae.models.decoders import Shape, activation, coarsest_grid, takes_covariates
 from pyro_eavae.models.guides.encoder import Encoder, Encoding, Generative, dense_layers, zero_linear
 from pyro_eavae.models.guides.families import LATENT_FAMILIES, SCALE_FAMILIES, location_and_spread, scale_guide
 from pyro_eavae.models.likelihoods import Likelihood, PoissonCounts
 from pyro_eavae.models.prior_parts import GaussianApproximation
+from pyro_eavae.models.structured_images import StructuredImages, without_level
 from pyro_eavae.observations import Observations
 
 BRANCH_UNITS, COVARIATE_UNITS = 20, 64
@@ -102,7 +103,7 @@ class ConvEncoder(MeanFieldEncoder):
         channels = settings.hidden
         height, width = (side * 2 ** len(channels) for side in coarsest_grid(shape, len(channels)))
         layers = [
-            nn.Sequential(nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.ReLU(inplace=True))
+            nn.Sequential(nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), activation(settings.is_smooth))
             for inputs, outputs in pairwise((shape[0], *channels))
         ]
         sizes = [count * height * width // 4**level for level, count in enumerate(channels, 1)]
@@ -148,13 +149,17 @@ class DivisiveNormalisation(nn.Module):
 
     def init_from_data(self, x: Tensor, likelihood: Likelihood) -> None:
         self.blank.copy_(torch.as_tensor(likelihood.background).expand(1, *self.blank.shape)[0])
-        self.usual_power.fill_(float((x - self.blank).square().mean()) or 1.0)
+        self.usual_power.fill_(float(self._departure(x, likelihood).square().mean()) or 1.0)
+
+    def _departure(self, x: Tensor, likelihood: Likelihood) -> Tensor:
+        """From the blank. Under the structured likelihood, any flat picture is one."""
+        return without_level(x) if isinstance(likelihood, StructuredImages) else x - self.blank
 
     def forward(self, x: Tensor, likelihood: Likelihood) -> tuple[Tensor, Tensor]:
         """The pattern, with x's shape, and the power (N, 1): the likelihood's precision relative to the usual one."""
         if self.has_gain and isinstance(likelihood, PoissonCounts):
             return likelihood.linearised(x)[0], likelihood.relative_total(x)
-        signal = (x - self.blank) * self.usual_power.rsqrt()
+        signal = self._departure(x, likelihood) * self.usual_power.rsqrt()
         power = signal.square().mean(tuple(range(1, x.dim())), keepdim=True)
         return PATTERN_SIZE * signal * (power + FLOOR**2).rsqrt(), power.flatten(1)
 
