@@ -106,7 +106,7 @@ def score_chunks(
                 values[row] = measures
                 scored.append((chunk[row].path, found))
             else:
-                errors[row] = "All its values are missing." if chunk[row].x.isnan().all() else TOO_LARGE
+                errors[row] = TOO_LARGE
         texts = {"index": [item.index for item in chunk], "path": [item.path for item in chunk], "error": errors}
         table = pd.DataFrame(values, columns=MEASURES).join(pd.DataFrame(texts, dtype=object))
         table["flagged"] = (table["p_value"] <= rate).astype("boolean").mask(table["p_value"].isna())
@@ -121,6 +121,7 @@ def _checked_detector(run: Run, rate: float) -> Detector:
             "This run has no outlier detector: it was fitted with detector=False, or by restore. To get one, train "
             "with svi, or go on from these weights with `fit(run.vae, data, steps=1, detector=True)`."
         )
+    run.require_unchanged()
     if not 0 < rate < 1:
         raise UsageError(f"The false-alarm rate must lie between 0 and 1 (got {rate}).")
     detector = Detector.from_tensors(run.detector)

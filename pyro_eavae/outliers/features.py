@@ -9,8 +9,8 @@ from torch.nn.functional import avg_pool2d
 
 from pyro_eavae.batching import chunk_size, contrast, in_chunks, join_batches
 from pyro_eavae.devices import seeded
-from pyro_eavae.infer.posterior import explain
 from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.models.posterior import summarise_guide
 from pyro_eavae.observations import Observations
 
 BATCH = 64  # on a CPU
@@ -91,7 +91,7 @@ def as_images(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _measure(vae: EAVAE, batch: Observations, units: Tensor | None, with_elbo: bool) -> Features:
-    q, reconstruction, elbo = explain(vae, batch, elbo=with_elbo)
+    q, reconstruction, elbo = summarise_guide(vae, batch, elbo=with_elbo)
     x, residual = batch.values, batch.values - reconstruction
     level, unit = (0.0, 1.0) if units is None else units.to(x.device)
     if batch.mask is not None:
@@ -100,7 +100,9 @@ def _measure(vae: EAVAE, batch: Observations, units: Tensor | None, with_elbo: b
             noise = torch.randn(x.shape[1:]).to(x.device)
         size = (residual / unit).where(batch.mask, torch.nan).square().nanmean(tuple(range(1, x.dim())), True).sqrt()
         x = x.where(batch.mask, reconstruction + size * unit * noise)
-        q, reconstruction, _ = explain(vae, Observations(x.where(batch.mask, reconstruction), None, batch.covariates))
+        q, reconstruction, _ = summarise_guide(
+            vae, Observations(x.where(batch.mask, reconstruction), None, batch.covariates)
+        )
         residual = x - reconstruction
     residual = as_images(residual / unit)
     squared_error = residual.square().mean(1)

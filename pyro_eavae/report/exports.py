@@ -48,7 +48,10 @@ def append_csv(table: pd.DataFrame, file: TextIO) -> None:
 
 
 def _save_npz(codes: xr.Dataset, path: Path) -> None:
-    arrays = {str(name): array.values for name, array in codes.variables.items()}
+    arrays = {
+        str(name): each.values.astype(str if each.dtype == object else each.dtype)
+        for name, each in codes.variables.items()
+    }
     with path.open("wb") as archive:
         np.savez(archive, allow_pickle=False, **arrays)
 

@@ -20,10 +20,7 @@ TOO_LARGE = "Its values are too large for the model."
 
 def prepared_chunks(run: Run, inputs: Any, covariates: Any = None, **reading: Any) -> Iterator[list[Prepared]]:
     """The next chunk is read while the caller works on this one. `reading` is as for `Run.prepare`."""
-    items = run.preparer(**reading).stream(inputs)
-    if covariates is not None:
-        rows = run.vae.architecture.data_schema.covariates_of(covariates).split(1)
-        items = (item._replace(covariates=row) for item, row in zip(items, rows, strict=True))
+    items = run.preparer(**reading).stream(inputs, covariates)
     budget = chunk_size(1, MOST_VALUES, run.vae.device)
 
     def read() -> list[Prepared]:

@@ -81,7 +81,7 @@ def train(
     except AnotherModel as error:
         raise UsageError(f"The run was started in another model: {error}.") from None
     vae.train()
-    training_set = TrainingSet(data, plan, vae.device)
+    training_set = TrainingSet(data, plan, vae.device, vae.queries.reads_labels)
     step = TrainingStep(vae, plan, training_set.batch(training_set.rows_of(range(1, 2))[0]), loss)
     for name, moment in state.optimiser.items():
         step.state[name].copy_(moment)
@@ -120,24 +120,25 @@ def train(
 class TrainingSet:
     """The batches of the training split. All have one size, so that one graph takes every step."""
 
-    def __init__(self, data: Data, plan: Plan, device: torch.device) -> None:
+    def __init__(self, data: Data, plan: Plan, device: torch.device, with_labels: bool = False) -> None:
         if plan.batch_size < distributed.world_size():
             raise UsageError(f"A batch of {plan.batch_size} is too small for {distributed.world_size()} processes.")
-        self.data, self.plan, self.device, self.on_device = data, plan, device, None
+        self.count, self.plan, self.device, self.on_device = len(data.train), plan, device, None
+        self.read = partial(data.observations, "train", with_labels=with_labels)
         is_fixed = isinstance(data.train, Tensor) or data.source  # a user's Dataset may be augmented at each reading
         if device.type != "cpu" and is_fixed:
             free, _ = torch.get_device_module(device).mem_get_info(device)
             if ROOM_FOR_A_VALUE * data.train.shape.numel() < free:
-                parts = map(self.batch, torch.arange(len(data.train)).split(chunk_size(math.prod(data.shape))))
+                parts = map(self.batch, torch.arange(self.count).split(chunk_size(math.prod(data.shape))))
                 values, *known = join_batches((part.values, *part.keywords.values()) for part in parts)
-                self.on_device = Observations(values, **dict(zip(data.observations("train", [0]).keywords, known)))
+                self.on_device = Observations(values, **dict(zip(self.read([0]).keywords, known)))
 
     def rows_of(self, steps: range) -> Tensor:
         """This process's rows for each of the steps, which count from 1.
 
         Each epoch has its own seeded order. Its last batch is filled up from the start of that order.
         """
-        count, size = len(self.data.train), self.plan.batch_size
+        count, size = self.count, self.plan.batch_size
         per_epoch = math.ceil(count / size)
         first, skipped = divmod(steps[0] - 1, per_epoch)
         epochs = range(first, math.ceil(steps[-1] / per_epoch))
@@ -149,7 +150,7 @@ class TrainingSet:
     def batch(self, rows: Tensor) -> Observations:
         if self.on_device is not None:
             return self.on_device[rows]
-        batch, upload = self.data.observations("train", rows), partial(Tensor.to, device=self.device, non_blocking=True)
+        batch, upload = self.read(rows), partial(Tensor.to, device=self.device, non_blocking=True)
         return Observations(upload(batch.values), **{name: upload(known) for name, known in batch.keywords.items()})
 
 
@@ -191,7 +192,7 @@ def _validate(vae: EAVAE, data: Data, plan: Plan, loss: ELBO | None) -> Metrics:
     rows = subsample_rows(len(data.val), plan.check_images)
 
     def totals(betas: tuple[float, float], elbo: ELBO | None, some: slice) -> Metrics:
-        batch = data.observations("val", rows[some]).to(vae.device)
+        batch = data.observations("val", rows[some], with_labels=vae.queries.reads_labels).to(vae.device)
         if elbo is not None:
             return {"total": elbo.loss(vae.model, vae.guide, batch.values, *betas, **batch.keywords)}
         terms = loss_terms(vae, batch.values, *betas, **batch.keywords)

@@ -59,7 +59,7 @@ class Objective:
         return [loss, *by_weight.values()]
 
     def _faded(self, batch: Observations) -> Observations:
-        """Only the values fade. Each copy keeps its covariates."""
+        """Only the values fade. Each copy keeps its mask and its covariates, but a blank has no label."""
         some = batch[: max(1, round(self.fading * len(batch)))]
         x, one_each = some.values, (len(some),) + (1,) * (some.values.dim() - 1)
         faded = self.background + FAINTEST ** torch.rand(one_each, device=x.device) * (x - self.background)
@@ -67,7 +67,7 @@ class Objective:
             # Half get noise, up to the model's own: a pattern of mere noise must be explained away too.
             share_of_sigma = (2 * torch.rand(one_each, device=x.device) - 1).clamp(min=0)
             faded = faded + share_of_sigma * likelihood.sigma.detach() * torch.randn_like(x)
-        return replace(some, values=faded)
+        return replace(some, values=faded, labels=None)
 
     def _by_terms(self, batch: Observations, coefficients: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
         beta_z, beta_s, per_observation = coefficients[:3].unbind()

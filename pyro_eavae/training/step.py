@@ -14,13 +14,14 @@ from pyro_eavae.training import distributed
 from pyro_eavae.training.ica import spare_unit_masks
 from pyro_eavae.training.objective import Gradients, Objective
 from pyro_eavae.training.plan import Plan
-from pyro_eavae.training.traced import TracedGradients, gradients_agree
+from pyro_eavae.training.traced import TRIAL_COEFFICIENTS, TracedGradients, differences
 
 # Tracing and compiling pay for themselves in about this many steps. The plan decides, and never a clock, so that a
 # resumed run decides alike.
 STEPS_TO_TRACE, STEPS_TO_COMPILE = 50, 5000
 STEPS_TO_COMPILE_IF_LARGE, LARGE_RUN = 1000, 1e12  # steps × batch size × weights
-BF16_TOLERANCE = 0.25  # how far rounding may move a batch's gradient, as a share of its length
+# How far rounding may move a batch's loss, for each value, and its gradient, as a share of its length.
+BF16_NATS, BF16_SHARE = 0.01, 0.25
 # Adam moves a weight by about its rate in a step, and a prior's few parameters have much further to go than a filter's.
 PRIOR_RATE_MULTIPLIER = 10
 ADAM = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
@@ -71,10 +72,7 @@ class TrainingStep:
             self.gradients = self.in_fp32.stock
             return
         keep_freed_memory()
-        # bf16 has three digits, which are too few once the model's noise is far below its signal.
-        objective = self.in_fp32
-        if self.in_bf16 and gradients_agree(self.vae, self.in_bf16, objective, batch, BF16_TOLERANCE):
-            objective = self.in_bf16
+        objective = self.in_bf16 if self.in_bf16 and self._rounds_harmlessly(self.in_bf16, batch) else self.in_fp32
         if objective in self.graphs:
             self.graphs[objective].verify(batch)
         elif self.plan.steps >= STEPS_TO_TRACE or self.vae.parts.has_user_code or not batch.values.is_cpu:
@@ -99,6 +97,12 @@ class TrainingStep:
         """A dead unit's weights and moments decay into subnormal numbers, on which many CPUs are very slow."""
         for values in (*self.weights.values(), *self.state.values()):
             values.detach().masked_fill_(values.abs() < VANISHING, 0)
+
+    def _rounds_harmlessly(self, in_bf16: Objective, batch: Observations) -> bool:
+        """bf16 has three digits, which are too few once the model's noise is far below its signal."""
+        errors, lengths = differences(self.vae, in_bf16, self.in_fp32, batch)
+        nats = errors[0] / (TRIAL_COEFFICIENTS[2] * batch.values.numel())
+        return bool(nats < BF16_NATS and errors[1:].norm() < BF16_SHARE * lengths[1:].norm())
 
     def _is_worth_compiling(self) -> bool:
         """A GPU's time goes on the number of kernels, so fusing them gains more there, as it does in a large model."""

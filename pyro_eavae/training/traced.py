@@ -65,10 +65,12 @@ class TracedGradients:
         if not (self.vae.parts.has_user_code and self.replay):
             return
         try:
-            if not gradients_agree(self.vae, self, self.objective.stock, batch, TOLERANCE):
-                self._give_up("its graph and stock Pyro disagree")
+            errors, lengths = differences(self.vae, self, self.objective.stock, batch)
         except (RuntimeError, IndexError):
             self._give_up("its graph failed on another batch")
+            return
+        if (errors > TOLERANCE * (lengths + NEGLIGIBLE * lengths[1:].norm())).any():
+            self._give_up("its graph and stock Pyro disagree")
 
     def _trace(self, example: Observations, arguments: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
         if self.vae.parts.has_user_code and keeps_state_in_python(self.vae, example):
@@ -83,8 +85,11 @@ class TracedGradients:
         warn(f"The model's step cannot be traced: {reason}. Training takes stock Pyro's path, which is slower.")
 
 
-def gradients_agree(vae: nn.Module, first: Gradients, second: Gradients, batch: Observations, tolerance: float) -> bool:
-    """Whether two ways to take a step give the same loss, gradients and changes to buffers, from the same noise."""
+def differences(vae: nn.Module, first: Gradients, second: Gradients, batch: Observations) -> Tensor:
+    """How far two ways to take a step are apart, from the same noise, and how long the second's results are.
+
+    Both rows have an entry for the loss, for each gradient, and for each buffer's change.
+    """
 
     def trial(gradients: Gradients) -> list[Tensor]:
         before = [buffer.float().clone() for buffer in vae.buffers()]
@@ -92,10 +97,8 @@ def gradients_agree(vae: nn.Module, first: Gradients, second: Gradients, batch: 
             results = gradients(batch, batch.values.new_tensor(TRIAL_COEFFICIENTS))
             return [*results, *((buffer.float() - old).nan_to_num(0) for buffer, old in zip(vae.buffers(), before))]
 
-    found, right = trial(first), trial(second)
-    errors = torch.stack([(one - other).norm() for one, other in zip(found, right)])
-    lengths = torch.stack([part.norm() for part in right])
-    return not (errors > tolerance * (lengths + NEGLIGIBLE * lengths[1:].norm())).any()
+    pairs = zip(trial(first), trial(second))
+    return torch.stack([torch.stack([(found - right).norm(), right.norm()]) for found, right in pairs], 1)
 
 
 def _tensors(batch: Observations) -> list[Tensor]:

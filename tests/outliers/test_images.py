@@ -172,7 +172,7 @@ def test_a_missing_value_is_no_outlier_and_hides_none(table_run, table):
     assert flagged(table_run, new.assign(a=new["a"] + 100 * new["a"].std())) == 1
     pd.testing.assert_series_equal(ea.score(table_run, new[7:20])["p_value"], scores["p_value"][7:20])
     new.iloc[0, :9] = np.nan
-    assert "missing" in ea.score(table_run, new[:2])["error"].iloc[0]
+    assert "no value at all" in ea.score(table_run, new[:2])["error"].iloc[0]
 
 
 def test_a_tables_columns_go_by_name_and_its_rows_keep_their_index(cli, table_run, table):

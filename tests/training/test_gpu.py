@@ -27,7 +27,7 @@ DEVICE = "pretend" if pretend else "cuda"
 ON_DEVICE = ("--device", DEVICE)
 pytestmark = [
     pytest.mark.skipif(not (pretend or torch.cuda.is_available()), reason="needs a CUDA device"),
-    pytest.mark.usefixtures("no_figures", "short_loops"),
+    pytest.mark.usefixtures("no_figures"),
 ]
 
 

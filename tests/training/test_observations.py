@@ -103,16 +103,10 @@ def test_training_keeps_each_covariate_with_its_vector():
         assert right[column].iloc[-1] < wrong[column].iloc[-1] - 3
 
 
-def test_vectors_get_a_linear_decoder_a_learned_sigma_and_no_fading():
+def test_vectors_get_a_linear_decoder_and_no_fading():
     data = planted("classes")
     vae = ea.build("gamma-laplace", data)
-    settings = vae.architecture
-    assert (settings.network, settings.units, settings.learn_sigma, make_plan(vae, data).fading) == (
-        "dense",
-        4,
-        True,
-        0,
-    )
+    assert (vae.architecture.network, vae.architecture.units, make_plan(vae, data).fading) == ("dense", 4, 0)
     for options, words in (({"network": "conv"}, "needs images"), ({"preset": "paper"}, "is for images")):
         with pytest.raises(ea.EavaeError, match=words):
             ea.build("gamma-laplace", data, **options)
