@@ -25,7 +25,7 @@ from pyro_eavae.models.fingerprint import AnotherModel, restore, snapshot, witho
 from pyro_eavae.models.priors import is_named
 from pyro_eavae.observations import Observations
 from pyro_eavae.progress import progress_bar
-from pyro_eavae.training import distributed
+from pyro_eavae.training import distributed, spectrum
 from pyro_eavae.training.ica import warm_start
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import TrainingStep
@@ -62,6 +62,7 @@ def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
         log.info("Starting the filters from ICA.")
         with seeded(plan.seed):
             warm_start(vae, data)
+    spectrum.start_white(vae)
     weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
     return Checkpoint(weights, weights)
 
@@ -90,6 +91,7 @@ def train(
         while not _is_done(plan, state):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
+            spectrum.measure_while_white(vae, data)
             with seeded(plan.seed, steps[0], distributed.rank()):
                 step.prepare(training_set.batch(training_set.rows_of(steps[:1])[0]))
                 train_loss = float(_train_round(step, training_set, steps, bar))
@@ -112,6 +114,7 @@ def train(
             if callback and distributed.on_rank_zero(partial(_asks_to_stop, callback, metrics)):
                 break
     restore(vae, without_fingerprint(state.best))  # a callback may have changed a setting of the user's code since
+    spectrum.measure_finally(vae, data)
     vae.parts.mark_trained()
     vae.eval()
     return replace(state, best=snapshot(vae, with_fingerprint=vae.parts.has_user_code))
@@ -161,6 +164,7 @@ def _train_round(step: TrainingStep, training_set: TrainingSet, steps: range, ba
     all_coefficients = torch.tensor(listed).to(device, non_blocking=True)
     total = torch.zeros((), device=device)
     for number, rows, coefficients in zip(steps, training_set.rows_of(steps), all_coefficients):
+        spectrum.blend(step.vae, number / plan.steps)
         total += step(training_set.batch(rows), coefficients.clone(), plan.rate(number))
         if number % STEPS_BETWEEN_FLUSHES == 0 and total.is_cpu:
             step.drop_vanishing()
