@@ -15,8 +15,8 @@ from .errors import EavaeWarning as EavaeWarning
 from .infer.ais import evidence as evidence
 from .infer.ais import log_likelihood as log_likelihood
 from .infer.arviz import to_arviz as to_arviz
-from .infer.posterior import Posterior as Posterior
 from .models.eavae import EAVAE as EAVAE
+from .models.posterior import Posterior as Posterior
 from .models.priors import SoftplusLaplace as SoftplusLaplace
 from .outliers.metrics import outlier_metrics as outlier_metrics
 from .report.page import Report as Report

@@ -18,12 +18,13 @@ from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import predictive
 from pyro_eavae.infer.impute import impute
-from pyro_eavae.infer.posterior import Posterior, posterior, reconstruct
+from pyro_eavae.infer.posterior import reconstruct
 from pyro_eavae.models.base import BaseVAE
 from pyro_eavae.models.conditioning import masked
 from pyro_eavae.models.decoders import decode_any
 from pyro_eavae.models.guides.encoder import Encoding, StandaloneEncoder
 from pyro_eavae.models.params import refuse_loaded_store
+from pyro_eavae.models.posterior import Posterior, decode, posterior
 from pyro_eavae.models.queries import GUIDE_METHODS
 
 Beta = float | Tensor
@@ -326,7 +327,7 @@ class EAVAE(BaseVAE):
         >>> vae.decode(q.z_mean, 2 * q.s_mean).shape
         torch.Size([5, 1, 6, 6])
         """
-        return predictive.decode(self, z, s, covariates)
+        return decode(self, z, s, covariates)
 
     @torch_defaults()
     def sample(self, count: int, noise: bool = False, *, covariates: Any = None) -> Tensor:

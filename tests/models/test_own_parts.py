@@ -26,7 +26,6 @@ def fit(vae, data=DATA, **options):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-@pytest.mark.usefixtures("short_loops")
 def test_it_is_trained_saved_and_checked(kind):
     run = fit(build(DATA, **OPTIONS[kind]()), out="run")
     with pytest.raises(ea.EavaeError, match=f"{next(iter(OPTIONS[kind]()))} is your own class"):
