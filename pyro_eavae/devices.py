@@ -54,10 +54,6 @@ def new_tensors_on(device: torch.device) -> AbstractContextManager:
     return nullcontext() if device == torch.get_default_device() else device  # a device's context slows every call
 
 
-def new_tensors_beside(tensor: torch.Tensor) -> AbstractContextManager:
-    return new_tensors_on(tensor.device)
-
-
 @contextmanager
 def in_float32() -> Iterator[None]:
     """Make new tensors float32, and keep matrix products from rounding to TF32 or bf16 at a user's setting.

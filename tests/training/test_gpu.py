@@ -107,7 +107,7 @@ else:
         monkeypatch.setattr(ea.EAVAE, "s_guide", lambda *given: runs.append(1) or guide(*given))
 
         def cost_of_a_round(steps):
-            marks, vae = [], ea.build("lognormal-normal", data, network="dense", latents=3, likelihood="normal")
+            marks, vae = [], ea.build("lognormal-normal", data, latents=3, hidden=(4,))
             plan = {"steps": 2 * steps, "check_every": steps, "batch_size": 16, "warm_start": False}
             with pretend.counting() as counts:
                 ea.fit(
