@@ -10,12 +10,11 @@ import json
 import logging
 import os
 import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -35,19 +34,11 @@ CHECKSUMS, LOCK, PARTIAL, EARLIER_REPORT = ".eavae-outputs", ".lock", ".partial"
 
 RUN_REPORT = "the report of the run in this folder"  # an origin that only training uses
 SCRATCH_NAME_LENGTH = 40  # a name that only just fits the file system must leave room for its scratch file's
+Record = dict[tuple[str, int], dict[str, str]]  # by a file's name and size: the origin of each checksum
 
 
 class WriteError(EavaeError):
     """One file could not be written. Nothing of it is left, and a file that it was to replace is unchanged."""
-
-
-class Entry(NamedTuple):
-    """A line of a folder's record."""
-
-    name: str
-    size: int
-    sha256: str
-    origin: str
 
 
 @contextmanager
@@ -119,7 +110,7 @@ class Outputs:
         self._origin = RUN_REPORT if origin is RUN_REPORT else digest([origin, versions])
         self._inputs = {(status.st_dev, status.st_ino) for status in statuses.values()}  # the same under every link
         self._overwrite = overwrite
-        self._records: dict[Path, dict[str, list[Entry]]] = {}
+        self._record_of = cache(_read_record)  # read once, and then kept up to date here
 
     def check(self, *paths: Path) -> None:
         """Refuse at once if any of these may not be written. Call it before the long work."""
@@ -130,7 +121,7 @@ class Outputs:
                 raise UsageError(f"{path} is a file of a run. Give the output another name.")
             if _is_free(path):
                 continue
-            origin = _origin_of(path, self._entries(path))
+            origin = _origin_of(path, self._record_of(path.parent))
             if origin is None:
                 raise _foreign(path)
             if origin == RUN_REPORT != self._origin:
@@ -149,20 +140,17 @@ class Outputs:
             yield scratch
             self.check(path)  # the work may have taken hours
             # Recorded before it is moved into place, so that a kill cannot leave an output that counts as foreign.
-            entry = Entry(path.name, scratch.stat().st_size, _checksum(scratch), self._origin)
-            if self._entries(path)[-1:] != [entry]:
+            size, checksum = scratch.stat().st_size, _checksum(scratch)
+            versions = self._record_of(path.parent).setdefault((path.name, size), {})
+            if versions.get(checksum) != self._origin:
+                line = json.dumps({"name": path.name, "size": size, "sha256": checksum, "origin": self._origin})
                 with (path.parent / CHECKSUMS).open("a", encoding="ascii") as record:
-                    record.write("\n" + json.dumps(entry._asdict()))  # a line that was cut off spoils no other
-                self._entries(path).append(entry)
+                    record.write("\n" + line)  # a line that was cut off spoils no other
+                versions[checksum] = self._origin
 
     def write(self, path: Path, content: bytes | str) -> None:
         with self.writing(path) as scratch:
             scratch.write_bytes(_as_bytes(content))
-
-    def _entries(self, path: Path) -> list[Entry]:
-        if path.parent not in self._records:
-            self._records[path.parent] = _read_record(path.parent / CHECKSUMS)
-        return self._records[path.parent][path.name]
 
 
 def is_our_output(path: str | Path) -> bool:
@@ -172,12 +160,9 @@ def is_our_output(path: str | Path) -> bool:
 
 def origin_of(path: Path) -> str | None:
     """The origin that the record gives for this file, or None if the file is not ours."""
-    try:
-        status = (path.parent / CHECKSUMS).stat()
-    except OSError:
+    if not os.path.isfile(record := path.parent / CHECKSUMS):
         return None
-    record = _cached_record(path.parent.absolute() / CHECKSUMS, status.st_size, status.st_mtime_ns)
-    return _origin_of(path, record.get(path.name, []))
+    return _origin_of(path, _cached_record(path.parent.absolute(), record.stat().st_size, record.stat().st_mtime_ns))
 
 
 def digest(value: Any) -> str:
@@ -196,7 +181,7 @@ def holds_run(folder: Path) -> bool:
 def has_unrecorded_report(folder: Path) -> bool:
     """Whether a run has its report from a release that kept no checksums."""
     has_report = all(os.path.isfile(folder / name) for name in (PAGE_FILE, RESULTS_FILE))
-    return has_report and holds_run(folder) and not _read_record(folder / CHECKSUMS)[PAGE_FILE]
+    return has_report and holds_run(folder) and PAGE_FILE not in dict(_read_record(folder).keys())
 
 
 def remove_run_report(folder: Path) -> None:
@@ -228,24 +213,23 @@ def _foreign(path: Path) -> UsageError:
     )
 
 
-def _origin_of(path: Path, entries: list[Entry]) -> str | None:
-    if not entries or not os.path.isfile(path) or path.stat().st_size not in [entry.size for entry in entries]:
-        return None
-    return {entry.sha256: entry.origin for entry in entries}.get(_checksum(path))
+def _origin_of(path: Path, record: Record) -> str | None:
+    versions = record.get((path.name, path.stat().st_size)) if os.path.isfile(path) else None
+    return versions.get(_checksum(path)) if versions else None
 
 
-def _read_record(file: Path) -> dict[str, list[Entry]]:
-    entries = defaultdict(list)
-    for line in file.read_bytes().splitlines() if os.path.isfile(file) else []:
-        with suppress(ValueError, TypeError):  # a damaged line vouches for nothing
-            entry = Entry(**json.loads(line))
-            entries[entry.name].append(entry)
-    return entries
+def _read_record(folder: Path) -> Record:
+    record: Record = {}
+    for line in (folder / CHECKSUMS).read_bytes().splitlines() if os.path.isfile(folder / CHECKSUMS) else []:
+        with suppress(ValueError, TypeError, KeyError):  # a damaged line vouches for nothing
+            entry = json.loads(line)
+            record.setdefault((entry["name"], entry["size"]), {})[entry["sha256"]] = entry["origin"]
+    return record
 
 
 @lru_cache(maxsize=16)
-def _cached_record(file: Path, size: int, modified: int) -> dict[str, list[Entry]]:
-    return _read_record(file)
+def _cached_record(folder: Path, size: int, modified: int) -> Record:
+    return _read_record(folder)
 
 
 def _checksum(file: Path) -> str:

@@ -185,7 +185,8 @@ def begin(folder: RunFolder | None, run: Provenance, vae: EAVAE, data: Data) -> 
         from pyro_eavae.outliers.detector import check_detectable  # late: the core stands without its applications
 
         check_detectable(data)
-    state = first_checkpoint(vae, data, run.settings.plan)
+    with at_most(threads_for(vae, run.settings.plan)):
+        state = first_checkpoint(vae, data, run.settings.plan)
     if folder:
         folder.start(run, kept_tensors(run, data))
         folder.write_checkpoint(state)

@@ -18,7 +18,7 @@ from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.sources import NAMED, describe_source, gives_patches, is_a_path, load_source, relocated
 from pyro_eavae.devices import pick_device
 from pyro_eavae.distributions.helpers import deep_copy
-from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.parts import has_sigma
@@ -34,7 +34,6 @@ from pyro_eavae.threads import at_most
 from pyro_eavae.training.distributed import on_rank_zero, world_size
 from pyro_eavae.training.planning import make_plan
 from pyro_eavae.training.presets import PATCH_OPTIONS
-from pyro_eavae.training.step import threads_for
 
 Options = dict[str, Any]
 PRIORS = ("scale_prior", "latent_prior")
@@ -65,15 +64,27 @@ def train_with_twin(out: Path, flags: Options, twin: bool, device: str, resume: 
         folder, saved = on_rank_zero(lambda: stack.enter_context(place.claimed(resume, overwrite)))
         if saved is None and not flags.keys() & {"model", "init"}:
             raise UsageError(f"Give --model, such as --model gamma-laplace. {out} holds no run to resume.")
-        twins = twin_options(options) if twin and not saved else None  # before any data is read, since it may refuse
+        if twin and not saved:
+            twin_options(options)  # it may refuse, and no data has been read yet
         data = _saved_data(saved, from_flags(flags)) if saved else data_for(flags)
-        if saved:
-            twin_folder = on_rank_zero(lambda: _twin_of_saved(place, folder, saved.settings, data, twin, device))
-        else:
-            twin_folder = on_rank_zero(lambda: _begin_pair(place, folder, data, options, twins, device, overwrite))
 
-        again = _without(options, {*OF_THE_MODEL, "init"})
-        finish = partial(_finish, folder.path, data, device, again)
+        def begin_both() -> RunFolder | None:
+            """The twin comes first, so that a run which names a twin has one. It returns the twin's folder."""
+            run, *to_train = (saved,) if saved else _planned(data, options, device)
+            found = next((each for each in (place.twin.replacement, place.twin) if each.holds(run.settings.twin)), None)
+            if found is None and (twin or run.settings.twin is not None):
+                twins = twin_options(_options_of(saved.settings, data) if saved else options)
+                with place.twin.claimed(resume=False, overwrite=overwrite) as (found, _):
+                    begin(found, *_planned(data, twins, device))
+                run = run.with_settings(twin=found.read_manifest().run_id)
+            if not saved:
+                begin(folder, run, *to_train)
+            elif run is not saved:
+                folder.write(run.settings, {})
+            return found
+
+        twin_folder = on_rank_zero(begin_both)
+        finish = partial(_finish, folder.path, data, device, _without(options, {*OF_THE_MODEL, "init"}))
         runs = _side_by_side(finish, twin_folder, data, device) if twin_folder else [finish()]
         if twin_folder and twin_folder.path != place.twin.path:
             on_rank_zero(place.twin.take_replacement)  # only now, so that the old pair stays until both have finished
@@ -82,51 +93,10 @@ def train_with_twin(out: Path, flags: Options, twin: bool, device: str, resume: 
     return runs
 
 
-def _begin_pair(
-    place: RunFolder,
-    folder: RunFolder,
-    data: Data,
-    options: Options,
-    twins: Options | None,
-    device: str,
-    overwrite: bool,
-) -> RunFolder | None:
-    """The twin comes first, so that a run which names a twin has one. It returns the twin's folder."""
-    run, vae, its_data = _planned(data, options, device)  # it may refuse, and nothing is written yet
-    twin_folder = _begin_twin(place, data, twins, device, overwrite) if twins else None
-    with at_most(threads_for(vae, run.settings.plan)):
-        begin(folder, run.with_settings(twin=twin_folder and twin_folder.read_manifest().run_id), vae, its_data)
-    return twin_folder
-
-
-def _begin_twin(place: RunFolder, data: Data, options: Options, device: str, overwrite: bool) -> RunFolder:
-    with place.twin.claimed(resume=False, overwrite=overwrite) as (folder, _):
-        run, vae, data = _planned(data, options, device)
-        with at_most(threads_for(vae, run.settings.plan)):
-            begin(folder, run, vae, data)
-    return folder
-
-
 def _planned(data: Data, options: Options, device: str) -> tuple[Provenance, EAVAE, Data]:
     vae, of_fit = make_model(data, options)
     data = settle_data(vae, data)
     return plan_run(vae, data, of_fit), vae.to(pick_device(device)), data
-
-
-def _twin_of_saved(
-    place: RunFolder, folder: RunFolder, saved: Manifest, data: Data, is_asked: bool, device: str
-) -> RunFolder | None:
-    """The folder of the twin that the run names. One that is missing, or is only now asked for, is begun."""
-    for candidate in (place.twin.replacement, place.twin):
-        if candidate.holds(saved.twin):
-            return candidate
-    if not is_asked and saved.twin is None:
-        return None
-    if place.twin.has_trained():
-        raise EavaeError(f"{place.twin.path} is not this run's twin. Move it away, and repeat the command.")
-    twin_folder = _begin_twin(place, data, twin_options(_options_of(saved, data)), device, overwrite=False)
-    folder.write(saved.model_copy(update={"twin": twin_folder.read_manifest().run_id}), {})
-    return twin_folder
 
 
 def _options_of(saved: Manifest, data: Data) -> Options:
@@ -136,6 +106,8 @@ def _options_of(saved: Manifest, data: Data) -> Options:
     usual = dict(make_plan(saved_model(saved), data, steps=saved.plan.steps))
     chosen = {name: value for name, value in saved.plan if name == "steps" or value != usual[name]}
     flags = given(saved.architecture.model_dump(include=OF_THE_MODEL)) | chosen | {"detector": saved.has_detector}
+    if flags["likelihood"] == "structured":
+        flags.pop("background", None)
     return from_flags(flags if has_sigma(flags["likelihood"]) else _without(flags, {"sigma", "learn_sigma"}))
 
 

@@ -22,7 +22,7 @@ from pyro_eavae.models.fingerprint import AnotherModel, restore
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
-from pyro_eavae.runs.manifest import Provenance, short_digest
+from pyro_eavae.runs.manifest import FORMAT_VERSION, Provenance, short_digest
 from pyro_eavae.runs.planning import own_constants, plan_run
 from pyro_eavae.runs.run import Run
 from pyro_eavae.runs.run_data import same_data, settle_data
@@ -187,6 +187,7 @@ def _shared_data(data: Data, earlier: dict[str, Provenance]) -> Data:
 def _require_unchanged(saved: Provenance, data: Data, options: Options) -> None:
     """Refuse a variant that differs from a run under its name, even if that run's seed is not asked for now."""
     vae, of_fit = make_model(data, options | {"seed": saved.settings.plan.seed})
+    saved = saved.with_settings(format_version=FORMAT_VERSION)  # new seeds would get today's defaults, not the run's
     plan_run(vae, settle_data(vae, data, saved), of_fit, saved)
     if vae.parts.user_classes and saved.path:
         try:

@@ -213,7 +213,7 @@ class RunFolder:
         manifest = self.read_manifest()
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
-        preparation = Preparation(record.kind, record.log, record.gain, whitening, record.levels, record.is_guessed)
+        preparation = Preparation(record.kind, record.log, record.gain, whitening, record.levels)
         with self._reading(SPLIT_RECORD):
             split_record = None if record.pictures is None else _split_record(self.read(SPLIT_RECORD))
         return Provenance(manifest, preparation, split_record, self.path.resolve())

@@ -39,7 +39,6 @@ class DataRecord(Settings):
     gain: float
     whitened: bool
     levels: tuple[float, float] | None = None
-    is_guessed: bool = False
     pictures: int | None = None
     covariates: str | None = None
     labels: str | None = None
@@ -50,6 +49,7 @@ class DataRecord(Settings):
     def of(cls, data: Data) -> "DataRecord":
         train, val, test = (len(getattr(data, split)) for split in SPLITS)
         preparation = dict(vars(data.preparation))
+        preparation.pop("is_guessed", None)
         whitening = preparation.pop("whitening")  # it has a file of its own
         return cls(
             **preparation,

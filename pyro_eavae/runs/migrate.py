@@ -5,8 +5,10 @@ means what that format did.
 """
 
 import json
+import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,19 @@ from torch import Tensor
 from pyro_eavae.data.dataset import MEDMNIST, Source, shuffled_rows
 from pyro_eavae.data.preparation import Shape
 from pyro_eavae.data.splits import SPLITS, STRIPS, SplitRecord
-from pyro_eavae.errors import warn
+from pyro_eavae.errors import EavaeError, warn
 from pyro_eavae.files import holds_run
 from pyro_eavae.models.config import USER_MODULE
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.priors import PriorSpec
 from pyro_eavae.runs.manifest import Manifest
 
+log = logging.getLogger(__name__)
+
 PRIORS = ("scale_prior", "latent_prior")
 FEWEST_WHOLE_SCENES_OF_FORMAT_1 = 100
 SUFFIXES_OF_FORMAT_1 = re.compile(r"\.(png|jpe?g|jfif|tiff?|bmp|webp|dcm|dicom|np[yz])")
+OF_THE_LIKELIHOOD = ("likelihood", "sigma", "learn_sigma", "background", "is_smooth", "learns_named_scale")
 WEIGHT_PREFIXES = {
     "encoder.reading.": "encoder.linearisation.",
     "encoder.reader.": "encoder.s_head.",
@@ -54,6 +59,7 @@ def manifest(content: dict[str, Any], folder: Path, twin_folder: Path) -> dict[s
         return content
     data, command = content["data"], folder / ".command.json"
     content.pop("code_digest", None)
+    data.pop("is_guessed", None)
     data["keeps_covariates"] = bool(data.get("covariates"))
     if content["format_version"] < 3:
         has_twin = holds_run(twin_folder)
@@ -140,17 +146,35 @@ def is_older(saved: Manifest) -> bool:
     return saved.format_version < 3
 
 
+def picture_check(saved: Manifest) -> Callable[[Any], None] | None:
+    """What refuses a picture that the release which trained the run read otherwise."""
+
+    def check(picture: Any) -> None:
+        if picture.frame.is_read_otherwise:
+            raise EavaeError(
+                f"{picture.name}: the release that trained this run read its lookup table, palette or no-data pixels "
+                "otherwise, so the numbers would be wrong. Train the run again."
+            )
+
+    return check if is_older(saved) else None
+
+
 def adapt_model(saved: Manifest, vae: EAVAE) -> Manifest:
-    """Suit a model that was built today to an older run. It returns the settings that the model must match."""
+    """Make a model that was built today what the same call built then. It returns the settings that it must match."""
+    then, now = saved.architecture, vae.architecture
+    older = ["data_schema"] if saved.format_version < 4 else []
+    if saved.format_version < 4 and (then.likelihood, now.likelihood) == ("normal", "structured"):
+        log.info("The run keeps its likelihood, normal, which was the default when it was trained.")
+        older += OF_THE_LIKELIHOOD
+    if saved.format_version == 1 and now.encoder == then.encoder != USER_MODULE:
+        older += ["latent_guide", "reads_contrast"]
+    if (settings := now.model_copy(update={name: getattr(then, name) for name in older})) != now:
+        given = vae._built.given
+        guide = settings.latent_guide if "latent_guide" in older else given.latent_guide
+        vae.parts.rebuild(settings, likelihood=given.likelihood, decoder=given.decoder, latent_guide=guide)
     if saved.format_version > 1:
         return saved
-    older = {name: getattr(saved.architecture, name) for name in ("latent_guide", "reads_contrast")}
-    settings = vae.architecture.model_copy(update=older)  # the same call now builds a newer guide
-    if settings != vae.architecture and settings.encoder == saved.architecture.encoder != USER_MODULE:
-        vae.parts.rebuild(settings, latent_guide=settings.latent_guide)
     for name in saved.own_parts:
-        if not (prior := getattr(saved.architecture, name)).parameters:
+        if not (prior := getattr(then, name)).parameters:
             warn(f"This older run recorded only the name of its prior, {prior}. Make sure that yours is the same.")
-    return saved.model_copy(
-        update={"own_parts": vae.parts.user_classes}
-    )  # of a user's code, it recorded only the priors
+    return saved.model_copy(update={"own_parts": vae.parts.user_classes})  # it recorded only a user's priors

@@ -50,6 +50,8 @@ def plan_run(vae: EAVAE, data: Data, options: dict[str, Any], saved: Provenance 
     old, of_the_data = saved.settings, (*saved.settings.data.defining_settings(), *settings.data.defining_settings())
     if listed := differences(old.defining_settings(), settings.defining_settings(), of_the_data):
         raise UsageError(f"The run in {saved.path} has other settings: {listed}. Give another --out.")
+    if vae.queries.reads_labels and old.data.labels != settings.data.labels:
+        raise UsageError(f"The run in {saved.path} was trained on other labels. Give another --out.")
     run = saved.with_settings(variant=settings.variant or old.variant, has_detector=settings.has_detector)
     split_record = saved.split_record or data.split_record
     # The data may have moved.

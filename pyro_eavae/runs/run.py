@@ -14,7 +14,6 @@ from pyro_eavae.devices import pick_device, seeded, torch_defaults
 from pyro_eavae.distributions.helpers import deep_copy
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import DETECTOR, MANIFEST, digest
-from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.fingerprint import AnotherModel, restore, snapshot, without_fingerprint
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
@@ -294,10 +293,9 @@ class Run:
         """What `prepare` works with. Its `stream` prepares any number of pictures, one at a time."""
         from pyro_eavae.data.inputs import Preparer  # late: a run on tensors needs no file format
 
-        model, source, is_older = self.settings.architecture, self.settings.data.source, migrate.is_older(self.settings)
-        return Preparer(
-            self.preparation, model.shape, source, intensity_range, out_of_range, is_older, schema=model.data_schema
-        )
+        model, check = self.settings.architecture, migrate.picture_check(self.settings)
+        reading = self.settings.data.source, intensity_range, out_of_range
+        return Preparer(self.preparation, model.shape, *reading, check, schema=model.data_schema)
 
 
 @torch_defaults()
@@ -390,15 +388,9 @@ def load_shared_data(runs: Sequence[Run], root: str | Path | None = None) -> Non
 
 def _require_same_model(manifest: Manifest, vae: EAVAE, weights: Tensors) -> None:
     """Refuse a model that the settings show to be another. The fingerprint among the weights then checks its code."""
-    has_fingerprint = len(without_fingerprint(weights)) < len(weights)
-
-    def described(architecture: Architecture, own_parts: dict[str, str]) -> dict[str, object]:
-        # Without a fingerprint, the names of the classes are all there is to go by.
-        return {**dict(architecture), "own code": sorted(own_parts) if has_fingerprint else own_parts}
-
-    saved, passed = (
-        described(manifest.architecture, manifest.own_parts),
-        described(vae.architecture, vae.parts.user_classes),
-    )
+    # Without a fingerprint, the names of the classes are all there is to go by.
+    parts = sorted if len(without_fingerprint(weights)) < len(weights) else dict
+    saved = {**dict(manifest.architecture), "own code": parts(manifest.own_parts)}
+    passed = {**dict(vae.architecture), "own code": parts(vae.parts.user_classes)}
     if listed := differences(saved, passed):
         raise UsageError(f"The run was trained in another model: its {listed}.")

@@ -24,7 +24,7 @@ from pyro_eavae.runs.manifest import DataRecord, Provenance, differences
 from pyro_eavae.schema import SparseRows
 
 WHITENING_TOLERANCE = 1e-3
-BY_SPLIT, SPARSE_PARTS = ("labels", "covariates", "groups"), ("data", "indices", "indptr")
+BY_SPLIT, SPARSE_PARTS = ("labels", "covariates", "groups", "scenes"), ("data", "indices", "indptr")
 
 
 def settle_data(vae: EAVAE, data: Data, saved: Provenance | None = None) -> Data:
@@ -48,11 +48,11 @@ def settle_data(vae: EAVAE, data: Data, saved: Provenance | None = None) -> Data
 def same_data(run: Provenance, data: Data) -> Data:
     """The run's own data, or an error. Files may have moved or been renamed, and any that were added are left out."""
     record, state = run.settings.data, reloading(run)._replace(shape=data.shape)
-    data = data.matching(run.settings.architecture.data_schema)
     if data.source and record.source:
         source = data.source.model_copy(update={"range_from_bits": record.source.range_from_bits})
         if source != data.source or run.has_other_pictures(data.split_record):
             data = _load_again(data, source, state)
+    data = data.matching(run.settings.architecture.data_schema)
     data = without_leaks(data, run.split_record.earlier if run.split_record else None)
 
     found = DataRecord.of(data)
@@ -63,7 +63,7 @@ def same_data(run: Provenance, data: Data) -> Data:
     listed = differences(saved, asked)
     if not listed and (run.has_other_pictures(data.split_record) or data.shape != run.settings.architecture.shape):
         listed = "it was trained on other observations than these"
-    if not listed and record.labels and found.labels not in (None, record.labels):
+    if not (listed or data.source) and record.labels and found.labels not in (None, record.labels):
         listed = "its labels were others"
     if listed:
         raise UsageError(f"The run in {run.path} has other data: {listed}. Give its own, or start another run.")
@@ -144,7 +144,7 @@ def inherited_state(run: Provenance, root: str | Path | None = None) -> ResumeSt
 
 def reloading(run: Provenance) -> ResumeState:
     """What a loader needs to make this run's own data again."""
-    settings, older = run.settings.architecture, (migrate.split_record_of_format_1, migrate.is_older(run.settings))
+    settings, older = run.settings.architecture, (migrate.split_record_of_format_1, migrate.picture_check(run.settings))
     return ResumeState(run.preparation, run.split_record, settings.shape, True, *older, schema=settings.data_schema)
 
 
@@ -152,7 +152,7 @@ def _with_preparation_of(run: Provenance, data: Data, state: ResumeState) -> Dat
     """A trained model's filters mean something only under the whitening that they were learned with."""
     before, now = run.preparation, data.preparation
     if before.kind != "patches":
-        return replace(data, preparation=before) if before.kind == "own" and now.is_guessed else data
+        return replace(data, preparation=before) if before.kind == now.kind == "own" and now.levels is None else data
     if now.whitening is None:
         if before.whitening is not None and now.kind == "images":
             raise UsageError("The model was trained on whitened patches, and these are raw images. See Run.prepare.")

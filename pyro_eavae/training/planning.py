@@ -80,13 +80,15 @@ def _without_ignored_betas(plan: Plan, vae: EAVAE, data: Data, choices: dict[str
 
 
 def _trial_batch(vae: EAVAE, data: Data) -> Observations:
-    return data.observations("train", slice(TRIAL_ROWS)).to(vae.device)
+    return data.observations("train", slice(TRIAL_ROWS), vae.queries.reads_labels).to(vae.device)
 
 
 def check_data(vae: EAVAE, data: Data) -> None:
     """Refuse data that the model cannot be trained on, or tested on afterwards."""
     if data.shape != vae.architecture.shape:
         raise UsageError(f"The model was built for the shape {vae.architecture.shape}, and the data's is {data.shape}.")
+    if vae.queries.reads_labels and not data.labels.keys() >= {"train", "val"}:
+        raise UsageError("The model has an argument `labels`, and the data has none.")
     noun, unit = ("vectors", "values") if len(data.shape) == 1 else ("images", "pixels")
     for split in SPLITS:
         whole = getattr(data, split)

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import COMMAND, TINY, same_weights
 
@@ -137,6 +138,27 @@ def test_vectors_train_from_a_file(cli):
     cli("svi", "--model", "gamma-laplace", "--data", "x.npz", *SHORT, "--out", "run")
     cli("svi", "--init", "run", "--data", "x.npz", "--out", "more")
     assert ea.load("more").load_data().shape == (5,) and Path("more/report.html").exists()
+
+
+@pytest.mark.usefixtures("short_loops", "one_core")
+def test_a_table_goes_from_its_file_to_a_report_by_the_names_of_its_columns(cli):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.poisson(30, (200, 5)), columns=list("abcde"))
+    others = {
+        "batch": rng.choice(["x", "y"], 200),
+        "age": rng.uniform(20, 80, 200),
+        "kind": rng.choice(["B", "T"], 200),
+    }
+    table.assign(**others, patient=np.arange(200) % 25, ward=np.arange(200) % 3).to_csv("cells.csv", index=False)
+    named = ["--covariate", "batch", "--covariate", "age", "--labels", "kind", "--group-by", "patient", "--ignore", "e"]
+    model = ["--model", "lognormal-normal", "--likelihood", "negative-binomial", *SHORT]
+    cli("svi", *model, "--data", "cells.csv", *named, "--ignore", "ward", "--figure-format", "pdf", "--out", "run")
+    data = ea.load("run").load_data()
+    assert (data.columns, data.class_names, data.covariates["test"].shape[1]) == (list("abcd"), ("B", "T"), 3)
+    assert not set(data.index["test"] % 25) & set(data.index["train"] % 25)
+    assert {path.suffix for path in Path("run/figures").glob("[!.]*")} == {".pdf"}
+    cli("svi", "--init", "run", "--data", "cells.csv", "--out", "more")
+    assert ea.load("more").load_data().columns == list("abcd")
 
 
 @pytest.mark.slow

@@ -4,8 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import pytest
+import scipy.sparse
 import torch
 from helpers import same_weights
 from pyro.infer import SVI, Trace_ELBO
@@ -221,6 +223,22 @@ def test_a_folder_holds_no_data_unless_asked_and_takes_back_only_its_own():
     assert again.val.equal(data.val) and again.labels["val"].equal(labels["val"])
     train(small(data), data, out="run", overwrite=True)
     assert not Path("run/data.safetensors").exists()
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_kept_table_comes_back_with_its_names_and_holes_or_as_sparse_as_it_was(is_sparse):
+    x = np.random.default_rng(0).normal(size=(200, 30))
+    frame = pd.DataFrame(np.where(x > 2, np.nan, x), index=[f"row {n}" for n in range(200)]).add_prefix("gene ")
+    if is_sparse:
+        data = ea.load_data(scipy.sparse.csr_array(x * (x > 1)))
+    else:
+        data = ea.load_data(frame.assign(kind=["B", "T"] * 100), labels="kind")
+    train(small(data), data, out="run", keep_data=True)
+    again = ea.load("run").load_data()
+    torch.testing.assert_close(again.test[:], data.test[:], equal_nan=True, rtol=0, atol=0)
+    assert (again.columns, again.class_names, type(again.test)) == (data.columns, data.class_names, type(data.test))
+    assert again.groups_of("test").equal(data.groups_of("test"))
+    assert is_sparse or again.index["test"].equals(data.index["test"])
 
 
 def test_covariates_that_changed_in_the_file_are_refused():

@@ -115,3 +115,21 @@ def test_a_released_run_of_restore_opens_whole():
         assert (expected[name] - torch.tensor(getattr(result, name))).abs().mean() < 0.05
     data = run.load_data()
     assert (data.shape, len(data.train), len(data.test)) == ((1, 10, 10), 222, 36)
+
+
+def test_the_call_that_made_a_released_run_still_loads_it_although_the_default_likelihood_has_changed():
+    run = ea.load(shutil.copytree(RELEASED / "v3-vectors", "run"))
+    data = run.load_data()
+    vae = ea.build("gamma-laplace", data, latents=3, hidden=(8,))
+    assert vae.architecture.likelihood == "structured"
+    found = ea.load("run", into=vae).vae.posterior(data.test, covariates=data.covariates["test"], refine=False)
+    torch.testing.assert_close(found.z_mean, expected_of("v3-vectors")["z_mean"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
+@pytest.mark.parametrize("name", ["v1-patches", "v2-images"])
+def test_a_released_run_can_be_saved_again(name):
+    run, pictures = ea.load(RELEASED / name), expected_of(name)["pictures"].numpy()
+    before = ea.score(run, pictures)
+    assert ea.score(ea.load(run.save("again")), pictures).equals(before)
+    assert ea.load("again").settings == run.settings
