@@ -117,7 +117,6 @@ def test_a_folder_option_replaces_no_foreign_file_or_input(here, command, option
 
 
 @pytest.mark.parametrize(("command", "option"), [key for key in FOLDER_OPTIONS if key[0] != "reproduce"])
-@pytest.mark.usefixtures("short_loops")
 def test_a_folder_option_leaves_a_run_and_inputs_alone_and_replaces_its_own_output(here, command, option, request):
     rest, _ = FOLDER_OPTIONS[command, option]
     if command != "analyze":
@@ -206,7 +205,7 @@ def test_a_second_run_of_the_same_name_keeps_the_first_ones_report(here, tiny):
     assert_refused(contents("run"), "analyze", "B/run", "--only", 1, "--out", "run", "--overwrite")
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_a_sweeps_page_follows_its_sweep_and_replaces_no_other_report():
     sweep = ["sweep", *FOLDER_OPTIONS["sweep", "--out"][0], "--out", "out"]
     ea.Report("Another", [], []).save("out")

@@ -69,10 +69,12 @@ class RunFolder:
 
     def has_trained(self) -> bool:
         """Until its first validation, a run has nothing to lose."""
-        return self.has(METRICS) or self.has(WEIGHTS)
+        if self.has(METRICS) or self.has(WEIGHTS):
+            return True
+        return self.has(CHECKPOINT) and b"val_loss" in self._file(CHECKPOINT).read_bytes()  # in its history
 
     def holds(self, run_id: str | None) -> bool:
-        return self.is_resumable() and self.read_manifest().run_id == run_id
+        return run_id is not None and self.is_resumable() and self.read_manifest().run_id == run_id
 
     # Who may write.
 
@@ -146,7 +148,7 @@ class RunFolder:
             is_ours = files.holds_run(self.path)
             if is_ours and name == KEPT_DATA:
                 is_ours = self.read_manifest().data.has_file
-            if not is_ours or (name == METRICS and not self.read(name).startswith(b"step,train_loss,")):
+            if not is_ours or (name == METRICS and not self._file(name).read_bytes().startswith(b"step,train_loss,")):
                 raise UsageError(f"{self.path / name} exists, and no run wrote it. Move it, or give another --out.")
 
     # Writing.

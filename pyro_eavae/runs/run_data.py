@@ -88,7 +88,7 @@ def reload_data(run: Provenance, root: str | Path | None = None) -> Data:
     from pyro_eavae.data.sources import reload_source  # late: a run on tensors needs no file format
 
     data = reload_source(record.source, root, reloading(run))
-    if kept and not data.covariates:
+    if kept:
         data = replace(data, covariates=part_of(kept, "covariates"))
     found = DataRecord.of(data)
     if record.covariates and found.covariates != record.covariates:

@@ -88,7 +88,6 @@ def test_sample_is_seeded(cli, trained):
     assert a == b != c
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_audit_of_a_convolutional_model(cli, own_run):
     assert "Verdict: unknown" in cli(
         "audit", own_run.path, "--out", "out", "--images", 5, "--draws", 8, "--nuts-images", 1

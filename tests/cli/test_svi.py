@@ -106,7 +106,7 @@ def test_the_twin_of_a_run_that_is_replaced_is_kept_and_does_not_pass_for_the_ne
     assert "run-twin" in cli("svi", "--resume", "--twin", "--out", "run", status=1)
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops", "one_core")
+@pytest.mark.usefixtures("no_figures", "one_core")
 def test_only_run_json_has_an_absolute_path(cli, command, tmp_path):
     cli(*command, "--data", tmp_path / "x.npy", "--twin", "--out", tmp_path / "run")
     written = [path for path in Path().glob("run*/**/*") if path.is_file()]
@@ -132,7 +132,7 @@ def test_init_inherits_the_settings_and_the_grouping(cli, folder, reported):
     assert (second.data.source.group_by, second.parent.path) == (r"patient\d+", str(Path("first").resolve()))
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_vectors_train_from_a_file(cli):
     np.savez("x.npz", x=np.random.default_rng(0).normal(size=(200, 5)))
     cli("svi", "--model", "gamma-laplace", "--data", "x.npz", *SHORT, "--out", "run")
@@ -140,7 +140,7 @@ def test_vectors_train_from_a_file(cli):
     assert ea.load("more").load_data().shape == (5,) and Path("more/report.html").exists()
 
 
-@pytest.mark.usefixtures("short_loops", "one_core")
+@pytest.mark.usefixtures("one_core")
 def test_a_table_goes_from_its_file_to_a_report_by_the_names_of_its_columns(cli):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.poisson(30, (200, 5)), columns=list("abcde"))
@@ -163,7 +163,7 @@ def test_a_table_goes_from_its_file_to_a_report_by_the_names_of_its_columns(cli)
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
-@pytest.mark.usefixtures("no_figures", "short_loops", "one_core")
+@pytest.mark.usefixtures("no_figures", "one_core")
 def test_a_model_and_its_twin_survive_real_kills_and_ctrl_c(cli):
     arguments = ["svi", *TINY, *map(str, SHORT), "--steps", "100", "--check-every", "5", "--twin"]
     cli(*arguments, "--out", "unbroken")
@@ -184,7 +184,7 @@ def test_a_model_and_its_twin_survive_real_kills_and_ctrl_c(cli):
     assert len(json.loads(Path("broken/results.json").read_text())["results"]["first-look"]) == 2
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_sweep_trains_each_combination_and_compares_them(cli):
     swept = ["--model", "vae-laplace", "--scale-prior", "Gamma(3, 2)", "--scale-prior", "Weibull(1, 1.5)"]
     output = cli("sweep", *TINY, *SHORT[:-2], *swept, "--seeds", 1, "--out", "priors")
@@ -194,7 +194,7 @@ def test_sweep_trains_each_combination_and_compares_them(cli):
     assert "only once" in cli("sweep", *TINY, "--size", 8, status=2)
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_a_second_value_for_an_option_trains_only_the_new_variant(cli, command):
     sweep = ["sweep", *command[1:], "--seeds", 1, "--learning-rate", 0.001, "--out", "out"]
     cli(*sweep)

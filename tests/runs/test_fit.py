@@ -91,7 +91,6 @@ def test_training_a_model_again_leaves_its_earlier_runs_as_they_were(tiny):
         assert same_weights(its_model, later.vae) and not same_weights(run.vae, later.vae)
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_two_fits_of_one_model_are_compared_as_two(tiny):
     vae = small(tiny)
     runs = [train(vae, tiny), train(vae, tiny, steps=40)]
@@ -242,7 +241,7 @@ def test_a_kept_table_comes_back_with_its_names_and_holes_or_as_sparse_as_it_was
 
 
 def test_covariates_that_changed_in_the_file_are_refused():
-    x, classes = np.random.default_rng(0).normal(size=(200, 5)), np.arange(200) % 3
+    x, classes = np.random.default_rng(0).poisson(0.3, (200, 5)), np.arange(200) % 3  # many rows are equal
     np.savez("x.npz", x=x, covariates=classes)
     data = ea.load_data("x.npz")
     train(small(data), data, out="run")
@@ -252,7 +251,6 @@ def test_covariates_that_changed_in_the_file_are_refused():
         ea.load("run").load_data()
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_a_run_is_saved_afterwards_as_fit_would_have_saved_it(tiny):
     run = train(small(tiny), tiny, detector=True)
     train(small(tiny), tiny, detector=True, out="direct")
@@ -265,7 +263,6 @@ def test_a_run_is_saved_afterwards_as_fit_would_have_saved_it(tiny):
         run.save("direct")
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_after_stock_svi_steps_the_detector_is_neither_used_nor_saved(tiny):
     run = train(small(tiny), tiny, detector=True)
     before = ea.score(run, tiny.test[:5])
@@ -288,7 +285,6 @@ def test_a_run_shows_itself_in_a_notebook(tiny):
     assert [text for text in [*shown, "not passed", "800 train"] if text not in page] == []
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_a_detector_can_be_added_to_a_finished_run(tiny):
     first = train(small(tiny), tiny, out="run")
     with pytest.raises(ea.EavaeError, match="detector"):
@@ -298,7 +294,7 @@ def test_a_detector_can_be_added_to_a_finished_run(tiny):
     assert ea.score(ea.load("run"), tiny.test[:2])["p_value"].notna().all()
 
 
-@pytest.mark.usefixtures("short_loops", "no_figures")
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
 def test_a_sweep_on_vectors_can_be_checked_and_compared_from_its_folders_alone(cli):
     variants = {"scaled": {"model": "gamma-laplace"}, "plain": {"model": "vae-laplace"}}

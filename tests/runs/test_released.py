@@ -81,7 +81,7 @@ def test_format_1_keeps_its_split_of_a_users_folder(scans):
     assert as_set(ea.load_data(scans, size=8).test) != as_set(data.test)  # today's rules split it otherwise
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_going_on_from_format_1_holds_out_nothing_that_it_trained_on(cli, scans):
     new = ("--data", scans, "--data-root", ".", "--steps", 2, "--no-detector")
     cli("svi", "--init", RELEASED / "v1-folder", *new, "--out", "more")
@@ -89,7 +89,7 @@ def test_going_on_from_format_1_holds_out_nothing_that_it_trained_on(cli, scans)
     assert not as_set(expected_of("v1-folder")["train"] / 255) & (as_set(data.val) | as_set(data.test))
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished"])
 def test_a_released_checkpoint_resumes(cli, name):
     shutil.copytree(RELEASED / name, "run")

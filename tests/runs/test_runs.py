@@ -160,6 +160,20 @@ def test_the_old_run_stays_until_the_new_one_is_finished(saved, tiny, monkeypatc
     assert not [path for path in Path("run").iterdir() if path.is_dir()]
 
 
+def test_a_run_whose_settings_are_damaged_can_be_replaced(saved, tiny):
+    os.truncate(shutil.copytree(saved.path, Path("run")) / "run.json", 300)
+    train(tiny, out="run", overwrite=True)
+    assert same_weights(ea.load("run").vae, saved.vae)
+
+
+def test_a_stopped_run_is_not_started_over_unasked_even_without_its_metrics(tiny):
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny, 6, out="run", callback=interrupt)
+    Path("run/metrics.csv").unlink()
+    with pytest.raises(ea.EavaeError, match="already holds a run"):
+        train(tiny, 6, out="run")
+
+
 def test_two_runs_cannot_share_a_folder(tiny):
     Path("run").mkdir()
     with FileLock("run/.lock"), pytest.raises(ea.EavaeError, match="Another process"):
