@@ -9,7 +9,10 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyro_eavae.batching import Images, chunk_size, subsample
+
 IMAGE, VECTOR = ("channel", "row", "column"), ("dimension",)
+FEWEST_ROWS = 500
 LEAST_P_VALUE = 1e-15  # a p-value is never 0, though it may be too small for floating point
 
 
@@ -29,16 +32,41 @@ def equal_groups(values: Tensor, count: int) -> tuple[Tensor, ...]:
     return values.argsort(stable=True).tensor_split(max(1, min(count, len(values))))
 
 
-def group_means(values: Tensor, groups: tuple[Tensor, ...]) -> Tensor:
-    return torch.stack([values[rows].mean(0) for rows in groups])
+def bin_means(values: Tensor, bins: tuple[Tensor, ...]) -> Tensor:
+    return torch.stack([values[rows].mean(0) for rows in bins])
 
 
-def group_errors(values: Tensor, groups: tuple[Tensor, ...]) -> Tensor:
-    return torch.stack([standard_error(values[rows]) for rows in groups])
+def bin_errors(values: Tensor, bins: tuple[Tensor, ...]) -> Tensor:
+    return torch.stack([standard_error(values[rows]) for rows in bins])
 
 
-def standard_error(values: Tensor) -> Tensor:
-    return values.std(0) / len(values) ** 0.5 if len(values) > 1 else torch.full_like(values[0], torch.nan)
+def standard_error(values: Tensor, groups: Tensor | None = None) -> Tensor:
+    """Of the mean over rows, by the jackknife. Related rows share a number in `groups`, and are left out together."""
+    _, members, sizes = (torch.arange(len(values)) if groups is None else groups).unique(
+        return_inverse=True, return_counts=True
+    )
+    deviations = values - values.mean(0)
+    sums = deviations.new_zeros(len(sizes), *values.shape[1:]).index_add(0, members, deviations)
+    shifts = sums.movedim(0, -1) / (len(values) - sizes)  # of the mean, when a group is left out
+    return (shifts.square().mean(-1) * (len(sizes) - 1)).sqrt()
+
+
+def degrees_of_freedom(groups: Tensor) -> float:
+    """Of that error. Groups of unequal sizes count as fewer (Carter, Schnepel and Steigerwald, 2017)."""
+    weights = groups.unique(return_counts=True)[1].double().square()
+    return max(1.0, float(weights.sum().square() / weights.square().sum()) - 1)
+
+
+def column_moments(x: Images) -> tuple[Tensor, Tensor]:
+    """The mean and sd of each position, over the seen values of a sample of the rows. A constant has an sd of 1."""
+    sample = subsample(x, max(FEWEST_ROWS, chunk_size(x.shape[1:].numel()))).double()
+    mean = sample.nanmean(0).nan_to_num()
+    sd = (sample - mean).square().nanmean(0).sqrt()
+    return mean.float(), sd.where(sd > 0, 1).float()
+
+
+def with_column_names(result: xr.Dataset, columns: Sequence[str]) -> xr.Dataset:
+    return result.assign_coords({VECTOR[0]: list(columns)}) if VECTOR[0] in result.dims else result
 
 
 def rank_correlation(a: Tensor, b: Tensor) -> float:

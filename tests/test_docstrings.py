@@ -49,6 +49,18 @@ def test_every_argument_is_described(name):
     assert undescribed(PUBLIC[name]) == []
 
 
+def test_the_reference_links_each_public_name_to_its_definition():
+    page = REPOSITORY / "docs" / "reference" / "api.md"
+    links = dict(re.findall(r"^\| \[`(\w+)`\]\((.+?)\) \| \w", page.read_text(encoding="utf-8"), re.M))
+    assert sorted(links) == sorted(ea.__all__)
+    for name, file in links.items():
+        assert re.search(rf"^(def|class) {name}\b", (page.parent / file).read_text(encoding="utf-8"), re.M), name
+
+
+def test_the_citation_has_the_packages_version():
+    assert f"\nversion: {ea.__version__}\n" in (REPOSITORY / "CITATION.cff").read_text(encoding="utf-8")
+
+
 def test_a_missing_description_would_be_seen():
     def function(x, y, z):
         """Mentions y and z.
@@ -64,7 +76,7 @@ def test_a_missing_description_would_be_seen():
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")  # the examples train for a few steps only
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), {}, name, None, None)

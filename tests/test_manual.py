@@ -11,7 +11,7 @@ import numpy as np
 import pyro
 import pytest
 import skimage.data
-from helpers import REPOSITORY, SHORT_LOOPS
+from helpers import REPOSITORY
 from PIL import Image
 
 import pyro_eavae as ea
@@ -23,16 +23,13 @@ PAGES += [REPOSITORY / "data" / "README.md"]
 # The most that any setting of these names may be. A wrong name or value still fails as it would for a user.
 CAPS = {"steps": 20, "patch_count": 500, "images": 5, "draws": 8, "nuts_images": 0, "temperatures": 2, "replicates": 8}
 LARGEST_NOTEBOOK = 2**20  # bytes: code hosts give up on much more
-SMALL = f"""
+SMALL = """
 from functools import partial
-from unittest.mock import patch
 import torch, pyro_eavae as ea
 torch.set_num_threads(1)
 SIZE, STEPS, SEEDS, IMAGES, DRAWS, FILES = 5, 20, 2, 5, 8, 120
 ea.load_data = partial(ea.load_data, patch_count=500)
 ea.ppc = partial(ea.ppc, temperatures=2)
-for name, value in {SHORT_LOOPS}.items():
-    patch("pyro_eavae." + name, value).start()
 """
 
 
@@ -63,7 +60,7 @@ def blocks_of(text):
 
 
 @pytest.fixture
-def follow(cli, own_run, folder, monkeypatch, no_figures, short_loops):
+def follow(cli, own_run, folder, monkeypatch, no_figures):
     """Does what a page says, in a folder that has the files and runs which the manual assumes."""
     checked = Settings.checked.__func__
 

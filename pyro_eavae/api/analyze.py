@@ -11,6 +11,7 @@ import xarray as xr
 from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.datasets.foreign import foreign_images, foreign_sources
 from pyro_eavae.data.sources import data_root
+from pyro_eavae.diagnostics.ppc import check_hidden
 from pyro_eavae.diagnostics.variants import why_incomparable
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.experiments.contrast import first_look
@@ -19,20 +20,23 @@ from pyro_eavae.experiments.training import training_record
 from pyro_eavae.infer.log_density import CannotApply
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.report.experiments import Experiment, select
-from pyro_eavae.report.page import Report, Section, report_folder
+from pyro_eavae.report.hidden import hidden_section
+from pyro_eavae.report.page import Report, report_folder
 from pyro_eavae.report.panels import Curve, Pictures
+from pyro_eavae.report.section import Section
 from pyro_eavae.report.subjects import data_name, describe, label_runs, settings_of
-from pyro_eavae.results import labelled
+from pyro_eavae.results import labelled, with_column_names
 from pyro_eavae.runs.run import Run
 
 log = logging.getLogger(__name__)
 
-RUN_EXPERIMENTS, RUN_IMAGES = ("contrast", "filters", "scale"), 1000
+RUN_EXPERIMENTS, RUN_IMAGES, RUN_HIDDEN = ("contrast", "filters", "scale"), 1000, 128
 LEAST_BLANK_VARIANCE = 0.8
 COLLAPSED = (
     "{label} has collapsed: no unit of z is informative. Try more --steps, a smaller --sigma, or annealing with "
     "--beta-z 0.01:1."
 )
+EXPLAINED = "{label} explains a blank {noun} away: its guide's variance there is {share:.2g} of the prior's."
 UNEXPLAINED = (
     "{label} does not explain a blank {noun} away: its guide's variance there is {share:.2g} of the prior's, where "
     "explaining away would leave all of it. {advice}"
@@ -95,19 +99,21 @@ def analyze(
 
 
 def run_report(runs: Sequence[Run]) -> Report:
-    """A first look, and then the first three experiments, for a run and perhaps its twin."""
+    """A first look, the check that hides values, and the first three experiments, for a run and perhaps its twin."""
     by_label = label_runs(runs)
     evaluations = {label: Evaluation(run.vae, run.load_data(), most=RUN_IMAGES) for label, run in by_label.items()}
     opening = Section(
         "first-look",
         "A blank, a faint and a clear observation",
-        {label: first_look(evaluation) for label, evaluation in evaluations.items()},
+        {label: with_column_names(first_look(each), each.data.columns) for label, each in evaluations.items()},
         [Pictures("pictures")],
         "the posterior's variance over the prior's is {blank} for a blank observation, {faint} for a faint one and "
         "{clear} for a clear one.",
     )
-    report = _report(by_label, evaluations, select(RUN_EXPERIMENTS))
-    report.sections.insert(0, opening)
+    hidden, skipped = check_hidden(by_label, RUN_HIDDEN)
+    sections = [opening, hidden_section(hidden)] if hidden else [opening]
+    report = _report(by_label, evaluations, select(RUN_EXPERIMENTS), sections)
+    report.skipped += skipped
     return report
 
 
@@ -132,8 +138,13 @@ def _other_domains(data: Data, substitutes: Mapping[str, str]) -> dict[str, Sour
     return foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
 
 
-def _report(runs: dict[str, Run], evaluations: dict[str, Evaluation], experiments: Sequence[Experiment]) -> Report:
-    twins, sections, unfit = _find_twins(runs), [], defaultdict(list)
+def _report(
+    runs: dict[str, Run],
+    evaluations: dict[str, Evaluation],
+    experiments: Sequence[Experiment],
+    first: Sequence[Section] = (),
+) -> Report:
+    twins, sections, unfit = _find_twins(runs), [*first], defaultdict(list)
     for experiment in experiments:
         title = f"{experiment.number}. {experiment.title}"
         section = Section(experiment.name, title, {}, experiment.panels, experiment.reading, tabled=experiment.tabled)
@@ -144,7 +155,7 @@ def _report(runs: dict[str, Run], evaluations: dict[str, Evaluation], experiment
                 continue
             log.info("%s: experiment %d (%s).", label, experiment.number, experiment.name)
             try:
-                section.results[label] = experiment.compute(evaluation)
+                section.results[label] = with_column_names(experiment.compute(evaluation), evaluation.data.columns)
             except CannotApply as reason:
                 unfit[f"{name}: {reason}"].append(label)
         if experiment.compare and twins and section.results.keys() >= set(twins):
@@ -153,19 +164,21 @@ def _report(runs: dict[str, Run], evaluations: dict[str, Evaluation], experiment
             sections.append(section)
     sections.append(_training_section(runs, twins))
     collapsed = [label for label, evaluation in evaluations.items() if not len(evaluation.informative)]
-    summary = describe(runs)
+    summary = []
     for label, evaluation in evaluations.items():
         if label in collapsed:
             summary.append(COLLAPSED.format(label=label))
             warn(summary[-1])
-        elif (share := evaluation.blank_variance) < LEAST_BLANK_VARIANCE:
-            advice, noun = _advice_on_blanks(runs[label], runs), "vector" if evaluation.is_vectors else "image"
-            summary.append(UNEXPLAINED.format(label=label, noun=noun, share=share, advice=advice))
+        else:
+            share, noun = evaluation.blank_variance, "vector" if evaluation.is_vectors else "image"
+            words = EXPLAINED if share >= LEAST_BLANK_VARIANCE else UNEXPLAINED
+            advice = _advice_on_blanks(runs[label], runs)
+            summary.append(words.format(label=label, noun=noun, share=share, advice=advice))
     subject = " and ".join(runs) if len(runs) < 3 else f"{len(runs)} runs"
     title = f"{subject} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
     facts = {"experiments": [each.name for each in experiments], "collapsed": collapsed, "runs": settings_of(runs)}
     skipped = [f"{reason} It was skipped for {' and '.join(labels)}." for reason, labels in unfit.items()]
-    return Report(title, summary, sections, skipped, facts)
+    return Report(title, summary, sections, skipped, facts, about=describe(runs))
 
 
 def _training_section(runs: dict[str, Run], twins: Sequence[str]) -> Section:

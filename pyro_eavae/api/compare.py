@@ -12,17 +12,16 @@ import torch
 from pydantic import Field
 
 from pyro_eavae import __version__
-from pyro_eavae.batching import subsample_rows
-from pyro_eavae.devices import seeded
-from pyro_eavae.diagnostics.ppc import MISSES, predictive_check
-from pyro_eavae.diagnostics.ranking import Evidence, estimate_evidence, held_out_batch
-from pyro_eavae.diagnostics.variants import Variant, find_variants, named_variant, runs_of, why_incomparable
-from pyro_eavae.errors import UsageError
-from pyro_eavae.files import WriteError, digest, holds_run, write_atomically
+from pyro_eavae.diagnostics.ppc import MISSES, check_run
+from pyro_eavae.diagnostics.ranking import Estimates, estimate_evidence, held_out_batch, held_out_groups
+from pyro_eavae.diagnostics.variants import find_variants, named_variant, runs_of, why_incomparable
+from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.files import FAILURES, WriteError, digest, holds_run, write_atomically
 from pyro_eavae.infer.guide_check import check_guide
 from pyro_eavae.observations import Observations
 from pyro_eavae.report.compare import comparison_report
 from pyro_eavae.report.page import Report, report_folder
+from pyro_eavae.report.subjects import guide_check_of
 from pyro_eavae.results import standard_error
 from pyro_eavae.runs.run import Run, load, load_shared_data
 from pyro_eavae.settings import Settings
@@ -33,7 +32,7 @@ Runs = Run | str | Path | Sequence[Run | str | Path]
 MOST_IMAGES, FEWEST_IMAGES, VALUES_COMPARED = 500, 32, 2**17
 MOST_REFINED_IMAGES = 100  # where a guide is not accurate, each observation costs a hundred times as much
 CHECKED_SHARE, REPLICATES = 0.2, 100  # of the predictive checks
-SAVED_FIGURES = ".comparison.json"
+MEASUREMENTS = ".comparison.json"
 
 
 class CompareSettings(Settings):
@@ -49,18 +48,21 @@ def compare(
     images: int | None = None,
     temperatures: int | None = None,
     seed: int | None = None,
+    device: str = "auto",
+    root: str | Path | None = None,
     overwrite: bool = False,
     figure_format: str = "svg",
 ) -> Report:
     """Rank variants of a model by held-out log p(x), allowing for the luck of the test set and of the seeds.
 
-    A saved run keeps its figures in its folder, so comparing it again costs little.
+    Related observations, such as one patient's, count as one. A run that failed or stopped is named, and not ranked.
+    A saved run keeps its measurements in its folder, so comparing it again costs little.
 
     Parameters
     ----------
     runs : dict, or list of Run or of folders
         A dictionary, such as `sweep` returns, gives each variant's name and its runs. In a list, runs are seeds of one
-        variant if they differ in nothing else. A sweep's folder stands for all the runs in it.
+        variant if they differ in nothing else, and hold no code of yours. A sweep's folder stands for all its runs.
     out : str or Path, optional
         A folder for the page. By default no page is written.
     images : int, optional
@@ -69,6 +71,10 @@ def compare(
         Annealing steps for log p(x), where the guide alone does not give it reliably.
     seed : int, default 0
         Of the estimates' random numbers.
+    device : str, default "auto"
+        Where runs that are given as folders are measured. A `Run` stays where it is.
+    root : str or Path, optional
+        Where the runs' data now lies, as for `Run.load_data`.
     overwrite : bool, default False
         Whether to replace another report in `out`.
     figure_format : {"svg", "pdf", "png"}, default "svg"
@@ -94,7 +100,14 @@ def compare(
     >>> ea.compare(runs, images=8).table[["name", "seed"]].values.tolist()
     [['gamma', 0], ['gamma', 1]]
     """
-    variants = _comparable_variants(runs)
+    failures: dict[str, str] = dict(getattr(runs, "failures", {}))
+    given = runs if isinstance(runs, Mapping) else {"": runs}
+    opened = {str(name): _opened(each, device, failures) for name, each in given.items()}
+    _require_comparable([run for each in opened.values() for run in each], root, failures)
+    if isinstance(runs, Mapping):
+        variants = [named_variant(name, each) for name, each in opened.items() if each]
+    else:
+        variants = find_variants(opened[""])
     by_label = runs_of(variants)
     count = _usual_count(list(by_label.values())) if images is None else images
     settings = CompareSettings.checked(images=count, temperatures=temperatures, seed=seed)
@@ -103,80 +116,84 @@ def compare(
     models = None if is_sweep else {label: run.vae for label, run in by_label.items()}
     origin = ["compare", images, temperatures, seed, models]
     with report_folder(out, origin, overwrite, figure_format=figure_format) as outputs:
-        rows, evidence = [], {}
+        rows, estimates = [], {}
         for variant in variants:
             for label, run in variant.runs.items():
-                evidence[label], figures = _figures(label, run, settings)
+                estimates[label], numbers = _measured(label, run, settings)
                 path = str(run.path) if run.path else None
-                rows.append({"name": variant.label, "seed": run.settings.plan.seed, **figures, "path": path})
-        report = comparison_report(variants, evidence, pd.DataFrame(rows))
+                rows.append({"name": variant.label, "seed": run.settings.plan.seed, **numbers, "path": path})
+        report = comparison_report(variants, failures | estimates, pd.DataFrame(rows))
         report.write(out, outputs, figure_format=figure_format)
     return report
 
 
-def run_folders(folder: Path) -> list[Path]:
-    """The runs in a sweep's folder, or else the folder itself."""
-    inside = [] if holds_run(folder) else sorted(filter(holds_run, folder.glob("[!.]*")))
-    return inside or [folder]
+def _opened(given: Runs, device: str, failures: dict[str, str]) -> list[Run]:
+    """A sweep's run that failed, or that cannot be opened, goes into `failures` with the reason."""
+    if isinstance(given, Run):
+        return [given]
+    if not isinstance(given, str | Path):
+        return [run for item in given for run in _opened(item, device, failures)]
+    folder, runs = Path(given), []
+    if holds_run(folder) or not (inside := sorted(filter(holds_run, folder.glob("[!.]*")))):
+        return [load(folder, device)]
+    if (folder / FAILURES).is_file():
+        failures |= json.loads((folder / FAILURES).read_bytes())
+    for path in (path for path in inside if path.name not in failures):
+        try:
+            runs.append(load(path, device))
+        except EavaeError as error:
+            failures[path.name] = str(error)
+    return runs
 
 
-def _comparable_variants(given: Runs | Mapping[str, Runs]) -> list[Variant]:
-    groups = {name: _opened(runs) for name, runs in (given.items() if isinstance(given, Mapping) else [("", given)])}
-    runs = [run for group in groups.values() for run in group]
-    load_shared_data(runs)
+def _require_comparable(runs: Sequence[Run], root: str | Path | None, failures: dict[str, str]) -> None:
+    if failures and not runs:
+        raise EavaeError(next(iter(failures.values())))
+    load_shared_data(runs, root)
     for run in runs:
         if reason := why_incomparable(runs[0], run):
             raise UsageError(f"{runs[0].path or runs[0].name} and {run.path or run.name} cannot be compared: {reason}.")
-    if isinstance(given, Mapping):
-        return [named_variant(str(name), group) for name, group in groups.items()]
-    return find_variants(runs)
-
-
-def _opened(given: Runs) -> list[Run]:
-    if isinstance(given, Run):
-        return [given]
-    if isinstance(given, str | Path):
-        return [load(folder) for folder in run_folders(Path(given))]
-    return [run for item in given for run in _opened(item)]
 
 
 def _usual_count(runs: Sequence[Run]) -> int:
-    are_accurate = all(run.vae.guide_is_accurate for run in runs)
+    are_accurate = all(run.vae.queries.guide_is_accurate for run in runs)
     by_size = max(FEWEST_IMAGES, VALUES_COMPARED // math.prod(runs[0].load_data().shape))
     return min(by_size, MOST_IMAGES if are_accurate else MOST_REFINED_IMAGES)
 
 
-def _figures(label: str, run: Run, settings: CompareSettings) -> tuple[Evidence, dict[str, float]]:
+def _measured(label: str, run: Run, settings: CompareSettings) -> tuple[Estimates, dict[str, float]]:
     """What `_measure` gives, from the run's folder if it was measured before."""
-    batch = held_out_batch(run, settings.images)
-    key = digest([__version__, settings, run.vae, run.vae.architecture, batch.values, batch.keywords])
+    batch, groups = held_out_batch(run, settings.images), held_out_groups(run, settings.images)
+    known = [run.settings.is_finished, run.vae.architecture, batch.values, batch.keywords, groups]
+    key = digest([__version__, settings, run.vae.queries.fingerprint(), *known])
     if run.path:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            evidence, row = json.loads((run.path / SAVED_FIGURES).read_bytes())[key]
-            return evidence, row
+            estimates, row = json.loads((run.path / MEASUREMENTS).read_bytes())[key]
+            return estimates, row
     log.info("%s: log p(x), predictive checks and coverage.", label)
-    figures = _measure(run, batch, settings)
+    measured = _measure(run, batch, groups, settings)
     if run.path:
         with suppress(WriteError):  # a folder that is read-only is measured each time
-            write_atomically(run.path / SAVED_FIGURES, json.dumps({key: figures}))
-    return figures
+            write_atomically(run.path / MEASUREMENTS, json.dumps({key: measured}))
+    return measured
 
 
-def _measure(run: Run, batch: Observations, settings: CompareSettings) -> tuple[Evidence, dict[str, float]]:
-    """The run's evidence, and its row of the table."""
-    evidence = estimate_evidence(run, batch, settings.temperatures, settings.seed)
-    if isinstance(evidence, str):
-        return evidence, {"log_likelihood": math.nan}
-    log_likelihood, _, elbo = torch.tensor(evidence)
+def _measure(
+    run: Run, batch: Observations, groups: torch.Tensor, settings: CompareSettings
+) -> tuple[Estimates, dict[str, float]]:
+    """The run's estimates, and its row of the table."""
+    estimates = estimate_evidence(run, batch, settings.temperatures, settings.seed)
+    if isinstance(estimates, str):
+        return estimates, {"log_likelihood": math.nan}
+    log_likelihood, _, elbo = torch.tensor(estimates)
     row = {
         "log_likelihood": float(log_likelihood.mean()),
-        "log_likelihood_error": float(standard_error(log_likelihood)),
+        "log_likelihood_error": float(standard_error(log_likelihood, groups)),
         "elbo_gap": float((log_likelihood - elbo).mean()),
     }
-    few = batch[subsample_rows(len(batch), max(FEWEST_IMAGES, round(CHECKED_SHARE * len(batch))))]
+    few = min(len(batch), max(FEWEST_IMAGES, round(CHECKED_SHARE * len(batch))))
     for name in ("prior", "posterior"):
-        with seeded(settings.seed):
-            verdicts = predictive_check(run.vae, few, REPLICATES, name == "posterior")["verdict"]
+        verdicts = check_run(run, few, settings.seed, REPLICATES, name == "posterior")["verdict"]
         row[f"{name}_misses"] = int(verdicts.isin(MISSES).sum())
-    check = run.settings.guide_check or check_guide(run.vae, few)
-    return evidence, row | {f"{site}_coverage": share for site, share in check.coverage.items()}
+    check = guide_check_of(run) or check_guide(run.vae, held_out_batch(run, few))
+    return estimates, row | {f"{site}_coverage": share for site, share in check.coverage.items()}

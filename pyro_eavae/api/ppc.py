@@ -10,10 +10,10 @@ from pydantic import Field
 
 from pyro_eavae.api.compare import CompareSettings
 from pyro_eavae.batching import subsample, subsample_rows
-from pyro_eavae.devices import keep_freed_memory, seeded
+from pyro_eavae.devices import keep_freed_memory
 from pyro_eavae.diagnostics.advice import with_advice
-from pyro_eavae.diagnostics.null_space import null_space_size
-from pyro_eavae.diagnostics.ppc import OwnStatistics, by_name, own_statistics, predictive_check
+from pyro_eavae.diagnostics.null_space import null_space
+from pyro_eavae.diagnostics.ppc import UserStatistics, by_name, check_hidden, check_run, user_statistics
 from pyro_eavae.diagnostics.ranking import estimate_evidence, held_out_batch
 from pyro_eavae.diagnostics.variants import find_variants, runs_of
 from pyro_eavae.infer.arviz import arviz_groups
@@ -37,7 +37,7 @@ def ppc(
     runs: Run | Sequence[Run],
     out: str | Path | None = None,
     *,
-    statistics: OwnStatistics = None,
+    statistics: UserStatistics = None,
     images: int | None = None,
     replicates: int = 200,
     temperatures: int = 20,
@@ -46,9 +46,9 @@ def ppc(
     overwrite: bool = False,
     figure_format: str = "svg",
 ) -> Report:
-    """Check whether data drawn from a model look like its test data, and rank the models by held-out log p(x).
+    """Check a model against its test data: do its error bars hold hidden values, and do its draws look real?
 
-    The observations, and any covariates, are those of each run's test split.
+    Several runs are also ranked by held-out log p(x). The observations are those of each run's test split.
 
     Parameters
     ----------
@@ -58,6 +58,7 @@ def ppc(
         A folder for the report, and for one NetCDF file of ArviZ's groups for each run.
     statistics : dict of callable, optional
         Your own statistics, by name. Each takes a set (N, ...), and returns one number, or one for each observation.
+        A value that is missing is NaN, in the replicates too.
     images : int, optional
         How many test observations to check. The default is 200, or fewer of large ones.
     replicates : int, default 200
@@ -65,7 +66,7 @@ def ppc(
     temperatures : int, default 20
         Annealing steps for log p(x), where the guide alone does not give it reliably.
     refine : bool, optional
-        As for `EAVAE.posterior`. The default is the true posterior.
+        As for `EAVAE.posterior`. By default, it refines wherever the guide was not shown to be right.
     seed : int, default 0
         Fixes the random numbers.
     overwrite : bool, default False
@@ -76,7 +77,7 @@ def ppc(
     Returns
     -------
     Report
-        With the sections "prior", "posterior" and "ranking".
+        With the sections "hidden", "prior", "posterior" and "ranking".
 
     Raises
     ------
@@ -92,7 +93,7 @@ def ppc(
     >>> report["prior"].results[run.name]["verdict"].dims
     ('statistic',)
     """
-    variants, own = find_variants([runs] if isinstance(runs, Run) else runs), by_name(statistics)
+    variants, of_user = find_variants([runs] if isinstance(runs, Run) else runs), by_name(statistics)
     subjects = runs_of(variants)
     if images is None:
         largest = max(math.prod(run.load_data().shape) for run in subjects.values())
@@ -101,25 +102,25 @@ def ppc(
         images=images, replicates=replicates, temperatures=temperatures, refine=refine, seed=seed
     )
     names = _netcdf_names(list(subjects))
-    own_values = own_statistics(own, held_out_batch(variants[0].first, images).values[None])  # to tell them apart
-    origin = ["ppc", [run.vae for run in subjects.values()], settings, own_values]
+    of_test = user_statistics(of_user, held_out_batch(variants[0].first, images).values[None])  # to tell them apart
+    origin = ["ppc", [run.vae for run in subjects.values()], settings, of_test]
     checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
-    evidence = {}
+    estimates = {}
     with report_folder(out, origin, overwrite, names.values(), figure_format=figure_format) as outputs:
         keep_freed_memory()
         for label, run in subjects.items():
             log.info("%s: predictive checks and log p(x).", label)
-            data = run.load_data()
-            rows = subsample_rows(len(data.test), settings.images)
-            batch = data.observations("test", rows)
-            null_size = null_space_size(data) if run.vae.measure == "density" else 0
+            null_size = len(null_space(run.load_data())) if run.vae.queries.measure == "density" else 0
             for name, results in checks.items():
                 is_posterior = name == "posterior"
-                with seeded(settings.seed):
-                    result = predictive_check(run.vae, batch, settings.replicates, is_posterior, own, settings.refine)
-                results[label] = with_advice(result, run.vae, is_posterior, null_size).assign_coords(image=rows.numpy())
-            evidence[label] = estimate_evidence(run, batch, settings.temperatures, settings.seed)
-        report = ppc_report(variants, checks, evidence, settings.model_dump())
+                result = check_run(
+                    run, settings.images, settings.seed, settings.replicates, is_posterior, of_user, settings.refine
+                )
+                results[label] = with_advice(result, run.vae, is_posterior, null_size)
+            estimates[label] = estimate_evidence(run, held_out_batch(run, images), settings.temperatures, settings.seed)
+        hidden, skipped = check_hidden(subjects, settings.images, settings.seed, settings.refine)
+        report = ppc_report(variants, hidden, checks, estimates, settings.model_dump())
+        report.skipped += skipped
         files = ((names[label], _netcdf(run, settings)) for label, run in subjects.items())
         report.write(out, outputs, files, figure_format)
     return report

@@ -49,13 +49,10 @@ def analyze(
 @click.option("--images", type=int, help="Test observations to use. [default: 500, or fewer if they are costly]")
 @temperatures_option
 @seed_option
-def compare(folders: Sequence[Path], out: Path | None, root: str | None, device: str, **options: Any) -> None:
+def compare(folders: Sequence[Path], out: Path | None, **options: Any) -> None:
     """Say which of some runs, or of a sweep's, is better, by how much, and how surely."""
-    from pyro_eavae.api.compare import run_folders
-
     out = out or _default_out("compare", folders)
-    runs = _open([run for folder in folders for run in run_folders(folder)], root, device)
-    print_report(ea.compare(runs, out, **options), out)
+    print_report(ea.compare(folders, out, **options), out)
 
 
 @report_command
@@ -81,7 +78,7 @@ def ppc(folders: Sequence[Path], out: Path | None, root: str | None, device: str
 @click.option("--nuts-images", type=int, help="Observations on which Pyro's NUTS checks the sampler. [default: 2]")
 @seed_option
 def audit(folder: Path, out: Path | None, root: str | None, device: str, **options: Any) -> None:
-    """Compare a run's guide with its true posterior."""
+    """Compare a run's guide with MCMC on the model."""
     out = out or _default_out("audit-refined" if options["refine"] else "audit", [folder])
     del options["figure_format"]
     print_report(ea.audit(_open([folder], root, device)[0], out, **options), out)

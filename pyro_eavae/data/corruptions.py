@@ -10,11 +10,12 @@ def blur(x: Tensor, sd: float) -> Tensor:
     return torch.from_numpy(scipy.ndimage.gaussian_filter(x.numpy(), sd, axes=(-2, -1)))
 
 
-def add_noise(x: Tensor, sd: float) -> Tensor:
-    """Pixel noise of `sd`, with the result rescaled to each image's own range."""
+def add_noise(x: Tensor, sd: float, *, keep_noise: bool = True, rescale: bool = True) -> Tensor:
+    """Pixel noise of `sd`, with the result rescaled to each image's own range. Either step can be left out."""
     noisy = x + sd * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     (low, span), (noisy_low, noisy_span) = _range(x), _range(noisy)
-    return low + span * (noisy - noisy_low) / noisy_span.clamp(min=1e-12)
+    kept = noisy if keep_noise else x
+    return low + span * (kept - noisy_low) / noisy_span.clamp(min=1e-12) if rescale else kept
 
 
 def shuffle_pixels(x: Tensor) -> Tensor:

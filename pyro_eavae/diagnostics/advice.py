@@ -32,7 +32,7 @@ def _on_statistic(name: str, result: xr.Dataset, vae: EAVAE, from_posterior: boo
     verdict, noise, settings = row["verdict"].item(), float(result["noise_level"]), vae.architecture
     is_high = verdict == ppc.TOO_HIGH
     if verdict == ppc.CANNOT_TELL:
-        yield "There are too few replicates, or the statistic is not finite.", "--replicates 200"
+        yield "There are too few replicates or groups, or the statistic is not finite.", "more --replicates or --images"
     if verdict not in ppc.MISSES:
         yield "", ""
     if name not in ppc.BUILT_IN:
@@ -42,16 +42,17 @@ def _on_statistic(name: str, result: xr.Dataset, vae: EAVAE, from_posterior: boo
     if name == ppc.RESIDUAL and is_high and is_explained:
         yield "The model's noise also fills the data's null space. No option mends that.", ""
     # A subclass may have put a noise of its own in the place of σ.
-    likelihood = vae.observation_model
-    is_sigma = likelihood.has_sigma and math.isclose(noise_sd(likelihood.at(0.0)), noise, rel_tol=1 - NEARLY)
+    likelihood = vae.parts.likelihood
+    is_sigma = likelihood.has_sigma and math.isclose(noise_sd(likelihood.at(0.0)), result.noise_sd, rel_tol=1 - NEARLY)
     # Noise is all that a posterior replicate adds to an observation, so there too much of it explains any miss.
     if floor["verdict"] == ppc.TOO_HIGH and noise > floor["replicated"] / 2 and (name == ppc.FLOOR or from_posterior):
         yield from _on_too_much_noise(settings, is_sigma, noise, float(floor["observed"]))
     if name == ppc.RESIDUAL:
         yield from _on_residual(settings, is_sigma, is_high)
     if from_posterior and name in (ppc.FANO, ppc.ZEROS):
-        yield "The counts vary otherwise than Poisson counts at the model's rates.", "a likelihood of your own"
-    if from_posterior and vae.measure == "pseudo-likelihood":
+        option = "--likelihood negative-binomial" if settings.likelihood == "poisson" else "a likelihood of your own"
+        yield "The counts vary otherwise than the likelihood's, at the model's rates.", option
+    if from_posterior and vae.queries.measure == "pseudo-likelihood":
         yield "The replicates of Bernoulli pixels are means, without the images' fine detail.", "--likelihood normal"
     if from_posterior:
         yield "The decoder loses part of each observation.", "more --latents"
@@ -66,7 +67,7 @@ def _on_too_much_noise(settings: Architecture, is_sigma: bool, noise: float, flo
         yield cause, "a likelihood with less noise"
     if not settings.learn_sigma:
         yield cause, "--learn-sigma"
-    if min(settings.sigma, noise) > floor > 2 * LEAST_SIGMA:
+    if len(settings.shape) > 1 and min(settings.sigma, noise) > floor > 2 * LEAST_SIGMA:
         option = f"--sigma {floor / 2:.2g}, with a fifth of the --learning-rate"  # a small σ makes steep gradients
         yield f"{cause} A learned σ comes down slowly, so start it lower.", option
     yield f"{cause} One σ serves all observations.", "a likelihood whose noise grows with the signal"

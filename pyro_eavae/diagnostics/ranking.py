@@ -1,8 +1,8 @@
 """Rank models by held-out log p(x), allowing for the luck of the test set and of the training seeds.
 
-Each pair of models gets a paired t-interval over observations, and Welch's (1947) over seeds, with Bonferroni's
-correction for the number of pairs. The two are added in quadrature, as by Zou and Donner (2008). One interval with
-pooled degrees of freedom would be too narrow where a few seeds happen to agree.
+Each pair of models gets a paired t-interval over groups of related observations, and Welch's (1947) over seeds, with
+Bonferroni's correction for the number of pairs. The two are added in quadrature, as by Zou and Donner (2008). One
+interval with pooled degrees of freedom would be too narrow where a few seeds happen to agree.
 """
 
 import math
@@ -14,20 +14,20 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_eavae.batching import subsample_rows
-from pyro_eavae.diagnostics.null_space import null_space_log_density, null_space_size
+from pyro_eavae.batching import subsample, subsample_rows
+from pyro_eavae.diagnostics.null_space import null_space, null_space_log_density
 from pyro_eavae.diagnostics.variants import Variant, grouped, why_incomparable
 from pyro_eavae.infer.ais import held_out
 from pyro_eavae.infer.log_density import CannotApply
 from pyro_eavae.observations import Observations
-from pyro_eavae.results import labelled, standard_error
+from pyro_eavae.results import degrees_of_freedom, labelled, standard_error
 from pyro_eavae.runs.run import Run
 
-Evidence = list[list[float]] | str  # each observation's log p(x), its error and its ELBO; or why there are none
+Estimates = list[list[float]] | str  # each observation's log p(x), its error and its ELBO; or why there are none
 
 FALSE_ORDER_RATE = 0.05  # the chance of ordering any pair, if all the models are equally good
 ASSUMED_SEED_SD = 0.01  # nats per dimension, for a model that was trained only once
-NOISE_SAMPLE = 100  # observations from which a model's noise is read
+NOISE_SAMPLE = 16  # observations from which a model's noise is read
 BEST, WORSE, UNCLEAR = "best", "worse", "no clear difference"
 
 
@@ -39,7 +39,9 @@ class Difference(NamedTuple):
     margin: float
 
 
-def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: int) -> Evidence:
+def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: int) -> Estimates:
+    if not run.settings.is_finished:
+        return f"it stopped or diverged after step {run.metrics['step'].iloc[-1]:,} of {run.settings.plan.steps:,}."
     try:
         estimate = held_out(run.vae, batch, temperatures, seed)
     except CannotApply as reason:
@@ -55,35 +57,40 @@ def held_out_batch(run: Run, count: int) -> Observations:
     return data.observations("test", subsample_rows(len(data.test), count))
 
 
-def rank_runs(variants: Sequence[Variant], evidence: Mapping[str, Evidence]) -> list[xr.Dataset]:
-    """One ranking for each set of variants that share their data and units, from `evidence` by each run's label.
-
-    A run without an estimate costs only its own variant's place.
-    """
-    ranked = [each for each in variants if not any(isinstance(evidence[label], str) for label in each.runs)]
-    sets = grouped(ranked, lambda one, other: not why_incomparable(one.first, other.first))
-    return [_rank_in_subspace(rivals, evidence) for rivals in sets]
+def held_out_groups(run: Run, count: int) -> Tensor:
+    """The group of each observation of `held_out_batch`."""
+    return subsample(run.load_data().groups_of("test"), count)
 
 
-def _rank_in_subspace(variants: Sequence[Variant], evidence: Mapping[str, Evidence]) -> xr.Dataset:
+def rank_runs(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> list[xr.Dataset]:
+    """One ranking for each set of variants that share their data and units, of the runs that have `estimates`."""
+    usable = {label for label, each in estimates.items() if not isinstance(each, str)}
+    ranked = [Variant(name, {label: runs[label] for label in runs if label in usable}) for name, runs in variants]
+    sets = grouped([each for each in ranked if each.runs], lambda a, b: not why_incomparable(a.first, b.first))
+    return [_rank_in_subspace(rivals, estimates) for rivals in sets]
+
+
+def _rank_in_subspace(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> xr.Dataset:
     """In the data's null space a model gains log p(x) merely by having less noise, so that gain is left out."""
-    data, measure = variants[0].first.load_data(), variants[0].first.vae.measure
-    dimensions, null_size = math.prod(data.shape), null_space_size(data) if measure == "density" else 0
+    data, measure = variants[0].first.load_data(), variants[0].first.vae.queries.measure
+    dimensions, basis = math.prod(data.shape), null_space(data) if measure == "density" else torch.empty(0)
     quantity = "log pseudo-likelihood" if measure == "pseudo-likelihood" else "log p(x)"
     whole, in_subspace, biases = {}, {}, {}
     for name, runs in variants:
-        gains = [null_space_log_density(run.vae, held_out_batch(run, NOISE_SAMPLE), null_size) for run in runs.values()]
+        gains = [null_space_log_density(run.vae, held_out_batch(run, NOISE_SAMPLE), basis) for run in runs.values()]
         gain, further_gain = torch.tensor(gains).T
-        values, errors, _ = torch.tensor([evidence[label] for label in runs]).unbind(1)
+        values, errors, _ = torch.tensor([estimates[label] for label in runs]).unbind(1)
         whole[name], in_subspace[name] = float(values.mean()), values - gain[:, None]
         # Annealing errs low by half its variance, and its error² is that variance plus the square of that bias.
         annealing_bias = (1 + errors.square()).sqrt() - 1
         biases[name] = float(annealing_bias.mean() - further_gain.mean())
-    result = rank(in_subspace, quantity, dimensions, biases)
-    if null_size:
+    groups = held_out_groups(variants[0].first, values.shape[1])
+    result = rank(in_subspace, quantity, dimensions, biases, groups)
+    if len(basis):
         result["in_subspace"] = labelled(result["log_likelihood"], f"{quantity} in the data's subspace", "run")
         result["log_likelihood"] = labelled([whole[name] for name in result["run"].values], f"{quantity}, nats", "run")
-    return result.assign_attrs(quantity=quantity, dimensions=dimensions, null_size=null_size)
+    counts = {"observations": len(groups), "groups": len(groups.unique()), "null_size": len(basis)}
+    return result.assign_attrs(counts, quantity=quantity, dimensions=dimensions)
 
 
 def rank(
@@ -91,21 +98,24 @@ def rank(
     quantity: str = "log p(x)",
     dimensions: int = 0,
     biases: Mapping[str, float] | None = None,
+    groups: Tensor | None = None,
 ) -> xr.Dataset:
-    """From each model's values for the same observations: (N,), or (seeds, N).
+    """From each model's values for the same observations: (N,), or (seeds, N). By default none are related.
 
     A model is worse than another only if the interval of their difference leaves out zero. Its rank is one more than
     the number of models that it is worse than. `biases` that the models' values may have widen the intervals.
     """
     values = {name: torch.atleast_2d(each).double() for name, each in log_likelihoods.items()}
     names = sorted(values, key=lambda name: -float(values[name].mean().nan_to_num(-math.inf)))
+    groups = torch.arange(values[names[0]].shape[1]) if groups is None else groups
     by_seed = [values[name].mean(1) for name in names]
     seed_sds = [float(means.std()) if len(means) > 1 else math.nan for means in by_seed]
     assumed_sd = max([ASSUMED_SEED_SD * dimensions, *filter(math.isfinite, seed_sds)])
     rate = FALSE_ORDER_RATE / max(1, math.comb(len(names), 2))
     bias = biases or dict.fromkeys(names, 0.0)
     differences = [
-        [_difference(values[a], values[b], assumed_sd, rate, abs(bias[a] - bias[b])) for b in names] for a in names
+        [_difference(values[a], values[b], groups, assumed_sd, rate, abs(bias[a] - bias[b])) for b in names]
+        for a in names
     ]
     ranks = [1 + sum(each.mean < -each.margin for each in row) for row in differences]
     to_best = [row[0] for row in differences]
@@ -119,7 +129,7 @@ def rank(
             "rank": labelled(ranks, "rank", "run"),
             "verdict": labelled(verdicts, "verdict", "run"),
             "log_likelihood": labelled(means.mean(0), f"{quantity}, nats", "run"),
-            "error": labelled(standard_error(means), "its standard error over observations", "run"),
+            "error": labelled(standard_error(means, groups), "its standard error over the test set", "run"),
             "seeds": labelled([len(each) for each in by_seed], "seeds", "run"),
             "gap": labelled([each.mean for each in to_best], "paired difference from the highest", "run"),
             "gap_error": labelled([each.error for each in to_best], "its standard error", "run"),
@@ -131,12 +141,14 @@ def rank(
     )
 
 
-def _difference(model: Tensor, rival: Tensor, assumed_sd: float, rate: float, bias: float) -> Difference:
+def _difference(
+    model: Tensor, rival: Tensor, groups: Tensor, assumed_sd: float, rate: float, bias: float
+) -> Difference:
     """Observations differ far more than models do, so the difference is taken for each observation."""
     if model is rival:
         return Difference(0.0, 0.0, 0.0)
     paired = model.mean(0) - rival.mean(0)
-    test_error = float(standard_error(paired))
+    test_error = float(standard_error(paired, groups))
     # Of each model's mean over its seeds: the variance, and the degrees of freedom with which that is known.
     of_seeds = [
         (float(each.mean(1).var()) / len(each), len(each) - 1) if len(each) > 1 else (assumed_sd**2, math.inf)
@@ -144,6 +156,6 @@ def _difference(model: Tensor, rival: Tensor, assumed_sd: float, rate: float, bi
     ]
     seed_error = math.sqrt(sum(variance for variance, _ in of_seeds))
     spread = sum(variance**2 / degrees for variance, degrees in of_seeds)
-    degrees = [len(paired) - 1, seed_error**4 / spread if spread else math.inf]
+    degrees = [degrees_of_freedom(groups), seed_error**4 / spread if spread else math.inf]
     margins = scipy.stats.t.isf(rate / 2, degrees) * [test_error, seed_error]
     return Difference(float(paired.mean()), math.hypot(test_error, seed_error), bias + math.hypot(*margins))

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from pyro_eavae.batching import subsample
+from pyro_eavae.batching import Images, subsample_batches
 from pyro_eavae.data.dataset import SPLITS
 from pyro_eavae.errors import UsageError
+from pyro_eavae.results import column_moments
 from pyro_eavae.runs.manifest import differences
 from pyro_eavae.runs.run import Run
 from pyro_eavae.training.plan import Anneal
 
 Item = TypeVar("Item")
 
-COMPARED_ROWS = 1024
+COMPARED_ROWS = 4096
 ROUNDING = 1e-3  # of the data's sd: two machines fit a whitening alike only so far
 MOST_NAMED = 4  # settings in a label
 # These are in a run's name, or follow from other settings.
-UNNAMED = {"model", "scale_prior", "latent_prior", "shape", "background", "own_decoder", "check_every", "own parts"}
+UNNAMED = {"model", "scale_prior", "latent_prior", "shape", "background", "own_decoder", "own parts"}
+UNNAMED |= {"check_every", "data_schema", "data covariates' checksum", "learns_named_scale"}
 
 
 class Variant(NamedTuple):
@@ -65,28 +67,39 @@ def named_variant(label: str, runs: Sequence[Run]) -> Variant:
 
 def why_incomparable(first: Run, second: Run) -> str | None:
     """Why the log p(x) of two runs say nothing about which is the better model, or None if they do."""
-    if first.vae.measure != second.vae.measure:
-        return f"their likelihoods have different units: {first.vae.measure} and {second.vae.measure}"
+    if first.vae.queries.measure != second.vae.queries.measure:
+        return f"their likelihoods have different units: {first.vae.queries.measure} and {second.vae.queries.measure}"
     one, other = first.load_data(), second.load_data()
+    if one.columns != other.columns and one.schema.columns and other.schema.columns:
+        return "their tables have other columns, or have them in another order"
     for split in SPLITS if one is not other else ():
-        a, b = (subsample(getattr(data, split), COMPARED_ROWS) for data in (one, other))
-        is_same_size = getattr(one, split).shape == getattr(other, split).shape
-        if not is_same_size or not a.allclose(b, atol=ROUNDING * float(a.std())):
+        if not _are_same(getattr(one, split), getattr(other, split)):
             return f"their data differs in the {split} split, or was prepared differently"
     return None
+
+
+def _are_same(first: Images, second: Images) -> bool:
+    """Each column of a table is held to its own sd, so that a large one hides no change in a small one."""
+    if first.shape != second.shape:
+        return False
+    sd = column_moments(first)[1]
+    tolerance = ROUNDING * (sd if sd.dim() == 1 else sd.median())
+    pairs = zip(*(subsample_batches(each, COMPARED_ROWS) for each in (first, second)))
+    return not any((((a - b).abs() > tolerance) | (a.isnan() != b.isnan())).any() for a, b in pairs)
 
 
 def _are_seeds(first: Run, second: Run) -> bool:
     if first.settings.plan.seed == second.settings.plan.seed or first.name != second.name:
         return False
-    # A sweep has checked its variants' code, whose digest may hold a seed's random buffers.
+    # No setting records a user's code, or the weights that it came with. A sweep trains copies of the same.
     is_swept = first.settings.variant and first.path and second.path and first.path.parent == second.path.parent
-    ignored = ("own code",) if is_swept else ()
-    return not (differences(_settings(first), _settings(second), ignored) or why_incomparable(first, second))
+    if first.settings.own_parts and not is_swept:
+        return False
+    return not (differences(_settings(first), _settings(second)) or why_incomparable(first, second))
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    settings = run.settings.choices() | run.settings.own_parts
+    settings = run.settings.defining_settings() | run.settings.own_parts
     return {key: value for key, value in settings.items() if key != "seed"}
 
 

@@ -1,5 +1,8 @@
 """Is the posterior wide for an ambiguous image? Experiments 4, 5 and 6 of Catoni et al. (2024)."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 import xarray as xr
@@ -11,9 +14,12 @@ from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.results import IMAGE, labelled, standard_error
 
 BLEND_STEPS, CORRUPTED_IMAGES = 51, 500
-CORRUPTIONS = {
-    "blur": (blur, [0, 0.5, 1, 2, 4, 8, 12, 16], "blur sd (pixels)"),
-    "noise": (add_noise, [0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1], "noise sd"),
+BLURS, NOISES = (0, 0.5, 1, 2, 4, 8, 12, 16), (0, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
+CORRUPTIONS: dict[str, tuple[str, Callable[[Tensor, float], Tensor]]] = {
+    "blur": ("blur", blur),
+    "noise": ("noise, rescaled", add_noise),
+    "noise_alone": ("noise alone", partial(add_noise, rescale=False)),
+    "rescaling_alone": ("rescaling alone", partial(add_noise, keep_noise=False)),
 }
 PAPER_SIDE = 32  # a larger image is blurred further, up to half of its width as there
 
@@ -84,20 +90,27 @@ def count_peaks(curves: np.ndarray, windows: np.ndarray) -> np.ndarray:
 
 
 def corruption(evaluation: Evaluation) -> xr.Dataset:
-    """Width and s as images are blurred, and as they are drowned in noise."""
+    """Width and s as images are blurred, and as they are drowned in noise.
+
+    The paper rescales a noisy image to the clean one's range, which also fades it. The controls tell the two apart.
+    """
     x = subsample(evaluation.x, CORRUPTED_IMAGES)
-    result = xr.Dataset({"prior_sd": labelled(evaluation.prior_sd, "prior sd")})
+    blurs = [max(1, x.shape[-1] / PAPER_SIDE) * sd for sd in BLURS]
+    result = xr.Dataset(
+        {"prior_sd": labelled(evaluation.prior_sd, "prior sd")},
+        {"blur": labelled(blurs, "blur sd (pixels)", "blur"), "noise": labelled(NOISES, "noise sd", "noise")},
+    )
     examples = []
-    for name, (corrupt, usual_levels, label) in CORRUPTIONS.items():
-        stretch = max(1, x.shape[-1] / PAPER_SIDE) if name == "blur" else 1
-        levels = [stretch * level for level in usual_levels]
-        posteriors = [evaluation.guide(corrupt(x, level)) for level in levels]
+    for name, (label, corrupt) in CORRUPTIONS.items():
+        dim, levels = ("blur", blurs) if name == "blur" else ("noise", NOISES)
+        posteriors, shown = zip(
+            *((evaluation.guide(each), each[0].clone()) for each in map(partial(corrupt, x), levels))
+        )
         widths = torch.stack([q.width.mean() for q in posteriors])
-        result = result.assign_coords({name: labelled(levels, label, name)})
-        result[f"{name}_width"] = labelled(widths, "width", name)
-        result[f"{name}_ratio"] = labelled(widths[-1] / widths[0], f"width under full {name} / clean")
+        result[f"{name}_width"] = labelled(widths, f"width under {label}", dim)
+        result[f"{name}_ratio"] = labelled(widths[-1] / widths[0], f"width under full {label} / clean")
         if evaluation.vae.scale.count:
-            result[f"{name}_scale"] = labelled(torch.stack([q.scale.mean() for q in posteriors]), "mean s", name)
-        examples.append(torch.cat([corrupt(x[:1], level) for level in levels]))
+            result[f"{name}_scale"] = labelled(torch.stack([q.scale.mean() for q in posteriors]), "mean s", dim)
+        examples.append(torch.stack(shown))
     result["examples"] = labelled(torch.stack(examples), "one image at each level", "kind", "level", *IMAGE)
-    return result.assign_coords(kind=list(CORRUPTIONS))
+    return result.assign_coords(kind=[label for label, _ in CORRUPTIONS.values()])

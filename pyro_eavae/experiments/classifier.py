@@ -49,14 +49,14 @@ def classifier_entropy(evaluation: Evaluation) -> xr.Dataset:
             first, second = (evaluation.x[members[k][torch.arange(IMAGE_PAIRS) % len(members[k])]] for k in pair)
             blends = blend(first, second, shares).flatten(0, 1)
             curves.append(entropy(predict(classifier, vae, blends)).unflatten(0, (STEPS, -1)).T)
-        along = torch.cat(curves)
+        along = torch.stack(curves).mean(0)  # the pairs of classes share their picks, so each pick counts once
         predictions = [predict(classifier, vae, x) for x in domains.values()]
     accuracy = (predictions[0].argmax(1) == subsample(evaluation.labels, IMAGES)).double().mean()
     return xr.Dataset(
         {
             "entropy": labelled(along.mean(0), "entropy of the prediction (nats)", "share"),
             "entropy_error": labelled(standard_error(along), "standard error", "share"),
-            "summed_entropy": labelled(along.sum(1), "entropy summed along a blend", "blend"),
+            "summed_entropy": labelled(along.sum(1), "entropy summed along a blend", "pick"),
             "domain_entropy": labelled([float(entropy(p).mean()) for p in predictions], "entropy (nats)", "domain"),
             "mid_blend": labelled(along[:, STEPS // 2].mean(), "entropy halfway along a blend"),
             "accuracy": labelled(accuracy, "test accuracy"),

@@ -8,9 +8,9 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.distributions.summaries import prior_quantiles
 from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.results import (
+    bin_errors,
+    bin_means,
     equal_groups,
-    group_errors,
-    group_means,
     labelled,
     labelled_observations,
     rank_correlation,
@@ -35,7 +35,8 @@ def first_look(evaluation: Evaluation) -> xr.Dataset:
         q = evaluation.guide(faded)
         with seeded(0):
             draws = q.sample(SHOWN_DRAWS)["z"].reshape(SHOWN_DRAWS, 1, -1)
-        rows.append(torch.cat([faded.values, *(evaluation.vae.decode(z, s, **clear.keywords) for z in draws)]))
+        decoded = (evaluation.vae.decode(z, s, covariates=clear.covariates) for z in draws)
+        rows.append(torch.cat([faded.values, *decoded]))
         result[name] = labelled(evaluation.variance_share(q)[0], f"posterior variance / prior variance, {name}")
     label = f"the observation, then {SHOWN_DRAWS} draws of z, decoded"
     result["pictures"] = labelled_observations(torch.stack(rows), label, evaluation.data.shape, "image", "draw")
@@ -60,8 +61,8 @@ def contrast_response(evaluation: Evaluation) -> xr.Dataset:
         ("signal_mean", "signal mean, ‖μ‖", mean.norm(dim=1)),
         ("signal_variance", "signal variance", deviation),
     ]:
-        curves[name] = labelled(group_means(values, bins), label, "contrast")
-        curves[f"{name}_error"] = labelled(group_errors(values, bins), "standard error", "contrast")
+        curves[name] = labelled(bin_means(values, bins), label, "contrast")
+        curves[f"{name}_error"] = labelled(bin_errors(values, bins), "standard error", "contrast")
     signal, variance = (torch.from_numpy(curves[name].values) for name in ("signal_mean", "signal_variance"))
     top_noise = noise[equal_groups(evaluation.contrast, 10)[-1]].mean()
     result = xr.Dataset(
@@ -73,7 +74,7 @@ def contrast_response(evaluation: Evaluation) -> xr.Dataset:
             "variance_growth": labelled(variance[-1] / variance[0], "signal variance, last bin / first"),
             "late_growth": labelled(signal[-1] / signal[len(bins) * 3 // 4], "signal mean, last bin / upper quartile"),
         },
-        {"contrast": labelled(group_means(evaluation.contrast, bins), evaluation.contrast_label, "contrast")},
+        {"contrast": labelled(bin_means(evaluation.contrast, bins), evaluation.contrast_label, "contrast")},
     )
     has_faint_images = evaluation.contrast[bins[0]].mean() < FAINT * evaluation.contrast.median()
     return result if has_faint_images else result.merge(_under_fading(evaluation))
@@ -90,14 +91,14 @@ def _under_fading(evaluation: Evaluation) -> xr.Dataset:
 
 
 def scale_response(evaluation: Evaluation) -> xr.Dataset:
-    """The guide's s against contrast over the test set, and the true posterior of s for a few observations."""
+    """The guide's s against contrast over the test set, and the default posterior of s for a few observations."""
     s, clear = evaluation.q.s_mean, evaluation.contrast > evaluation.noise_level
     correlation = rank_correlation(s[clear], evaluation.contrast[clear])
     tenths = equal_groups(evaluation.contrast, 10)
     rows = subsample(evaluation.contrast.argsort(), INTERVALS)
     few = evaluation.batch[rows]
     with seeded(0):
-        q = evaluation.vae.posterior(few.values, covariates=few.covariates)
+        q = evaluation.vae.posterior(few.values, **few.keywords)
         low, high = q.sample(INTERVAL_DRAWS)["s"].flatten(1).quantile(torch.tensor([0.05, 0.95]), dim=0)
     return xr.Dataset(
         {
@@ -110,7 +111,9 @@ def scale_response(evaluation: Evaluation) -> xr.Dataset:
             "s_below_noise": labelled(s[~clear].mean(), "mean s below the noise level"),
             "s_above_noise": labelled(s[clear].mean(), "mean s above the noise level"),
             "noise_level": labelled(evaluation.noise_level, "noise level σ"),
-            "prior_median": labelled(prior_quantiles(evaluation.vae.prior_of("s"), [0.5])[0], "prior median of s"),
+            "prior_median": labelled(
+                prior_quantiles(evaluation.vae.queries.prior_of("s"), [0.5])[0], "prior median of s"
+            ),
         },
         {"contrast": labelled(evaluation.contrast[rows], evaluation.contrast_label, "contrast")},
     )

@@ -12,7 +12,7 @@ from pyro_eavae.data.corruptions import shuffle_pixels
 from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.results import IMAGE, labelled
 
-OWN, SHUFFLED = "test set", "shuffled"
+TEST_SET, SHUFFLED = "test set", "shuffled"
 IMAGES, RECONSTRUCTED = 2000, 200
 DENSITY_BINS, TRIMMED = 200, 0.005
 NORMAL_IQR = 1.349  # in sds
@@ -22,7 +22,7 @@ def domains_of(evaluation: Evaluation, count: int) -> dict[str, Tensor]:
     """At most `count` images of each domain. The model's own comes first."""
     own = subsample(evaluation.x, count)
     foreign = {name: subsample(x, count) for name, x in evaluation.foreign().items()}
-    return {OWN: own, SHUFFLED: shuffle_pixels(own), **foreign}
+    return {TEST_SET: own, SHUFFLED: shuffle_pixels(own), **foreign}
 
 
 def foreign_domains(evaluation: Evaluation) -> xr.Dataset:
@@ -55,7 +55,7 @@ def foreign_domains(evaluation: Evaluation) -> xr.Dataset:
 
 def compare_sharpness(eavae: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
     """On the foreign domain where the EA-VAE's reconstructions are sharpest against its twin's."""
-    domain = (eavae["sharpness"] / twin["sharpness"]).drop_sel(domain=OWN).fillna(1).idxmax().item()
+    domain = (eavae["sharpness"] / twin["sharpness"]).drop_sel(domain=TEST_SET).fillna(1).idxmax().item()
     return xr.Dataset(
         {
             "sharpness": labelled(eavae["sharpness"].sel(domain=domain), f"the EA-VAE's sharpness on {domain}"),

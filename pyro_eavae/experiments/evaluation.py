@@ -14,11 +14,13 @@ from torch import Tensor
 from pyro_eavae.batching import contrast, subsample, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.distributions.summaries import prior_variance
-from pyro_eavae.infer.posterior import Posterior
+from pyro_eavae.experiments.noise import likelihood_of
 from pyro_eavae.models.decoders import LinearDecoder
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.likelihoods import AddedNoise
+from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.observations import Observations
+from pyro_eavae.results import column_moments
 
 MOST_IMAGES, MOST_VALUES = 10_000, 2**25
 ABLATED_IMAGES, MOST_ABLATIONS = 256, 2**16  # for each unit, and for all
@@ -33,13 +35,22 @@ class Evaluation:
     def __init__(
         self, vae: EAVAE, data: Data, foreign: Callable[[], dict[str, Tensor]] = dict, most: int = MOST_IMAGES
     ) -> None:
-        self.vae, self.data, self.foreign, self.noise_level = vae, data, foreign, vae.noise_level
+        self.vae, self.data, self.foreign = vae, data, foreign
         values_each = max(math.prod(data.shape), vae.architecture.latents)
         rows = subsample_rows(len(data.test), min(most, MOST_IMAGES, MOST_VALUES // values_each))
         self.batch = data.observations("test", rows)
-        self.x = self.batch.values
+        self.groups = data.groups_of("test")[rows]
         self.labels = data.labels["test"][rows] if data.labels else None
         self.is_vectors = len(data.shape) == 1
+        # The observation that s = 0 draws, as a batch of one. In `x`, it stands in for any value that is missing.
+        self.blank = torch.as_tensor(vae.queries.background).detach().cpu().expand(1, *data.shape).clone()
+        self.x = self.batch.values.where(~self.batch.values.isnan(), self.blank)
+        # A table's columns have unlike units, so distances are in their sds.
+        is_table = self.is_vectors and vae.queries.measure == "density"
+        self.unit = column_moments(data.train)[1] if is_table else torch.ones(())
+        self.noise_level = vae.queries.noise_level
+        if is_table:
+            self.noise_level = float((likelihood_of(vae, self.some(BLANKS))[1] / self.unit).mean())
 
     def guide(self, x: Tensor | Observations) -> Posterior:
         batch = x if isinstance(x, Observations) else Observations(x)
@@ -59,26 +70,23 @@ class Evaluation:
     @cached_property
     def contrast(self) -> Tensor:
         """An image's pixel sd. A vector's dimensions need not be alike, so it has its distance from the blank."""
-        return (self.x - self.blank).square().mean(1).sqrt() if self.is_vectors else contrast(self.x)
+        if not self.is_vectors:
+            return contrast(self.x)
+        return ((self.batch.values - self.blank) / self.unit).square().nanmean(1).nan_to_num().sqrt()
 
     @property
     def contrast_label(self) -> str:
-        return "contrast (root mean square distance from a blank)" if self.is_vectors else "contrast (pixel sd)"
+        return "contrast (distance from a blank)" if self.is_vectors else "contrast (pixel sd)"
 
     @cached_property
     def unit_variances(self) -> Tensor:
         """Of each unit's prior, (units,)."""
-        return prior_variance(self.vae.prior_of("z"))[0].cpu().expand(self.vae.architecture.units)
+        return prior_variance(self.vae.queries.prior_of("z"))[0].cpu().expand(self.vae.architecture.units)
 
     @property
     def prior_sd(self) -> float:
         """The width of the prior."""
         return float(self.unit_variances.sqrt().mean())
-
-    @cached_property
-    def blank(self) -> Tensor:
-        """The observation that s = 0 draws, as a batch of one."""
-        return torch.as_tensor(self.vae.background).detach().cpu().expand_as(self.x[:1]).clone()
 
     def faded(self, batch: Observations, share: float) -> Observations:
         """With only this share of their distance from the blank. Covariates stay as they are."""
@@ -103,20 +111,24 @@ class Evaluation:
     @property
     def is_linear(self) -> bool:
         """Whether the mean observation is s times a sum of filters."""
-        return self.filters is not None and isinstance(self.vae.likelihood, AddedNoise) and self.vae.is_standard
+        return (
+            self.filters is not None
+            and isinstance(self.vae.likelihood, AddedNoise)
+            and self.vae.queries.has_builtin_sites
+        )
 
     @cached_property
     def unit_effects(self) -> Tensor:
         """How much reconstructions change when a unit is replaced by its mean: squared, and summed over dimensions."""
         z, s = self.q.z_mean, self.q.s_mean
-        if self.filters is not None and self.is_linear:
+        if self.filters is not None and self.is_linear and not self.is_vectors:
             gains = torch.as_tensor(self.vae.scale.gains(s.to(self.vae.device))).detach().cpu()
             return (gains * (z - z.mean(0))).square().mean(0) * self.filters.square().sum(1)
         units, count = torch.arange(z.shape[1]), min(ABLATED_IMAGES, MOST_ABLATIONS // z.shape[1])
-        usual, z, s, known = z.mean(0), subsample(z, count), subsample(s, count), self.some(count).keywords
-        whole = self.vae.decode(z, s, **known)
-        ablated = (self.vae.decode(z.where(units != unit, usual), s, **known) for unit in units)
-        return torch.stack([(each - whole).square().flatten(1).sum(1).mean() for each in ablated])
+        usual, z, s, known = z.mean(0), subsample(z, count), subsample(s, count), self.some(count).covariates
+        whole = self.vae.decode(z, s, covariates=known)
+        ablated = (self.vae.decode(z.where(units != unit, usual), s, covariates=known) for unit in units)
+        return torch.stack([((each - whole) / self.unit).square().flatten(1).sum(1).mean() for each in ablated])
 
     @property
     def threshold(self) -> float:
@@ -135,4 +147,4 @@ class Evaluation:
     def responses(self) -> Tensor:
         """The linear responses L of the informative units: each observation dotted with their decoder columns."""
         assert self.filters is not None
-        return self.x.flatten(1) @ self.filters[self.informative].T
+        return ((self.x - self.blank) if self.is_vectors else self.x).flatten(1) @ self.filters[self.informative].T

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_eavae.batching import subsample, subsample_rows
 from pyro_eavae.devices import seeded
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.results import equal_groups, group_errors, group_means, labelled, rank_correlation
+from pyro_eavae.results import bin_errors, bin_means, equal_groups, labelled, rank_correlation
 
 PAIRS, BINS = 100, 21
 FITS, MOST_TARGETS, STEPS, BATCH = 5, 128, 1000, 256
@@ -118,10 +118,10 @@ def normalisation_index(evaluation: Evaluation) -> xr.Dataset:
     defined = index.isfinite() & (evaluation.contrast > 1e-3 * evaluation.noise_level)
     for name, label, values in [("signal", "‖μ‖", mean.norm(dim=1)), ("contrast", "contrast", evaluation.contrast)]:
         bins = equal_groups(values[defined], 20)
-        result = result.assign_coords({name: labelled(group_means(values[defined], bins), label, name)})
-        result[f"by_{name}"] = labelled(group_means(index[defined], bins), "normalisation index", name)
-        result[f"by_{name}_error"] = labelled(group_errors(index[defined], bins), "standard error", name)
-        tenths = group_means(index[clear], equal_groups(values[clear], 10))
+        result = result.assign_coords({name: labelled(bin_means(values[defined], bins), label, name)})
+        result[f"by_{name}"] = labelled(bin_means(index[defined], bins), "normalisation index", name)
+        result[f"by_{name}_error"] = labelled(bin_errors(index[defined], bins), "standard error", name)
+        tenths = bin_means(index[clear], equal_groups(values[clear], 10))
         result[f"at_low_{name}"] = labelled(tenths[0], f"index above the noise level, bottom tenth by {label}")
         result[f"at_high_{name}"] = labelled(tenths[-1], f"index above the noise level, top tenth by {label}")
         result[f"{name}_correlation"] = labelled(

@@ -23,8 +23,10 @@ def filters(evaluation: Evaluation) -> xr.Dataset:
     examples = evaluation.batch[evaluation.contrast.argsort()[subsample_rows(len(evaluation.x), 10)[-8:]]]
     pairs = torch.stack([examples.values, evaluation.reconstruct(examples)])
     some = evaluation.some(RECONSTRUCTED)
-    error = (evaluation.reconstruct(some) - some.values).square().mean()
-    variance = some.values.var(0).mean() if evaluation.is_vectors else some.values.var()
+    mean = some.values.nanmean(0 if evaluation.is_vectors else None)
+    error, variance = (
+        ((guess - some.values) / evaluation.unit).square().nanmean() for guess in (evaluation.reconstruct(some), mean)
+    )
     result = {
         "reconstructions": labelled_observations(
             pairs, "the test set, by rising contrast", shape, "version", "example"
@@ -39,7 +41,7 @@ def filters(evaluation: Evaluation) -> xr.Dataset:
     if len(units):
         mean = evaluation.q.z_mean[:, shown]
         # Centred, or on images with a common background every field would show that background.
-        fields = (mean - mean.mean(0)).T @ evaluation.x.flatten(1) / len(mean)
+        fields = (mean - mean.mean(0)).T @ (evaluation.x / evaluation.unit).flatten(1) / len(mean)
         result["receptive_fields"] = labelled_observations(
             fields.unflatten(1, shape), "receptive fields", shape, "shown"
         )
@@ -77,7 +79,9 @@ def latent_maps(evaluation: Evaluation) -> xr.Dataset:
         if not scale.count:
             return contrast(vae.decode(z))
         levels = torch.special.ndtr(points[..., 2])
-        s = torch.tensor(prior_quantiles(evaluation.vae.prior_of("s"), levels.flatten().tolist())).reshape(levels.shape)
+        s = torch.tensor(prior_quantiles(evaluation.vae.queries.prior_of("s"), levels.flatten().tolist())).reshape(
+            levels.shape
+        )
         return contrast(vae.decode(z, s))
 
     planes = torch.zeros(len(PLANES), MAP_SIDE, MAP_SIDE, 3)

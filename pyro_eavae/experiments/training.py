@@ -26,7 +26,7 @@ def training_record(evaluation: Evaluation, metrics: pd.DataFrame) -> xr.Dataset
             "kl": labelled(metrics[[f"kl_{site}" for site in sites]].T, "validation KL (nats)", "latent", "step"),
             "beta": labelled(metrics[[f"beta_{site}" for site in sites]].T, "KL weight β", "latent", "step"),
             "negative_elbo": labelled(losses.mean(), "test −ELBO (nats per observation)"),
-            "negative_elbo_error": labelled(standard_error(losses), "its standard error"),
+            "negative_elbo_error": labelled(standard_error(losses, evaluation.groups), "its standard error"),
             "per_dimension": labelled(losses.mean() / evaluation.x[0].numel(), "test −ELBO (nats per dimension)"),
             "validation_loss": labelled(metrics["val_loss"].min(), "validation loss at the final βs"),
             "best_step": labelled(metrics["step"][metrics["val_loss"].idxmin()], "step of the kept weights"),

@@ -5,61 +5,68 @@ from collections.abc import Iterator, Mapping, Sequence
 import pandas as pd
 import xarray as xr
 
-from pyro_eavae.diagnostics.ranking import ASSUMED_SEED_SD, FALSE_ORDER_RATE, UNCLEAR, WORSE, Evidence, rank_runs
+from pyro_eavae.diagnostics.ranking import ASSUMED_SEED_SD, FALSE_ORDER_RATE, UNCLEAR, WORSE, Estimates, rank_runs
 from pyro_eavae.diagnostics.variants import Variant, runs_of
-from pyro_eavae.report.page import Report, Section, show
+from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Seeds
-from pyro_eavae.report.subjects import data_name, describe, settings_of
+from pyro_eavae.report.section import Section, show
+from pyro_eavae.report.subjects import data_name, describe, settings_of, without_paths
 from pyro_eavae.results import labelled
 
 METHOD = (
-    "Each difference is taken observation by observation, and its error joins that of the test set with the spread "
-    "between seeds. A variant is called worse only if its interval leaves out zero. If all were equally good, the "
-    f"chance of calling any worse would be at most {FALSE_ORDER_RATE:.0%}. A variant with one seed is given a spread "
-    f"of {ASSUMED_SEED_SD:g} nats per dimension, or the widest that was measured."
+    "Each difference is taken observation by observation, and its error joins the spread between the test set's "
+    "groups of related observations with that between seeds. A variant is called worse only if its interval leaves out "
+    f"zero. If all were equally good, the chance of calling any worse would be at most {FALSE_ORDER_RATE:.0%}. A "
+    f"variant with one seed is given a spread of {ASSUMED_SEED_SD:g} nats per dimension, or the widest measured."
 )
 NEED_RIVALS = ["rank", "verdict", "gap", "gap_error", "margin", "seed_gaps"]
 
 
-def comparison_report(variants: Sequence[Variant], evidence: Mapping[str, Evidence], table: pd.DataFrame) -> Report:
-    runs = runs_of(variants)
-    ranking, summary = ranking_section(variants, evidence)
-    figures = table.drop(columns=["name", "seed", "path"])
-    columns = {name: labelled(figures[name], name.replace("_", " "), "run") for name in figures.columns}
+def comparison_report(variants: Sequence[Variant], estimates: Mapping[str, Estimates], table: pd.DataFrame) -> Report:
+    runs, numbers = runs_of(variants), table.drop(columns=["name", "seed", "path"])
+    columns = {name: labelled(numbers[name], name.replace("_", " "), "run") for name in numbers.columns}
     each_run = Section("runs", "Each run", {"all runs": xr.Dataset(columns, {"run": list(runs)})}, tabled=["run"])
     each_run.notes = describe({next(iter(variant.runs)): variant.first for variant in variants})
     title = f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)} on {data_name(variants[0].first)}"
-    return Report(title, summary, [ranking, each_run], facts={"runs": settings_of(runs)}, table=table)
+    sections = [ranking_section(variants, estimates), each_run]
+    return Report(title, [], sections, facts={"runs": settings_of(runs)}, table=table)
 
 
-def ranking_section(variants: Sequence[Variant], evidence: Mapping[str, Evidence]) -> tuple[Section, list[str]]:
-    """The section, and its paragraphs for the page's summary."""
-    section = Section("ranking", "Held-out log p(x)", panels=[Seeds("seed_gaps")], notes=[METHOD], tabled=["run"])
-    rankings, summary = rank_runs(variants, evidence), list[str]()
+def ranking_section(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> Section:
+    rankings, results, verdicts = rank_runs(variants, estimates), {}, list[str]()
     for number, ranking in enumerate(rankings, 1):
-        label = "all runs" if len(rankings) == 1 else f"group {number}"
-        section.results[label] = ranking if ranking.sizes["run"] > 1 else ranking.drop_vars(NEED_RIVALS)
-        summary += _paragraphs(ranking)
+        label = "all runs" if len(rankings) == 1 else f"set {number}"
+        results[label] = ranking if ranking.sizes["run"] > 1 else ranking.drop_vars(NEED_RIVALS)
+        verdicts += ["\n".join(_standings(ranking)), " ".join(_basis(ranking))]
     if len(rankings) > 1:
-        summary.append("Runs on different data, preparation or likelihood are not ranked against each other.")
-    summary += [f"{label} is not ranked: {reason}" for label, reason in evidence.items() if isinstance(reason, str)]
-    return section, summary
+        verdicts.append("Runs on different data, preparation or likelihood are not ranked against each other.")
+    verdicts += [f"{run} is not ranked: {without_paths(why)}" for run, why in estimates.items() if isinstance(why, str)]
+    panels, verdicts = [Seeds("seed_gaps")], list(filter(None, verdicts))
+    return Section("ranking", "Held-out log p(x)", results, panels, notes=[METHOD], tabled=["run"], verdicts=verdicts)
 
 
-def _paragraphs(ranking: xr.Dataset) -> Iterator[str]:
+def _standings(ranking: xr.Dataset) -> Iterator[str]:
     first, *others = ranking.drop_dims("seed").to_dataframe().reset_index().to_dict("records")
     where = " in the data's subspace" if ranking.null_size else ""
     value = f"{show(first.get('in_subspace', first['log_likelihood']))} (standard error {show(first['error'])})"
     standing = "has" if not others else "is highest, with" if first["verdict"] == UNCLEAR else "is best, with"
-    sentences = [f"Held-out {ranking.quantity}{where}, in nats per observation:", f"{first['run']} {standing} {value}."]
+    yield f"Held-out {ranking.quantity}{where}, in nats per observation:"
+    yield f"{first['run']} {standing} {value}."
     for row in others:
         finding = "is worse, by" if row["verdict"] == WORSE else f"shows {UNCLEAR}. It is lower by"
-        margin = f"Differences above {show(row['margin'])} count"
+        margin = f"Differences above {show(row['margin'])} count" if ranking.groups > 1 else "No difference counts"
         spread = f", and the sd between its seeds is {show(row['seed_sd'])}" if row["seeds"] > 1 else ""
-        sentences.append(f"{row['run']} {finding} {show(abs(row['gap']))}. {margin}{spread}.")
-    if any(min(row["seeds"], first["seeds"]) == 1 for row in others):
-        sentences.append("The spread between seeds had to be assumed: to measure it, give three seeds of each.")
-    yield "\n".join(sentences)
+        yield f"{row['run']} {finding} {show(abs(row['gap']))}. {margin}{spread}."
+
+
+def _basis(ranking: xr.Dataset) -> Iterator[str]:
+    """What the standings rest on."""
+    if ranking.groups == 1:
+        yield "The test set is a single group, such as one scene, so it cannot tell how other groups would differ."
+    elif ranking.groups < ranking.observations:
+        yield f"The {ranking.observations} test observations come from {ranking.groups} groups, which set the errors."
+    if ranking.sizes["run"] > 1 and (ranking["seeds"] == 1).any():
+        yield "The spread between seeds had to be assumed: to measure it, give three seeds of each."
     if ranking.null_size:
         yield (
             f"The data varies in only {ranking.dimensions - ranking.null_size} of its {ranking.dimensions} "

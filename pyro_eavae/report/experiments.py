@@ -141,12 +141,13 @@ EXPERIMENTS = [
         [PICTURES, ALONE, WHOLE],
         [
             Curve("blur_width", levels=PRIOR_SD, marks={"variance 16": 4}),
-            Curve("noise_width", levels=PRIOR_SD),
+            *(Curve(f"{name}_width", levels=PRIOR_SD) for name in ("noise", "noise_alone", "rescaling_alone")),
             Curve("blur_scale", marks={"variance 16": 4}),
             Curve("noise_scale"),
             Pictures("examples"),
         ],
-        "width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise.",
+        "width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise with "
+        "rescaling; noise alone gives {noise_alone_ratio}, and rescaling alone {rescaling_alone_ratio}.",
     ),
     Experiment(
         "domains",

@@ -6,12 +6,14 @@ from typing import Any
 import xarray as xr
 
 from pyro_eavae.diagnostics.ppc import CANNOT_TELL, MISSES, NEGLIGIBLE
-from pyro_eavae.diagnostics.ranking import Evidence
+from pyro_eavae.diagnostics.ranking import Estimates
 from pyro_eavae.diagnostics.variants import Variant, runs_of
 from pyro_eavae.infer.arviz import NOT_FOR_LOO
 from pyro_eavae.report.compare import ranking_section
-from pyro_eavae.report.page import Report, Section
+from pyro_eavae.report.hidden import hidden_section
+from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Histogram, Pictures
+from pyro_eavae.report.section import Section
 from pyro_eavae.report.subjects import describe, settings_of
 
 Checks = Mapping[str, dict[str, xr.Dataset]]  # by `prior` or `posterior`, and by run
@@ -26,7 +28,9 @@ CHECK_NOTES = {
 }
 VERDICTS = (
     "A statistic misses if 99% of the replicates lie on one side of the real value, unless it is one of ours and "
-    f"within {NEGLIGIBLE:.0%} of that value. Try one option at a time, since one cause often makes several misses."
+    f"within {NEGLIGIBLE:.0%} of that value. Where observations are related, a miss must also exceed the luck of which "
+    "groups were held out. A table's columns are standardised first. Try one option at a time, since one cause often "
+    "makes several misses."
 )
 QUESTIONS = {
     "prior": "Does the model, left to itself, draw data like the real data?",
@@ -36,17 +40,21 @@ REPLICATE = "A replicate is a set drawn from the model, of the same size as the 
 
 
 def ppc_report(
-    variants: Sequence[Variant], checks: Checks, evidence: Mapping[str, Evidence], settings: dict[str, Any]
+    variants: Sequence[Variant],
+    hidden: dict[str, xr.Dataset],
+    checks: Checks,
+    estimates: Mapping[str, Estimates],
+    settings: dict[str, Any],
 ) -> Report:
     runs = runs_of(variants)
-    ranking, summary = ranking_section(variants, evidence)
+    ranking = ranking_section(variants, estimates)
     ranking.notes = [*ranking.notes, f"The NetCDF files: {NOT_FOR_LOO}"]
-    summary += [_checks_in_words(label, [results[label] for results in checks.values()]) for label in runs]
-    if any(run.vae.measure == "pseudo-likelihood" for run in runs.values()):
-        summary.append(PSEUDO)
-    summary += describe(runs)
-    sections = [*(_check_section(name, results) for name, results in checks.items()), ranking]
-    return Report("Predictive checks", summary, sections, facts={"settings": settings, "runs": settings_of(runs)})
+    is_pseudo = any(run.vae.queries.measure == "pseudo-likelihood" for run in runs.values())
+    prior, posterior = (_check_section(name, results) for name, results in checks.items())
+    prior.verdicts = [_checks_in_words(label, [results[label] for results in checks.values()]) for label in runs]
+    sections = [hidden_section(hidden), prior, posterior, ranking]
+    facts = {"settings": settings, "runs": settings_of(runs)}
+    return Report("Predictive checks", [], sections, facts=facts, about=[*describe(runs), *[PSEUDO] * is_pseudo])
 
 
 def _check_section(name: str, results: dict[str, xr.Dataset]) -> Section:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import xarray as xr
 
-from pyro_eavae.experiments.domains import OWN
+from pyro_eavae.experiments.domains import TEST_SET
 from pyro_eavae.report.experiments import EXPERIMENTS
-from pyro_eavae.report.page import show
+from pyro_eavae.report.section import show
 from pyro_eavae.reproduction import rules
 from pyro_eavae.reproduction.studies import STUDIES
 
@@ -26,7 +26,7 @@ class Claim(NamedTuple):
     text: str
     ours: str
     rule: Callable[..., rules.Verdict] | None = None
-    domain: str = OWN
+    domain: str = TEST_SET
     place: str = ""
     paper: str = "a plot, without figures"
     is_extra: bool = False

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pyro_eavae.data.sources import NAMED
-from pyro_eavae.report.page import Report, Table
+from pyro_eavae.report.page import Report
+from pyro_eavae.report.section import Table
+from pyro_eavae.report.subjects import without_paths
 from pyro_eavae.reproduction.rules import Verdict
 from pyro_eavae.reproduction.studies import ORIGINALS
 
@@ -31,13 +33,15 @@ def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[
         tables.append(_table("Our own measurements, not counted among the claims", EXTRAS_COLUMNS, extras))
     for study, (first, *_) in reports.items():
         for index, section in enumerate(first.sections):
-            notes = [*(first.summary if index == 0 else []), *section.notes]
+            notes = [*([*first.summary, *first.about] if index == 0 else []), *section.notes]
             sections.append(
                 replace(section, name=f"{study}-{section.name}", title=f"{study}: {section.title}", notes=notes)
             )
         skipped = [*skipped, *(line for line in first.skipped if "needs a scale latent" not in line)]
     title = "The Explaining-Away VAE paper, redone"
-    return Report(title, _summary(facts), sections, list(dict.fromkeys(skipped)), facts, tables)
+    return Report(
+        title, _summary(facts), sections, without_paths(list(dict.fromkeys(skipped))), without_paths(facts), tables
+    )
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:

@@ -19,8 +19,9 @@ from pyro_eavae.diagnostics.variants import find_variants
 from pyro_eavae.infer.ais import held_out
 
 QUICK = {"images": 8, "temperatures": 2}
+STILL = {"steps": 1, "learning_rate": 1e-9, "warm_start": False, "tuned": False, "detector": False}
 pytestmark = [
-    pytest.mark.usefixtures("short_loops", "no_figures"),
+    pytest.mark.usefixtures("no_figures"),
     pytest.mark.filterwarnings("ignore:Refinement did not converge"),
 ]
 
@@ -48,6 +49,37 @@ def test_equal_models_are_seldom_ordered_and_unequal_ones_are(count):
     assert share_ordered(6) >= 0.95
 
 
+@pytest.mark.parametrize(("correlation", "sizes"), [(0.1, [25] * 20), (0.5, [25] * 20), (0.5, [5] * 17 + [100] * 3)])
+def test_equal_models_are_seldom_ordered_on_a_few_patients(correlation, sizes):
+    patients = torch.arange(20).repeat_interleave(torch.tensor(sizes))
+
+    def share_ordered(gap, groups, trials):
+        shared, alone = torch.randn(trials, 2, 20)[..., patients], torch.randn(trials, 2, len(patients))
+        pairs = correlation**0.5 * shared + (1 - correlation) ** 0.5 * alone
+        return sum("worse" in rank({"a": a, "b": b - gap}, groups=groups)["verdict"] for a, b in pairs) / len(pairs)
+
+    assert share_ordered(0, patients, 200) <= 0.08 < 0.15 < share_ordered(0, None, 50)
+    assert share_ordered(10, patients, 10) == 1
+
+
+@pytest.mark.parametrize("check", [ea.compare, partial(ea.ppc, replicates=4)], ids=["compare", "ppc"])
+def test_the_error_is_that_of_the_groups_means(check):
+    vae, data = linear_model()
+    patients = torch.arange(100) // 10
+    test = data.test[:100] * (1 + patients / 5).reshape(-1, 1, 1, 1)
+    groups = {"train": torch.arange(2000) + 10, "val": torch.arange(500) + 2010, "test": patients}
+    run = ea.fit(vae, ea.Data(data.train, data.val, test, groups=groups), **STILL)
+    report = check([run], images=100)
+    means = gaussian_truth(run.vae, test)[2].reshape(10, 10).mean(1)
+    assert report["ranking"].table["error"].item() == pytest.approx(scipy.stats.sem(means), rel=0.02)
+    assert "100 test observations come from 10 groups" in str(report)
+
+
+def test_one_group_orders_nothing():
+    result = rank({"a": torch.randn(50), "b": torch.randn(50) - 100}, groups=torch.zeros(50, dtype=torch.long))
+    assert result["verdict"].values.tolist() == ["no clear difference"] * 2
+
+
 def test_two_seeds_that_happen_to_agree_do_not_narrow_the_interval():
     """Equal seeds have one degree of freedom each, however many observations there are."""
     observations = torch.tensor([-1.0, 1]).repeat(5000)
@@ -73,7 +105,7 @@ def test_differences_are_paired_over_observations():
 
 def test_the_table_has_the_true_log_likelihood():
     vae, data = linear_model()
-    run = ea.fit(vae, data, steps=1, learning_rate=1e-9, warm_start=False, tuned=False, detector=False)
+    run = ea.fit(vae, data, **STILL)
     (row,) = ea.compare([run], images=len(data.test)).table.itertuples()
     exact = gaussian_truth(run.vae, data.test)[2]
     assert (row.name, row.seed) == ("vae-normal", 0)
@@ -116,6 +148,24 @@ def test_a_run_without_a_finite_estimate_costs_only_its_own_place(tiny):
     assert report.table["log_likelihood"].isna().tolist() == [False, True]
 
 
+@pytest.mark.filterwarnings("ignore:.*(stopped at|failed, and)")
+def test_a_sweeps_stopped_and_failed_runs_are_named_on_the_page(tiny, tmp_path):
+    def interrupt(row):
+        raise RuntimeError(f"cannot read {tmp_path / 'my notes' / 'list.txt'}")
+
+    options = {"model": "gamma-laplace", "latents": 4, "warm_start": False, "tuned": False, "detector": False}
+    runs = ea.sweep(tiny, {"sound": {}, "failed": {"callback": interrupt}}, seeds=1, steps=2, out="runs", **options)
+    vae = ea.build("gamma-laplace", tiny, latents=4)
+    with pytest.raises(RuntimeError):
+        ea.fit(vae, tiny, steps=1000, warm_start=False, tuned=False, callback=interrupt, out="runs/stopped")
+    assert "failed-seed0 is not ranked: RuntimeError: cannot read list.txt" in str(ea.compare(runs, **QUICK))
+    report = ea.compare(tmp_path / "runs", "out", **QUICK)
+    assert report["ranking"].table.index.tolist() == ["sound"]
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "failed-seed0 is not ranked" in page and "gamma-laplace is not ranked: it stopped" in page
+    assert str(tmp_path) not in page + Path("out/results.json").read_text(encoding="utf-8")
+
+
 def test_seeds_are_one_variant_and_labels_say_what_differs(tiny):
     first, second, other = short_run(tiny), short_run(tiny, seed=1), short_run(tiny, learn_prior="s")
     assert labels([first, other, second]) == [("gamma-laplace", 2), ("gamma-laplace (learn_prior=s)", 1)]
@@ -124,21 +174,22 @@ def test_seeds_are_one_variant_and_labels_say_what_differs(tiny):
         ea.compare({"twice": [first, first]})
     report = ea.ppc([first, other, second], replicates=10, **QUICK)
     assert sorted(report["ranking"].results["all runs"]["seeds"].values) == [1, 2]
-    assert "no clear difference" in report.summary[0]
+    assert "no clear difference" in str(report)
 
 
-class Spread(nn.Module):
-    def __init__(self, sd):
-        super().__init__()
-        self.sd = sd
+def test_modules_that_differ_in_pretrained_weights_are_not_seeds(tiny):
+    def decoder():
+        return nn.Sequential(nn.Linear(3, 36), nn.Unflatten(-1, (1, 6, 6)))
 
-    def forward(self):
-        return dist.LogNormal(0.0, self.sd)
+    runs = [short_run(tiny, seed, decoder=decoder()) for seed in range(2)]
+    assert [count for _, count in labels(runs)] == [1, 1]
+    swept = ea.sweep(
+        tiny, {"mine": {"decoder": decoder()}}, seeds=2, model="gamma-laplace", latents=4, out="runs", **STILL
+    )
+    assert labels(swept["mine"]) == [("mine", 2)]
 
 
-def test_runs_that_differ_in_an_own_part_or_a_parent_are_not_seeds(tiny):
-    runs = [short_run(tiny, seed, scale_prior=Spread(sd)) for seed, sd in enumerate([1.0, 2.0, 1.0])]
-    assert [count for _, count in labels(runs)] == [2, 1]
+def test_runs_that_differ_in_a_parent_are_not_seeds(tiny):
     parents = [short_run(tiny, seed, f"parent{seed}").path for seed in (0, 1)]
     options = {"steps": 2, "tuned": False, "detector": False}
     children = [ea.fit(ea.load(parents[seed % 2]).vae, tiny, seed=seed, **options) for seed in range(3)]
@@ -158,6 +209,13 @@ def test_other_data_and_other_units_are_refused():
         with pytest.raises(ea.EavaeError, match=words):
             ea.compare([run, other], "out")
     assert not Path("out").exists()
+
+
+def test_a_large_column_hides_no_change_in_a_small_one():
+    table = torch.randn(3, 100, 4) * torch.tensor([1e6, 1, 1, 1])
+    runs = [short_run(ea.Data(*each), latents=2) for each in (table, table * torch.tensor([1, 10, 10, 10]))]
+    with pytest.raises(ea.EavaeError, match="their data differs"):
+        ea.compare(runs)
 
 
 def test_the_ranking_leaves_out_what_a_small_sigma_gains_for_nothing(tiny):
@@ -183,8 +241,12 @@ def test_folders_are_measured_once_until_their_weights_change(tiny, cli):
     first, second = cli(*arguments), cli(*arguments)
     assert [output.count("predictive checks and coverage") for output in (first, second)] == [2, 0]
     before = ea.compare(["runs/priors/0", "runs/priors/1"], **QUICK).table["log_likelihood"]
-    shutil.copy("runs/priors/1/weights.safetensors", "runs/priors/0")
-    assert ea.compare("runs/priors", **QUICK).table["log_likelihood"].tolist() == [before[1]] * 2
+    measured = Path("runs/priors/0/.comparison.json").read_bytes()
+    shutil.rmtree("runs/priors/0")
+    short_run(tiny, 2, "runs/priors/0")
+    Path("runs/priors/0/.comparison.json").write_bytes(measured)
+    after = ea.compare("runs/priors", **QUICK).table["log_likelihood"]
+    assert (after == before).tolist() == [False, True]
     assert "--overwrite" in cli(*arguments, status=2)
 
 
@@ -199,30 +261,3 @@ def test_a_guide_that_is_too_narrow_does_not_lower_the_log_likelihood():
     batch = data.observations("test", slice(20))
     exact = gaussian_truth(run.vae, batch.values)[-1]
     assert held_out(run.vae, batch).log_likelihood.mean() == pytest.approx(exact.mean().item(), abs=0.1)
-
-
-class Holding(nn.Module):
-    def __init__(self, make):
-        super().__init__()
-        self.make = make
-
-    def forward(self, signal):
-        return self.make(signal, 0.5)
-
-
-OWN_PARTS = {
-    "partial": lambda value: {"likelihood": Holding(partial(dist.StudentT, value))},
-    "partly learned": lambda value: {"scale_prior": dist.LogNormal(nn.Parameter(torch.tensor(0.0)), value / 10)},
-    "mixture": lambda value: {
-        "latent_prior": dist.MixtureSameFamily(
-            dist.Categorical(torch.ones(2)), dist.Normal(torch.zeros(2), torch.tensor([1, value]))
-        )
-    },
-}
-
-
-@pytest.mark.filterwarnings("ignore:.*no closed form")
-@pytest.mark.parametrize("name", OWN_PARTS)
-def test_a_number_deep_in_an_own_part_tells_runs_apart(tiny, name):
-    runs = [short_run(tiny, seed, **OWN_PARTS[name](value)) for seed, value in enumerate((3.0, 3.0, 9.0))]
-    assert [count for _, count in labels(runs)] == [2, 1]

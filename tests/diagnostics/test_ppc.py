@@ -12,7 +12,7 @@ from helpers import gaussian_truth, linear_model, random_data
 
 import pyro_eavae as ea
 from pyro_eavae.diagnostics.advice import with_advice
-from pyro_eavae.diagnostics.null_space import null_space_log_density, null_space_size
+from pyro_eavae.diagnostics.null_space import null_space, null_space_log_density
 from pyro_eavae.diagnostics.ppc import predictive_check, residual_size, set_statistics, verdict
 from pyro_eavae.infer.predictive import comparable_x, guide_draws, replicate
 from pyro_eavae.infer.traces import VectorisedProgram
@@ -111,7 +111,7 @@ def test_the_true_model_passes_its_checks_and_a_wrong_one_does_not():
     )
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigma(trained, twin, tmp_path):
     report = ea.ppc([trained, twin], "out", images=100, replicates=30, temperatures=2)
     scaled, plain = report["prior"].results.values()
@@ -128,19 +128,67 @@ def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigm
 
 
 def test_the_null_space_is_measured(photos):
-    assert null_space_size(photos) == 144 - 113
-    assert null_space_size(ea.Data(photos.train, photos.val, photos.test)) == 144 - 113
-    assert null_space_size(random_data(count=400)) == null_space_size(random_data(count=20)) == 0
+    for data in (photos, ea.Data(photos.train, photos.val, photos.test)):
+        assert len(basis := null_space(data)) == 144 - 113
+        assert (data.test.flatten(1) @ basis.T).abs().max() < 1e-3
+    assert len(null_space(random_data(count=400))) == len(null_space(random_data(count=20))) == 0
+
+
+def test_sparse_columns_and_small_ones_count_towards_the_rank():
+    x = torch.randn(5000, 40) * (torch.rand(5000, 40) < torch.linspace(0.002, 0.5, 40) ** 2 + 0.002)
+    x[:, -10:] = torch.randn(5000, 10) * torch.logspace(-6, 6, 10)
+    assert len(null_space(ea.Data(x[:4000], x[4000:4500], x[4500:]))) == 0
+    x[:, -1] = 1000 * x[:, -2]
+    (direction,) = null_space(ea.Data(x[:4000], x[4000:4500], x[4500:]))
+    assert direction[-1] / direction[-2] == pytest.approx(-0.001, rel=1e-3)
+
+
+def test_related_observations_give_no_false_misses():
+    """The true model, on ten patients whose pictures share most of their latents."""
+    vae, _ = linear_model()
+    patients = torch.arange(200) // 20
+
+    def share_missed(groups, gain=1):
+        verdicts = []
+        for _ in range(12):
+            z = 0.9 * torch.randn(10, 3)[patients] + math.sqrt(1 - 0.9**2) * torch.randn(200, 3)
+            x = gain * (vae.decode(z) + 0.5 * torch.randn(200, 1, 3, 3))
+            verdicts.append(predictive_check(vae, Observations(x), 100, False, groups=groups)["verdict"])
+        return xr.concat(verdicts, "trial").isin(["too high", "too low"]).mean("trial")
+
+    assert share_missed(patients).mean() <= 0.08 < 0.15 < share_missed(None).mean()
+    assert share_missed(patients, gain=2).sel(statistic="mean contrast") == 1
+
+
+def test_missing_values_and_unlike_units_make_no_miss():
+    weight, units = torch.randn(2, 6), torch.logspace(-2, 3, 6)
+
+    class Exact(ea.EAVAE):
+        def x_given(self, z, s):
+            return dist.Normal(units * (50 + z @ weight), 0.5 * units).to_event(1)
+
+    x = units * (50 + torch.randn(1500, 2) @ weight + 0.5 * torch.randn(1500, 6))
+    vae = ea.build("vae-normal", ea.Data(*x.split(500)), latents=2, model_class=Exact)
+    holed = x.where(torch.rand(x.shape) > 0.3, torch.nan)
+
+    def verdicts(values):
+        return set(
+            predictive_check(vae, vae.queries.observations(values), 200, False, usual=holed[:1000])["verdict"].values
+        )
+
+    assert verdicts(holed[-300:]) <= {"fits", "close"}
+    holed[-300:, 0] += 3 * x[:, 0].std() * torch.randn(300)  # a fault in the smallest column
+    assert "too low" in verdicts(holed[-300:])
 
 
 def test_what_is_left_is_the_density_in_the_data_subspace():
     for sigma in (0.5, 0.01):
         vae, _ = linear_model(sigma=sigma)
         lengths = vae.decoder.weight.detach().norm(dim=0)
-        z = torch.randn(5, 3)
+        z, basis = torch.randn(5, 3), torch.linalg.svd(vae.decoder.weight.detach()).U.T[3:]
         exact = torch.distributions.Normal(0, (lengths**2 + sigma**2).sqrt()).log_prob(z * lengths).sum(1)
         whole = gaussian_truth(vae, vae.decode(z))[2]
-        nats, error = null_space_log_density(vae, Observations(vae.decode(z)), 9 - 3)
+        nats, error = null_space_log_density(vae, Observations(vae.decode(z)), basis)
         assert (whole - nats).numpy() == pytest.approx(exact.numpy(), abs=1e-3)
         assert error == pytest.approx(0, abs=1e-4)
 
@@ -152,7 +200,8 @@ def test_the_noise_is_read_from_the_program():
 
     (own, data), (plain, _) = linear_model(model_class=OwnNoise), linear_model(sigma=1.5)
     batch = data.observations("test", slice(100))
-    assert null_space_log_density(own, batch, 4) == pytest.approx(null_space_log_density(plain, batch, 4), abs=1e-4)
+    gains = [null_space_log_density(vae, batch, torch.eye(9)[:4]) for vae in (own, plain)]
+    assert gains[0] == pytest.approx(gains[1], abs=1e-4)
     result = with_advice(predictive_check(own, batch, 100, True), own, True)
     assert result["noise_level"] == pytest.approx(1.5)
     assert result["advice"].sel(statistic="residual size") == "a likelihood with less noise"  # and not --learn-sigma
@@ -167,7 +216,6 @@ def test_statistics_of_poisson_counts_and_of_a_shared_gain():
     assert found["correlation of squared deviations"][0] < 0.03 < found["correlation of squared deviations"][1]
 
 
-@pytest.mark.usefixtures("short_loops")
 @pytest.mark.parametrize("likelihood", ["normal", "poisson"])
 def test_vectors_and_covariates_go_through_ppc_and_audit(likelihood):
     classes = {name: torch.arange(60) % 3 for name in ("train", "val", "test")}
@@ -186,7 +234,7 @@ def test_vectors_and_covariates_go_through_ppc_and_audit(likelihood):
         ea.ppc(run, "ppc", seed=1, **QUICK)
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
     ("check", "options"), [(ea.ppc, QUICK), (ea.audit, {"images": 5, "draws": 4, "nuts_images": 0})]
 )

@@ -37,7 +37,7 @@ def planted():
 
     vae = ea.build("lognormal-normal", data, network="dense", latents=4, sigma=0.01, model_class=Planted)
     vae.decoder.load_state_dict({"weight": patterns.T, "bias": torch.zeros(64)})
-    vae.mark_guide(True)
+    vae.queries.mark_guide(True)
     return Evaluation(vae, data, lambda: {"flat": torch.full((20, 1, 8, 8), 0.5), "loud": 3 * x[:30]})
 
 
@@ -100,6 +100,17 @@ def test_6_full_blur_removes_all_contrast(planted):
     assert result["blur_width"][-1] == pytest.approx(1, abs=1e-3)
     assert result["blur_ratio"] == pytest.approx(1 / planted.q.width.mean().item(), rel=1e-3)
     assert result["noise_width"][0] == pytest.approx(result["blur_width"][0].item(), rel=1e-4)
+
+
+def test_6_the_controls_tell_fading_from_noise(planted):
+    """The planted width falls with contrast, so it knows nothing of noise."""
+    result = corruption(planted)
+    assert result["rescaling_alone_ratio"] > 5 and result["noise_alone_ratio"] < 0.01
+    clean, noisy, faded = (
+        torch.tensor(result["examples"].values[row, level]) for row, level in [(2, 0), (2, -1), (3, -1)]
+    )
+    assert (noisy - clean).std() == pytest.approx(1, rel=0.25)
+    assert torch.stack([clean.flatten(), faded.flatten()]).corrcoef()[0, 1] == pytest.approx(1)
 
 
 def test_7_domains(planted):

@@ -10,7 +10,6 @@ CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.whic
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("short_loops")
 @pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on PATH, or in CHROMIUM")
 def test_a_report_shows_whole_in_a_browser_without_the_network(trained, twin, tmp_path):
     awkward = shutil.copytree(trained.path, "<img src=x> $a_{$")

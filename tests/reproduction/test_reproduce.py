@@ -8,7 +8,6 @@ import pyro_eavae as ea
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("short_loops")
 def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypatch):
     for name, value in {
         "experiments.normalisation.STEPS": 10,
@@ -30,7 +29,7 @@ def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypat
     assert len(list(Path("out/runs/quick").glob("*/*-seed0"))) == 20
 
 
-@pytest.mark.usefixtures("no_figures", "short_loops")
+@pytest.mark.usefixtures("no_figures")
 def test_runs_are_reused_and_missing_data_is_not_run(cli, root):
     shutil.copytree(root / "MNIST", "root/MNIST")
     Path("mnist").mkdir()  # a folder of a study's name is not its data

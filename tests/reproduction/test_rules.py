@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from pyro_eavae.report.page import Report, Section
+from pyro_eavae.report.page import Report
+from pyro_eavae.report.section import Section
 from pyro_eavae.reproduction import rules
 from pyro_eavae.reproduction.claims import CLAIMS, FIGURE
 from pyro_eavae.reproduction.verdicts import judge
