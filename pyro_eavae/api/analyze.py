@@ -187,7 +187,7 @@ def _training_section(runs: dict[str, Run], twins: Sequence[str]) -> Section:
         "training",
         "Training",
         {label: training_record(Evaluation(run.vae, run.load_data()), run.metrics) for label, run in runs.items()},
-        [Curve("loss"), Curve("kl"), Curve("beta")],
+        [Curve("loss", from_zero=False), Curve("kl"), Curve("beta")],
         "the weights of step {best_step} give a test −ELBO of {negative_elbo} nats per observation.",
     )
     if twins:

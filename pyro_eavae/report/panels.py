@@ -21,6 +21,7 @@ FEW_DECADES = 300  # a logarithmic axis with a smaller ratio of its ends needs t
 LEAST_MOSAIC_WIDTH = 400  # pixels
 LABEL_WIDTH, AXIS_LABEL_WIDTH = 24, 40  # characters
 BINS, MOST_NAMED_COLUMNS = 30, 30
+MOST_DECADES = 8  # of a histogram. Smaller values fall into its first bin
 
 
 class Series(NamedTuple):
@@ -82,6 +83,8 @@ class Panel:
 class Curve(Panel):
     """Along the last dimension, shaded by `<name>_error` if the result has it."""
 
+    from_zero: bool = True
+
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         values = result[self.name]
         x = result[values.dims[-1]]
@@ -100,6 +103,9 @@ class Curve(Panel):
             _make_logarithmic(axes, "x", xs)
         if spans_decades(np.append(ys, levels)):
             _make_logarithmic(axes, "y", ys)
+        elif self.from_zero:
+            axes.update_datalim([(0, 0)], updatex=False)
+            axes.autoscale_view()
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,8 @@ class Histogram(Panel):
         pooled = np.concatenate([part for _, part, _ in parts]).astype("f8")
         is_log = (self.log or spans_decades(pooled)) and (pooled > 0).any()
         if is_log:
-            edges = 10 ** np.histogram_bin_edges(np.log10(pooled[np.isfinite(pooled) & (pooled > 0)]), BINS)
+            logs = np.log10(pooled[np.isfinite(pooled) & (pooled > 0)])
+            edges = 10 ** np.histogram_bin_edges(logs.clip(min=logs.max() - MOST_DECADES), BINS)
         else:
             edges = np.histogram_bin_edges(pooled[np.isfinite(pooled)], BINS)
         for name, part, colour in parts:
@@ -152,15 +159,26 @@ class Histogram(Panel):
             _make_logarithmic(axes, "x", edges)
 
 
+@dataclass(frozen=True)
 class Dots(Panel):
-    """One value per category."""
+    """One value per category, with a bar between the two variables of `interval`."""
 
-    def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
-        values = result[self.name]
-        axes.plot(result[values.dims[0]].values.astype(str), values, "o", color=colour, label=run)
+    interval: tuple[str, str] | None = None
+
+    def plot(self, axes: Axes, runs: Sequence[Series]) -> None:
+        (dim,) = runs[0].result[self.name].dims
+        names = list(dict.fromkeys(str(name) for _, result, _ in runs for name in result[dim].values))
+        for index, (run, result, colour) in enumerate(runs):
+            places = np.array([names.index(str(name)) for name in result[dim].values])
+            places = places + 0.5 * ((index + 0.5) / len(runs) - 0.5)  # side by side, so that none hides another
+            axes.plot(places, result[self.name], "o", color=colour, label=run)
+            if self.interval:
+                axes.vlines(places, *(result[name] for name in self.interval), color=colour)
         axes.update_datalim([(0, 0)], updatex=False)
-        axes.tick_params("x", rotation=25)
-        axes.set(xlabel=str(values.dims[0]), ylabel=label_of(values))
+        slant = {"rotation": 30, "ha": "right"} if len(names) > 3 else {}
+        axes.set_xticks(range(len(names)), names, **slant)  # type: ignore[arg-type]
+        axes.set(xlim=(-0.5, len(names) - 0.5), ylabel=label_of(runs[0].result[self.name]))
+        self.finish(axes, runs)
 
 
 class PerRunPanel(Panel):
@@ -254,9 +272,9 @@ class Heatmap(PerRunPanel):
 
 
 def spans_decades(values: np.ndarray) -> bool:
-    """Whether a linear axis would crowd most of the values into its lowest quarter."""
+    """Whether a linear axis would crowd two fifths of the values into its lowest quarter."""
     finite = values[np.isfinite(values)]
-    return bool(finite.size and finite.min() >= 0 and 0 < np.median(finite) < finite.max() / 4)
+    return bool(finite.size and finite.min() >= 0 and 0 < np.quantile(finite, 0.4) < finite.max() / 4)
 
 
 def _make_logarithmic(axes: Axes, name: str, values: np.ndarray) -> None:
