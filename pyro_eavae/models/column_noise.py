@@ -25,6 +25,7 @@ class ColumnNoise(AddedNoise):
     """
 
     has_sigma = False  # none that a user could give
+    offset: Tensor
     unit: Tensor
 
     def __init__(self, settings: Architecture) -> None:
@@ -54,7 +55,7 @@ class ColumnNoise(AddedNoise):
         is_tie = x == median
         spread = SD_PER_MEDIAN_DEVIATION * (x - median).abs().masked_fill(is_tie, torch.nan).nanmedian(0).values
         self.unit.copy_(spread.where(spread > 0, median.abs().where(median != 0, 1)))
-        self.offset = nn.Buffer(median if (stated := self.settings.background) is None else median.fill_(stated))
+        self.offset.copy_(median if (stated := self.settings.background) is None else torch.tensor(stated))
         # Ties would draw σ to 0. The floor rises with their share, to about the sd of a column that is nearly all ties.
         ties = is_tie.float().mean(0)
         least = (ties.square() * ((1 - ties) / 2).sqrt()).clamp(min=LEAST_SIGMA)

@@ -26,6 +26,7 @@ LEAST_RATE = 1e-6
 COUNTS_IN_8_BITS, COUNTS_IN_16_BITS = 255, 65_535
 WHOLE_WITHIN = 0.02
 LEAST_DISPERSION, FIRST_DISPERSION_SHARE = 1e-10, 0.3
+LARGEST_LOG_FACTOR = 20.0
 LEAST_EXCESS = 0.1  # of a Poisson's variance
 
 
@@ -259,10 +260,12 @@ class PoissonCounts(Likelihood):
 
     def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A gain is divided out first, so that what remains is the decoder's output."""
-        if self.settings.has_gain and self.settings.scale_count:
-            x = (x.flatten(1) / self.relative_total(x)).reshape(x.shape)
         slope = self.level * SOFTPLUS_SLOPE
-        return (x - self.level) / slope, ((self.level / self.per_unit).sqrt() / slope).mean()
+        return (self._without_gain(x) - self.level) / slope, ((self.level / self.per_unit).sqrt() / slope).mean()
+
+    def _without_gain(self, x: Tensor) -> Tensor:
+        has_gain = self.settings.has_gain and self.settings.scale_count
+        return (x.flatten(1) / self.relative_total(x)).reshape(x.shape) if has_gain else x
 
     def describe(self) -> str:
         role = "with s as a gain" if self.settings.has_gain else "about their mean"
@@ -271,25 +274,40 @@ class PoissonCounts(Likelihood):
 
 
 class NegativeBinomialCounts(PoissonCounts):
-    """Counts with s as a gain, which vary more than a Poisson's. Each dimension has its own dispersion."""
+    """Counts with the rate s · level · exp(f(z)), and a dispersion for each dimension.
+
+    Unless covariates may change it, the rates' total is left to s alone, as in scVI (Lopez et al., 2018).
+    """
 
     label = "negative binomial"
 
     def __init__(self, settings: Architecture) -> None:
         super().__init__(settings)
         self.log_dispersion = nn.Parameter(torch.zeros(settings.shape))
+        self.usual_log_count = nn.Buffer(torch.zeros(settings.shape))
 
     @property
     def dispersion(self) -> Tensor:  # type: ignore[override]
         return self.log_dispersion.exp() + LEAST_DISPERSION
 
+    def link(self, output: Tensor) -> Tensor:
+        factor = output.clamp(-LARGEST_LOG_FACTOR, LARGEST_LOG_FACTOR).exp()
+        if self.settings.covariates or not self.settings.scale_count:
+            return factor
+        return factor * self.level.sum() / (factor * self.level).sum(tuple(range(-len(self.shape), 0)), keepdim=True)
+
     def init_from_data(self, x: Tensor) -> None:
         """Start at a share of the dispersion about the gains alone, since z will explain the rest."""
         super().init_from_data(x)
+        self.usual_log_count += self.linearised(x)[0].mean(0)
         rates = (self.relative_total(x) * self.level.flatten() * self.per_unit).double()
         excess = (x.flatten(1) * self.per_unit - rates).square().sum(0) - rates.sum(0)
         excess = excess.clamp(min=LEAST_EXCESS * rates.sum(0))
         self.log_dispersion.copy_((FIRST_DISPERSION_SHARE * excess / rates.square().sum(0)).log().reshape(self.shape))
+
+    def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        sd = (1 / (self.level * self.per_unit) + self.dispersion).sqrt().mean()
+        return (self._without_gain(x).clamp(min=0) * self.per_unit).log1p() - self.usual_log_count, sd
 
 
 def _is_whole(counts: Tensor) -> bool:

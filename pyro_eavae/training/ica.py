@@ -45,14 +45,15 @@ def warm_start(vae: EAVAE, data: Data) -> None:
     decoder, settings = vae.decoder, vae.architecture
     assert isinstance(decoder, LinearDecoder)
     keep_freed_memory()
-    if isinstance(likelihood := vae.generative.likelihood, ColumnNoise):
-        typical_scale = usual_scale(vae.generative.scale, settings, level=0.5)  # factor analysis fits the median row
+    scale, _, _, likelihood, _ = vae.parts.generative
+    if isinstance(likelihood, ColumnNoise):
+        typical_scale = usual_scale(scale, settings, level=0.5)  # factor analysis fits the median row
         sds, axes, rotation = _from_factor_analysis(vae, likelihood, data, typical_scale)
     else:
-        typical_scale = usual_scale(vae.generative.scale, settings)
+        typical_scale = usual_scale(scale, settings)
         sds, axes, rotation = _from_all_rows(vae, decoder, data, typical_scale)
     if rank := len(sds):
-        unit_sds = prior_variance(vae.prior_of("z"))[0].sqrt().expand(decoder.in_features)[:rank]
+        unit_sds = prior_variance(vae.queries.prior_of("z"))[0].sqrt().expand(decoder.in_features)[:rank]
         lengths = (sds[:, None] * rotation).norm(dim=0) / (typical_scale * unit_sds)
         decoder.weight.mul_(SPARE_WEIGHT_IF_CONDITIONAL if settings.encoder == "conditional" else SPARE_WEIGHT)
         decoder.weight[:, :rank] = axes @ rotation * lengths
@@ -62,7 +63,7 @@ def warm_start(vae: EAVAE, data: Data) -> None:
 
 def _from_all_rows(vae: EAVAE, decoder: LinearDecoder, data: Data, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """The principal sds and axes of what covariates leave of the signal, and their rotation to independence."""
-    _, _, _, likelihood, regression = vae.generative
+    _, _, _, likelihood, regression = vae.parts.generative
     rows = subsample_rows(len(data.train), MOST_ROWS)
     batch_size = min(BATCH, max(1, BATCH * LARGEST_PATCH // decoder.out_features))
 
@@ -84,7 +85,7 @@ def _from_all_rows(vae: EAVAE, decoder: LinearDecoder, data: Data, scale: float)
 
 def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """Set the noise, the background and the covariates' effect, and give the factors as `_from_all_rows` does."""
-    _, _, decoder, _, regression = vae.generative
+    _, _, decoder, _, regression = vae.parts.generative
     rows = subsample_rows(len(data.train), min(BATCH, max(FEWEST_FACTOR_ROWS, FACTOR_VALUES // data.shape[0])))
     batch = data.observations("train", rows).to(vae.device)
     x = noise.linearised(batch.values)[0]
@@ -106,7 +107,7 @@ def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: flo
     # The guide takes units to be independent, which principal axes are. Others nearly are if all are about as strong.
     total_sds = (found.sds.square() + 1).sqrt()
     rotation = torch.eye(len(total_sds), device=x.device)
-    if tail_power(vae.prior_of("z")) < LIGHTER_THAN_A_LAPLACE and total_sds[-1] < MOST_UNEVEN * total_sds[0]:
+    if tail_power(vae.queries.prior_of("z")) < LIGHTER_THAN_A_LAPLACE and total_sds[-1] < MOST_UNEVEN * total_sds[0]:
         rotation = _rotation_to_independence([found.whitened], total_sds, found.axes)
     return found.sds, found.axes * (found.noise / unit)[:, None], rotation
 
@@ -128,7 +129,7 @@ def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:
     if vae.architecture.encoder != "conditional" or isinstance(vae.encoder, FactorEncoder):
         return {}
     with evaluating(vae):
-        variances, _ = prior_variance(vae.prior_of("z"))
+        variances, _ = prior_variance(vae.queries.prior_of("z"))
     lengths = vae.decoder.get_parameter("weight").detach().norm(dim=0)
     strengths = lengths * variances.sqrt().to(lengths)
     return {"decoder.weight": (strengths >= SILENT * strengths.max()).to(lengths)}

@@ -69,7 +69,7 @@ def test_loss_is_the_papers_formula(scale, latent, likelihood, network):
     assert sum(term.sum() for term in loss_terms(vae, x, beta_z, beta_s).values()).item() == pytest.approx(
         by_hand, rel=1e-5
     )
-    assert sampled_kl_sites(vae, vae.observations(x)) == []
+    assert sampled_kl_sites(vae, vae.queries.observations(x)) == []
 
 
 @pytest.mark.parametrize("encoder", ["conditional", "mean-field"])
@@ -109,7 +109,7 @@ def test_models_in_one_process_do_not_disturb_each_other(tiny):
 
 def test_a_dropped_model_leaves_the_parameter_store(tiny):
     vae = ea.build("gamma-laplace", tiny)
-    name = vae.store_name
+    name = vae._name_in_store
     assert any(key.startswith(name) for key in dict(pyro.get_param_store().items()))
     del vae
     gc.collect()
@@ -145,7 +145,7 @@ def test_one_call_of_the_model_and_the_guide_runs_through_few_files(tiny, networ
 @pytest.mark.parametrize("name", ["gamma-laplace", "lognormal-normal", "softlaplace-laplace", "vae-laplace"])
 def test_posterior_gives_the_guides_marginal_moments(tiny, name):
     vae, x = ea.build(name, tiny), tiny.test[:5]
-    q, draws = vae.posterior(x, refine=False), guide_draws(VectorisedProgram(vae, vae.observations(x)), 40_000)
+    q, draws = vae.posterior(x, refine=False), guide_draws(VectorisedProgram(vae, vae.queries.observations(x)), 40_000)
     for site, values in draws.items():
         mean, sd = getattr(q, f"{site}_mean"), getattr(q, f"{site}_std")
         assert ((values.mean(0) - mean) / sd).abs().max() < 0.03
@@ -164,7 +164,7 @@ def test_softplus_moments_match_numerical_integration(tiny):
 def test_the_fixed_elbo_approaches_the_exact_one():
     vae, data = linear_model()  # whose untrained conditional guide is nearly exact
     x = data.test[:7]
-    assert fixed_elbo(VectorisedProgram(vae, vae.observations(x)), 400).double() == pytest.approx(
+    assert fixed_elbo(VectorisedProgram(vae, vae.queries.observations(x)), 400).double() == pytest.approx(
         gaussian_truth(vae, x)[2], abs=0.05
     )
 
@@ -173,7 +173,9 @@ def test_the_fixed_elbo_approaches_the_exact_one():
 def test_the_fixed_elbo_approaches_pyros(tiny, model):
     vae, x = ea.build(model, tiny), tiny.test[:1]
     sampled = -TraceMeanField_ELBO().loss(vae.model, vae.guide, x.expand(40_000, -1, -1, -1)) / 40_000
-    assert fixed_elbo(VectorisedProgram(vae, vae.observations(x)), 4000).item() == pytest.approx(sampled, rel=0.005)
+    assert fixed_elbo(VectorisedProgram(vae, vae.queries.observations(x)), 4000).item() == pytest.approx(
+        sampled, rel=0.005
+    )
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -73,7 +73,7 @@ def test_values_that_are_no_counts_get_no_posterior_and_no_log_p():
                 call(wrong)
     seen = torch.arange(40) > 0
     assert vae.posterior(x.where(seen, -1), mask=seen).s_mean.isfinite().all()
-    assert vae.posterior(vae.background).s_mean.isfinite().all()
+    assert vae.posterior(vae.queries.background).s_mean.isfinite().all()
     assert vae.posterior(x / 7, refine=False).s_mean.isfinite().all()
 
 
@@ -98,7 +98,7 @@ def test_the_units_of_vectors_do_not_matter(unit):
 
 def test_dim_pixels_are_counted_in_their_own_steps():
     vae = ea.build("gamma-normal", split(torch.randint(6, (100, 1, 6, 6)) / 255), likelihood="poisson")
-    assert (vae.likelihood.per_unit, vae.measure) == (255, "probability")
+    assert (vae.likelihood.per_unit, vae.queries.measure) == (255, "probability")
 
 
 def test_missing_or_wrong_covariates_are_refused():
