@@ -148,6 +148,8 @@ def build(
     is_structured = likelihood_name == "structured"
     if is_structured and background is not None and not is_of_vectors:
         raise UsageError("Under the structured likelihood, any flat picture is a background. Use --likelihood normal.")
+    if is_structured and data.has_missing and not is_of_vectors:
+        raise UsageError("The structured likelihood cannot train on pictures with NaN. Use --likelihood normal.")
     named_scale_prior, named_latent_prior = SCALE_PRIORS[scale_name], recipe.latent_prior or LATENT_PRIORS[latent_name]
     has_one_scale = named_scale_prior is not None and (scales or 1) == 1
     can_read_contrast = has_one_scale and encoder_name in ("mean-field", USER_MODULE)

@@ -10,7 +10,7 @@ from pyro_eavae.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
 USER_MODULE = OWN = "own"  # in place of a part's name
-MOST_SCALES = 64
+MOST_SCALES, MOST_COLUMNS = 64, 2**20
 MOST_COVARIATES = 4096
 FIRST_SIGMA = 0.1  # where a learned σ starts, for images
 
@@ -30,7 +30,7 @@ class Architecture(Settings):
     model: str
     preset: Literal["quick", "long", "paper", "full"] = "quick"
     twin_of: str | None = None
-    shape: tuple[Width, Width, Width] | tuple[Width]
+    shape: tuple[Width, Width, Width] | tuple[Annotated[int, Field(ge=1, le=MOST_COLUMNS)]]
     covariates: int = Field(default=0, ge=0, le=MOST_COVARIATES)
     has_classes: bool = False
     absent_classes: tuple[int, ...] = ()  # numbers below the highest class that the training data lacks

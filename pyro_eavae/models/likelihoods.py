@@ -26,6 +26,7 @@ LEAST_RATE = 1e-6
 COUNTS_IN_8_BITS, COUNTS_IN_16_BITS = 255, 65_535
 WHOLE_WITHIN = 0.02
 LEAST_DISPERSION, FIRST_DISPERSION_SHARE = 1e-10, 0.3
+DISPERSION_GAIN = 5  # its logarithm has further to go than a weight, and is freer under weight decay
 LARGEST_LOG_FACTOR = 20.0
 LEAST_EXCESS = 0.1  # of a Poisson's variance
 
@@ -283,12 +284,13 @@ class NegativeBinomialCounts(PoissonCounts):
 
     def __init__(self, settings: Architecture) -> None:
         super().__init__(settings)
-        self.log_dispersion = nn.Parameter(torch.zeros(settings.shape))
+        self.first_dispersion = nn.Buffer(torch.ones(settings.shape))
+        self.dispersion_change = nn.Parameter(torch.zeros(settings.shape))
         self.usual_log_count = nn.Buffer(torch.zeros(settings.shape))
 
     @property
     def dispersion(self) -> Tensor:  # type: ignore[override]
-        return self.log_dispersion.exp() + LEAST_DISPERSION
+        return self.first_dispersion * (DISPERSION_GAIN * self.dispersion_change).exp() + LEAST_DISPERSION
 
     def link(self, output: Tensor) -> Tensor:
         factor = output.clamp(-LARGEST_LOG_FACTOR, LARGEST_LOG_FACTOR).exp()
@@ -303,7 +305,7 @@ class NegativeBinomialCounts(PoissonCounts):
         rates = (self.relative_total(x) * self.level.flatten() * self.per_unit).double()
         excess = (x.flatten(1) * self.per_unit - rates).square().sum(0) - rates.sum(0)
         excess = excess.clamp(min=LEAST_EXCESS * rates.sum(0))
-        self.log_dispersion.copy_((FIRST_DISPERSION_SHARE * excess / rates.square().sum(0)).log().reshape(self.shape))
+        self.first_dispersion.copy_((FIRST_DISPERSION_SHARE * excess / rates.square().sum(0)).reshape(self.shape))
 
     def linearised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         sd = (1 / (self.level * self.per_unit) + self.dispersion).sqrt().mean()

@@ -93,10 +93,10 @@ STEPS_IF_MEAN_FIELD, STEPS_IF_LARGE, STEPS_IN_FULL = 8000, 2000, 6000
 CLIP_NORM = 100
 FADING = 0.25
 
-OWN_BATCH = 64
-OWN_EPOCHS = 40  # more would overfit a few thousand images
-FEWEST_OWN_STEPS, MOST_OWN_STEPS = 1000, 4000
-USUAL_OWN_SIDE, STEPS_FOR_THE_LARGEST = 64, 500
+USER_IMAGE_BATCH = 64
+USER_IMAGE_EPOCHS = 40  # more would overfit a few thousand images
+FEWEST_IMAGE_STEPS, MOST_IMAGE_STEPS = 1000, 4000
+USUAL_IMAGE_SIDE, STEPS_FOR_THE_LARGEST = 64, 500
 
 MOST_VECTOR_UNITS = 128
 
@@ -110,9 +110,9 @@ CORRECTION_WIDTH = 64
 
 def _quick(request: Request, data: Data) -> Recipe:
     """The networks come first, and each kind of data then adds its own settings."""
-    is_users_own = data.source is not None and Path(data.source.name).is_absolute()  # a path, and not a data name
-    recipe = replace(_networks(request, data), fading=FADING if is_users_own else 0.0)
-    complete = {"patches": _patches, "own": _own_images, "vectors": _vectors}.get(data.like, _named_images)
+    is_from_a_path = data.source is not None and Path(data.source.name).is_absolute()
+    recipe = replace(_networks(request, data), fading=FADING if is_from_a_path else 0.0)
+    complete = {"patches": _patches, "own": _user_images, "vectors": _vectors}.get(data.like, _named_images)
     return complete(recipe, data)
 
 
@@ -146,11 +146,12 @@ def _patches(recipe: Recipe, data: Data) -> Recipe:
     )
 
 
-def _own_images(recipe: Recipe, data: Data) -> Recipe:
+def _user_images(recipe: Recipe, data: Data) -> Recipe:
     """A fixed number of epochs, within limits; and fewer steps for large images, which cost more each."""
-    for_the_epochs = max(len(data.train) * OWN_EPOCHS // OWN_BATCH, FEWEST_OWN_STEPS)
-    affordable = max(MOST_OWN_STEPS * USUAL_OWN_SIDE**2 // math.prod(data.shape[1:]), STEPS_FOR_THE_LARGEST)
-    return replace(recipe, steps=min(for_the_epochs, affordable, MOST_OWN_STEPS), batch_size=OWN_BATCH, fading=FADING)
+    for_the_epochs = max(len(data.train) * USER_IMAGE_EPOCHS // USER_IMAGE_BATCH, FEWEST_IMAGE_STEPS)
+    affordable = max(MOST_IMAGE_STEPS * USUAL_IMAGE_SIDE**2 // math.prod(data.shape[1:]), STEPS_FOR_THE_LARGEST)
+    steps = min(for_the_epochs, affordable, MOST_IMAGE_STEPS)
+    return replace(recipe, likelihood="structured", steps=steps, batch_size=USER_IMAGE_BATCH, fading=FADING)
 
 
 def _vectors(recipe: Recipe, data: Data) -> Recipe:

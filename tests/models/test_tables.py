@@ -2,7 +2,6 @@
 
 import mpmath
 import numpy as np
-import pandas as pd
 import pyro.distributions as dist
 import pytest
 import scipy.sparse
@@ -154,10 +153,11 @@ def test_holes_train_on_the_traced_step_and_are_not_taken_for_zeros(options):
     assert (filled[holes].mean() / counts[400:][holes].mean()).item() == pytest.approx(1, abs=0.08)
 
 
-def test_a_column_without_values_is_refused_by_name():
-    table = pd.DataFrame(planted(100)[1].numpy(), columns=list("abcdefghijkl")).assign(c=np.nan)
-    with pytest.raises(ea.EavaeError, match=r"column '?c'? "):
-        ea.build("lognormal-normal", ea.Data(table[:60], table[60:80], table[80:]))
+def test_a_column_without_training_values_is_refused():
+    x = planted(100)[1]
+    x[:70, 2] = torch.nan
+    with pytest.raises(ea.EavaeError, match="column 2 has no value"):
+        ea.build("lognormal-normal", split(x))
 
 
 @pytest.mark.parametrize("likelihood", [None, "negative-binomial"])
