@@ -46,7 +46,7 @@ class Covariate(Settings):
                     f"The covariate {self.name!r} must be finite, and is NaN in row {column.isna().idxmax()}."
                 )
             return as_tensor(column.to_frame(self.name), "covariates").double() - self.offset
-        numbers, names = as_classes(column)
+        numbers, names = _covariate_classes(column)
         if unknown := set(names) - set(self.classes):
             raise UsageError(
                 f"The model is not trained on the class {min(unknown)!r} of the covariate {self.name!r}, but on "
@@ -85,7 +85,7 @@ class Schema(Settings):
             if is_numeric_dtype(column) and (is_table(covariates) or not is_integer_dtype(column)):
                 offset = 0 if _is_float32(covariates) else _offsets(as_tensor(column.to_frame(), "covariates"))[0]
                 known.append(Covariate(name=name, offset=offset))
-            elif len(classes := as_classes(column)[1]) > MOST_CLASSES:
+            elif len(classes := _covariate_classes(column)[1]) > MOST_CLASSES:
                 raise UsageError(f"The covariate {name!r} has over {MOST_CLASSES:,} classes. Give numbers as floats.")
             else:
                 known.append(Covariate(name=name, classes=classes))
@@ -208,7 +208,7 @@ def is_table(values: Any) -> bool:
     """Whether its columns have names, as a DataFrame's and a structured array's do."""
     if isinstance(values, np.ndarray):
         return bool(values.dtype.names)
-    return isinstance(values, Mapping | pd.Series) or hasattr(values, "columns")
+    return isinstance(values, Mapping | pd.Series) or (hasattr(values, "columns") and hasattr(values, "to_numpy"))
 
 
 def as_frame(values: Any) -> pd.DataFrame:
@@ -233,19 +233,24 @@ def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> p
 
 
 def as_classes(column: Any) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Each row's class number, and the classes' names in order. Rows without a class share the last."""
+    """Each row's class number, and the classes' names in order. A row without a class has -1."""
     classes = pd.Categorical(column).remove_unused_categories()
     if all(isinstance(each, str) and each.isdecimal() for each in classes.categories):  # so that 9 comes before 10
         classes = classes.reorder_categories(sorted(classes.categories, key=int))
     names = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in classes.categories]
-    names += [NO_CLASS] * bool(classes.isna().any())
-    return classes.codes.astype("i8") % max(1, len(names)), tuple(names)
+    return classes.codes.astype("i8"), tuple(names)
 
 
 def listed(names: Any) -> str:
     names = list(map(str, names))
     rest = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
     return ", ".join(names[:MOST_NAMED]) + rest
+
+
+def _covariate_classes(column: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Rows without a value form the last class."""
+    numbers, names = as_classes(column)
+    return numbers, (*names, NO_CLASS) if column.hasnans else names
 
 
 def _plain_covariates(given: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,24 +26,29 @@ def roles_for(source: Source | None) -> dict[str, str]:
     return usual | named | {without_split(name): "ignored" for name in source.ignore}
 
 
-def annotations(file: str, key: str, is_alone: bool, roles: Mapping[str, str] = ROLES) -> dict[str, Any]:
-    """The covariates, labels and groups of the array `key`: those named for its split, or any if it `is_alone`."""
-    shapes, found = archive_shapes(Path(file)), {}
-    for role in ("covariates", "groups", "labels"):
-        named = [each for each in shapes if each != key and roles.get(without_split(each)) == role]
-        keys = [each for each in named if is_alone or split_in(each) == split_in(key)]
-        keys = [each for each in keys if len(shapes[each]) in (1, 2) and shapes[each][0] == shapes[key][0] > 0]
+def annotations(
+    file: str, keys: list[str], roles: Mapping[str, str] = ROLES, is_to_split: bool = False
+) -> list[dict[str, Any]]:
+    """The covariates, labels and groups of each array of data: those named for its split, or any if it is alone."""
+    shapes = archive_shapes(Path(file))
+    role_of = {each: role for each in shapes if each not in keys and (role := roles.get(without_split(each)))}
+    found: list[dict[str, Any]] = [{} for _ in keys]
+    for (key, known), role in product(zip(keys, found), ("covariates", "groups", "labels")):
+        named = [each for each in role_of if role_of[each] == role]
+        fitting = [each for each in named if len(keys) == 1 or split_in(each) == split_in(key)]
+        fitting = [each for each in fitting if len(shapes[each]) in (1, 2) and shapes[each][0] == shapes[key][0] > 0]
         if role == "labels":  # only reports use them, so they may be anything
-            found[role] = _classes(file, keys[0]) if len(keys) == 1 else None
-        elif len(keys) != len(set(map(without_split, named))):
+            if len(fitting) == 1 and (classes := _classes(file, fitting[0])) is not None:
+                known[role] = classes
+        elif len(fitting) != len(set(map(without_split, named))) and (is_to_split or role == "covariates"):
             raise UsageError(
                 f"{file} has {role}, but not one array of them with a row for each row of {key}. Name them as the "
                 f"data is named: {role} beside x, and train_{role} beside train."
             )
-        elif keys:
-            arrays = read_archive(Path(file), keys)
-            found[role] = _joined(arrays) if len(keys) > 1 else arrays[keys[0]]
-    return {role: values for role, values in found.items() if values is not None}
+        elif fitting:
+            arrays = read_archive(Path(file), fitting)
+            known[role] = _joined(arrays) if len(fitting) > 1 else arrays[fitting[0]]
+    return found
 
 
 def _classes(file: str, key: str) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.schema import listed, select
@@ -19,7 +20,7 @@ HEADER_ADVICE = "The first line must name every column, with no title above it"
 
 
 def read_csv(file: str) -> pd.DataFrame:
-    """Its separator is the one that gives the first line the most names."""
+    """Its separator gives the first line the most names. A first column that counts the rows is its index."""
     try:
         separator = max(SEPARATORS, key=lambda each: pd.read_csv(file, sep=each, nrows=0, index_col=False).shape[1])
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
@@ -34,12 +35,12 @@ def read_csv(file: str) -> pd.DataFrame:
     except (ValueError, OSError, EOFError) as error:
         raise EavaeError(f"{file} cannot be read as a table: {error}.") from None
     frame = frame.dropna(how="all", ignore_index=True).rename(columns=str.strip)
-    names = frame.select_dtypes("number").columns
-    are_numbers = len(names) and names.str.fullmatch(r"[-+]?\d[-+.\deE]*").all()
-    # Years and wavelengths are names, and they come in order.
-    if are_numbers and not INDEX_NAME.fullmatch(frame.columns[0]) and not _increase(names):
-        raise EavaeError(f"{file} seems to have no header: it starts with {listed(frame.columns)}. {HEADER_ADVICE}.")
-    return frame
+    for name in frame.columns[frame.dtypes.map(is_string_dtype).to_numpy(bool)]:
+        frame[name] = frame[name].replace(r"\s+$", "", regex=True)
+    _check_layout(frame, file)
+    first = frame.iloc[:, 0]
+    counts_rows = any(first.eq(frame.index + start).all() for start in (0, 1))
+    return frame.set_axis(pd.Index(first, int)) if counts_rows else frame
 
 
 def row_names(frame: pd.DataFrame) -> pd.Index:
@@ -47,21 +48,23 @@ def row_names(frame: pd.DataFrame) -> pd.Index:
     if frame.empty or not frame.index.equals(pd.RangeIndex(len(frame))):
         return frame.index
     first = frame.iloc[:, 0]
-    is_index = INDEX_NAME.fullmatch(str(first.name)) or (pd.api.types.is_string_dtype(first) and first.is_unique)
+    is_index = INDEX_NAME.fullmatch(str(first.name)) or (is_string_dtype(first) and first.is_unique)
     return pd.Index(first.convert_dtypes().tolist()) if is_index else frame.index
 
 
 def modelled_columns(frame: pd.DataFrame, named: Sequence[str], say: Callable[[str], None]) -> pd.DataFrame:
     """The columns of numbers, but for an index and those that were `named` for another use."""
     select(frame, list(dict.fromkeys([*named, *frame.columns])))
-    index = [name for name in frame.columns[:1] if INDEX_NAME.fullmatch(name)]
+    index = [name for name in frame.columns if INDEX_NAME.fullmatch(name) or name == frame.index.name]
     frame = frame.drop(columns=[*named, *index])
-    unsure = [name for name, kind in frame.dtypes.items() if pd.api.types.is_string_dtype(kind)]
+    unsure = [name for name, kind in frame.dtypes.items() if is_string_dtype(kind)]
     frame = frame.assign(**{name: _as_numbers(frame[name]) for name in unsure})
     is_modelled = np.array([kind.kind in "biuf" for kind in frame.dtypes], bool) & frame.notna().any().to_numpy()
     if not is_modelled.any():
-        raise UsageError(f"The table has no column of numbers to model, among {listed(frame.columns)}.")
-    if left_out := [*(set(index) - {"Unnamed: 0", *named}), *frame.columns[~is_modelled]]:
+        raise UsageError(
+            f"The table has no column of numbers to model, among {listed(frame.columns)}. {HEADER_ADVICE}."
+        )
+    if left_out := [*sorted(set(index) - {"Unnamed: 0", *named}), *frame.columns[~is_modelled]]:
         say(f"Left out, as they hold text, an index or nothing: the columns {listed(left_out)}.")
     return frame.loc[:, is_modelled]
 
@@ -81,5 +84,16 @@ def _as_numbers(column: pd.Series) -> pd.Series:
     )
 
 
-def _increase(names: pd.Index) -> bool:
-    return bool((np.diff(pd.to_numeric(names, errors="coerce")) > 0).all())
+def _check_layout(frame: pd.DataFrame, file: str) -> None:
+    """Refuse what pandas reads without complaint: no header, a title in its place, or a row of totals."""
+    numbers, filled = frame.select_dtypes("number"), frame.columns[frame.notna().any()]
+    lacks_header = filled[1:].str.startswith("Unnamed: ").any()
+    if len(names := numbers.columns) and names.str.fullmatch(r"[-+]?\d[-+.\deE]*").all():
+        is_in_order = (np.diff(pd.to_numeric(names, errors="coerce")) > 0).all()  # as years and wavelengths are
+        lacks_header |= not (is_in_order or INDEX_NAME.fullmatch(frame.columns[0]))
+    if lacks_header:
+        raise EavaeError(f"{file} seems to have no header: it starts with {listed(frame.columns)}. {HEADER_ADVICE}.")
+    last, others = numbers[-1:].to_numpy(float), numbers[:-1]
+    is_total = np.isclose(last, others.sum().to_numpy(float), rtol=1e-3) & (last > others.max().to_numpy(float))
+    if is_total.sum() > numbers.shape[1] / 2:
+        raise EavaeError(f"The last row of {file} holds the totals of the others. Delete it.")

@@ -85,8 +85,9 @@ def parts_of(file: str) -> list[Part]:
     if suffix_of(file) == ".npz" and os.path.isfile(file):
         with suppress(EavaeError, OSError):  # reading it will say what is wrong
             keys = keys_to_read(Path(file))
-    parts = [Part(file, (), key, len(keys) > 1, annotations=annotations(file, key, len(keys) == 1)) for key in keys]
-    return parts or [Part(file)]
+    if not keys:
+        return [Part(file)]
+    return [Part(file, (), key, len(keys) > 1, annotations=known) for key, known in zip(keys, annotations(file, keys))]
 
 
 def training_parts(parts: list[Part], ignore: Sequence[str], is_reload: bool) -> list[Part]:
@@ -191,6 +192,7 @@ def _passed_over_in_archives(parts: list[Part]) -> list[Part]:
                 f"It is unclear which arrays of {file} are the pictures: {listed(part.key for part in used)}. Join "
                 "those that are into one, and give the others to --ignore."
             )
+        annotations(file, [str(part.key) for part in used], is_to_split=True)  # it checks the groups
         unused = set(picture_keys(Path(file))) - set(keys_to_read(Path(file)))
         passed_over += [replace(used[0], key=key) for key in sorted(unused)]
     return passed_over

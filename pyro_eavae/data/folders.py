@@ -117,7 +117,7 @@ def read_entries(
                 continue
             frame = picture.frame
             assert frame
-            if callable(check_picture) and part.split:
+            if check_picture and part.split:
                 check_picture(picture)
             yield Entry(count, picture.name, fingerprint(frame.pixels), part, part.split, number, frame.patient), pixels
             count += 1

@@ -176,7 +176,7 @@ class Preparer:
 
     def _prepared(self, picture: Picture) -> Prepared:
         try:
-            if callable(self.check_picture) and picture.frame:
+            if self.check_picture and picture.frame:
                 self.check_picture(picture)
             if picture.frame and self._is_in_training_units(picture.frame):
                 return self._as_it_is(picture.name, picture.frame.pixels)
@@ -224,6 +224,8 @@ def _with_covariates(items: Iterable[Prepared], covariates: Tensor) -> Iterator[
 
 
 def _as_array(images: Any) -> np.ndarray:
+    if np.ma.is_masked(images):
+        return images.astype("f4").filled(np.nan)
     if not isinstance(images, Tensor):
         return np.asarray(images)
     return (images.float() if images.dtype == torch.bfloat16 else images).detach().cpu().numpy()

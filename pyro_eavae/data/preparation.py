@@ -67,7 +67,6 @@ class Preparation:
     gain: float = 1.0
     whitening: Tensor | None = None
     levels: tuple[float, float] | None = None
-    is_guessed: bool = False
 
     def apply(self, picture: Tensor, shape: Shape) -> Tensor:
         """A picture (C, H, W) in [0, 1] as model inputs (K, *shape): one image, or a grid of patches."""

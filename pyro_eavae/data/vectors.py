@@ -11,6 +11,7 @@ import pandas as pd
 import scipy.sparse
 from torch import Tensor
 
+from pyro_eavae.batching import Images
 from pyro_eavae.data import splits
 from pyro_eavae.data.archives import annotations, roles_for
 from pyro_eavae.data.columns import CSV_NAME, modelled_columns, read_csv, row_names
@@ -62,11 +63,12 @@ def read_tables(file: str, source: Source | None, width: int | None = None) -> d
     if shapes.keys() > SPARSE_KEYS:
         with explained():
             return {"": Table(scipy.sparse.load_npz(file))}
-    keys = [key for key, shape in shapes.items() if len(shape) == 2 and width in (None, shape[1])]
-    if not (keys := [key for key in keys if without_split(key) not in roles] or keys[:1] * (len(keys) == 1)):
+    tables = [key for key, shape in shapes.items() if len(shape) == 2]
+    keys = [key for key in tables if len(tables) == 1 or without_split(key) not in roles]
+    if not (keys := [key for key in keys if width in (None, shapes[key][1])]):
         raise EavaeError(f"{file} holds no array of vectors (N, {width or 'D'}), among {listed(shapes)}.")
     arrays = read_archive(Path(file), keys)
-    return {key: Table(arrays[key], **annotations(file, key, len(keys) == 1, roles)) for key in keys}
+    return {key: Table(arrays[key], **known) for key, known in zip(keys, annotations(file, keys, roles, width is None))}
 
 
 def from_file(source: Source, resume: ResumeState) -> Data:
@@ -91,27 +93,24 @@ def choose_columns(values: Any, covariates: Any, labels: Any, group_by: Any, ign
         raise UsageError(f"A table is (N, D), and this is {tuple(shape)}. Give images to Data, or as a path.")
     if isinstance(group_by, str) and group_by in NO_GROUPING and group_by not in getattr(values, "columns", ()):
         group_by = np.arange(shape[0])
-    known = {"covariates": covariates, "labels": labels, "groups": group_by}
-    names = {role: [each] for role, each in known.items() if isinstance(each, str)}
-    if isinstance(covariates, tuple):
-        names["covariates"] = list(covariates)
+    given = {"covariates": covariates, "labels": labels, "groups": group_by}
+    names = {role: [each] if isinstance(each, str) else list(each) for role, each in given.items() if _is_name(each)}
+    known = {role: _beside(values, shape[0], each, role) for role, each in given.items() if not _is_name(each)}
     named = [*(name for each in names.values() for name in each), *ignore]
-    frame = as_frame(values) if named or is_table(values) else None
-    for role, each in known.items():
-        if role not in names and each is not None:
-            known[role] = each = as_frame(each) if is_table(each) else np.asarray(each)
-            if len(each) != shape[0] or (is_table(each) and frame is not None and not each.index.equals(frame.index)):
-                raise UsageError(f"The {role} need a row for each of the table's {shape[0]:,}, with the same index.")
-    if frame is None:
-        return Table(values, **known | dict.fromkeys(names))
+    if not (named or is_table(values)):
+        return Table(values, **known)
+    frame = as_frame(values)
+    # A column that is also given by its values, as `table["age"]`, is not modelled either.
+    named += [name for each in known.values() if is_table(each) for name in each if name in frame and name != "0"]
     modelled = modelled_columns(frame, named, say)
-    known |= {role: frame[each] if each else None for role, each in names.items()}
-    return Table(modelled, **known, index=row_names(frame))
+    return Table(
+        modelled, **known, **{role: frame[each] for role, each in names.items() if each}, index=row_names(frame)
+    )
 
 
 def split_table(table: Table, resume: ResumeState, source: Source | None = None) -> Data:
     """Leave out empty rows and copies, and split the rest by their place in the table, or by their groups."""
-    name = source.name if source else "The table"
+    name, record = source.name if source else "The table", resume.split_record if resume.is_reload else None
     schema = resume.schema or Schema.of(table.values)
     x = schema.values_of(table.values, name)
     x = x.detach().cpu().float() if isinstance(x, Tensor) else x
@@ -120,32 +119,24 @@ def split_table(table: Table, resume: ResumeState, source: Source | None = None)
         row, column = infinite[0].tolist()
         where = f"row {index[row]}, column {schema.columns[column] if schema.columns else column}"
         raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
-    is_empty = x.isnan().all(1).numpy() if isinstance(x, Tensor) else np.zeros(len(x), bool)
-    fingerprints, stated = splits.fingerprints_of(x), np.broadcast_to(table.stated, len(x))
-    earlier = resume.split_record.earlier if resume.split_record and resume.is_reload else resume.known()
-    is_repeat = pd.Series(fingerprints).duplicated().to_numpy()
-    is_telling = splits.are_telling(x, fingerprints, is_repeat | np.isin(fingerprints, list(earlier)))
-    is_copy = ~is_empty & ((is_repeat & is_telling) | splits.in_repeated_stretches(fingerprints))
-    used = np.flatnonzero(~is_empty & ~is_copy)
+    fingerprints, earlier = splits.fingerprints_of(x), record.earlier if record else resume.known()
+    used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
 
+    stated = np.broadcast_to(table.stated, len(x))[used]
     covariates = None if table.covariates is None else table.covariates.take(used, axis=0)
     if covariates is not None and not resume.schema:
-        trained = covariates.take(np.flatnonzero(stated[used] == "train"), axis=0)
+        trained = covariates.take(np.flatnonzero(stated == "train"), axis=0)
         schema = schema.model_copy(update={"covariates": Schema.of(None, trained).covariates})
     labels, class_names = (None, ()) if table.labels is None else as_classes(_one_column(table.labels))
     given_groups = None if table.groups is None else as_classes(_one_column(table.groups))[0][used]
-    seen = [earlier.get(each, "") if is_telling[row] else "" for row, each in zip(used, fingerprints[used].tolist())]
-    assigned, groups = splits.assign_rows(stated[used], given_groups, seen)
+    assigned, groups = splits.assign_rows(stated, given_groups, seen)
     classes = schema.class_columns(covariates) + ([] if labels is None else [labels[used]])
-    assigned = splits.with_every_class(assigned, stated[used], given_groups, classes)
+    assigned = splits.with_every_class(assigned, stated, given_groups, classes)
 
     by_split = {split: used[assigned == split] for split in SPLITS}
-    if resume.is_reload and resume.split_record:
-        by_split = _recorded_rows(resume.split_record, fingerprints, by_split, name)
+    if record:
+        by_split = _recorded_rows(record, fingerprints, by_split, name)
     else:
-        splits.announce_copies(is_copy.sum(), len(x), "rows are copies of earlier rows")
-        if is_empty.any():
-            log.warning(f"Left out, as they hold no value: {is_empty.sum():,} rows, such as {index[is_empty][0]}.")
         _announce(by_split, schema, given_groups is not None, name)
     group_of = dict(zip(used.tolist(), zip(assigned.tolist(), groups.tolist())))
     return Data(
@@ -160,6 +151,37 @@ def split_table(table: Table, resume: ResumeState, source: Source | None = None)
         index={split: index[rows] for split, rows in by_split.items()},
         schema=schema,
     )
+
+
+def _is_name(given: Any) -> bool:
+    return isinstance(given, str | tuple)
+
+
+def _beside(values: Any, count: int, given: Any, role: str) -> Any:
+    """What the user gave beside a table, which must have the table's rows."""
+    if given is None:
+        return None
+    given = as_frame(given) if is_table(given) else np.asanyarray(given)
+    has_other_index = is_table(given) and isinstance(values, pd.DataFrame) and not given.index.equals(values.index)
+    if given.shape[:1] != (count,) or has_other_index:
+        raise UsageError(f"The {role} need a column's name, or a row for each of the {count:,}, with the same index.")
+    return given
+
+
+def _rows_to_use(
+    x: Images, fingerprints: np.ndarray, earlier: dict[int, str], is_quiet: bool
+) -> tuple[np.ndarray, list[str]]:
+    """The rows that are neither empty nor copies, and the split, if any, in which an earlier run has seen each."""
+    is_empty = x.isnan().all(1).numpy() if isinstance(x, Tensor) else np.zeros(len(x), bool)
+    is_repeat = pd.Index(fingerprints).duplicated()
+    is_telling = splits.are_telling(x, fingerprints, is_repeat | np.isin(fingerprints, list(earlier)))
+    is_copy = ~is_empty & ((is_repeat & is_telling) | splits.in_repeated_stretches(fingerprints))
+    if not is_quiet:
+        splits.announce_copies(is_copy.sum(), len(x), "rows are copies of earlier rows")
+        if is_empty.any():
+            log.warning(f"{is_empty.sum():,} rows hold no value, and were left out.")
+    used = np.flatnonzero(~is_empty & ~is_copy)
+    return used, [earlier.get(int(fingerprints[row]), "") if is_telling[row] else "" for row in used]
 
 
 def _from_archive(tables: dict[str, Table], source: Source, is_reload: bool, say: Say) -> Table:

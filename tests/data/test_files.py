@@ -225,6 +225,16 @@ def test_training_names_what_it_skips_and_stops_at_an_ambiguous_file(folder):
         ea.load_data("in")
 
 
+def test_four_channels_that_tifffile_saved_by_its_defaults_are_trained_on():
+    pixels = np.random.default_rng(0).integers(256, size=(12, 32, 32, 4), dtype="u1")
+    Path("in").mkdir()
+    for number, picture in enumerate(pixels):
+        tifffile.imwrite(f"in/{number}.tif", picture)
+    data = ea.load_data("in")
+    found = torch.cat([getattr(data, split) for split in SPLITS]).sum(0)
+    assert found.numpy() == pytest.approx(pixels.sum(0).transpose(2, 0, 1) / 255, abs=1e-4)
+
+
 def test_too_few_images():
     np.save("few.npy", np.stack([GREY] * 5))
     with pytest.raises(ea.EavaeError, match="has 5 readable images"):

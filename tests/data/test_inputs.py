@@ -85,6 +85,10 @@ def test_one_stray_pixel_changes_nothing(row):
     assert split(x).preparation == split(UNIT).preparation
 
 
+def test_a_masked_picture_is_not_scored_as_if_it_were_whole(own_run):
+    assert "NaN" in ea.score(own_run, np.ma.masked_greater(DIGITS[0], 100))["error"].item()
+
+
 def test_noisy_floats_keep_their_contrast(cli, own_run):
     x = own_run.load_data().test[:4] + 0.1 * torch.randn(4, 1, 32, 32)
     np.save("noisy.npy", x)

@@ -21,6 +21,7 @@ from pyro_eavae.data.dataset import SPLITS
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.data.sources import describe_source, load_source
 from pyro_eavae.data.splits import ResumeState
+from pyro_eavae.runs import run_data
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -356,7 +357,7 @@ def test_an_older_run_refuses_files_that_it_read_otherwise(kind):
         table = np.outer([257, 257, 257 * (kind == "grey table")], np.arange(256)).astype("u2")
         tifffile.imwrite("in/odd", picture(50), imagej=True, colormap=table)
     data, older = ea.load_data("in"), ea.load(REPOSITORY / "tests/released/v2-images")
-    reloading = older.vae.provenance.reloading._replace(split_record=data.split_record, shape=data.shape)
+    reloading = run_data.reloading(older.vae.provenance)._replace(split_record=data.split_record, shape=data.shape)
     if kind == "grey table":
         assert members(load_source(data.source, reloading)) == members(data)
         return

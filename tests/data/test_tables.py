@@ -11,7 +11,7 @@ import torch
 import pyro_eavae as ea
 from pyro_eavae.data.dataset import SPLITS
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_loops")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 RANDOM, ROWS = np.random.default_rng(0), np.arange(200)
 MEASURED = ["height", "weight", "pulse", "steps"]
@@ -114,6 +114,36 @@ def test_a_sparse_matrix_takes_its_roles_as_values_and_can_be_saved():
     assert data.labels["test"].equal(ea.load_data(TABLE, **ROLES).labels["test"])
     scipy.sparse.save_npz("counts.npz", matrix)
     assert same(joined(ea.load_data("counts.npz")), joined(ea.load_data(COUNTS)))
+
+
+def test_a_column_that_is_given_by_its_values_is_not_modelled_too():
+    assert ea.load_data(TABLE, covariates=TABLE[["age"]]).columns == MEASURED
+
+
+def test_a_missing_class_is_a_class_of_a_covariate_and_no_label():
+    table = TABLE.assign(site=TABLE["site"].where(TABLE["site"] != "north"))
+    data = ea.load_data(table, covariates="site", labels="site")
+    assert (data.class_names, data.schema.covariates[0].classes) == (("south", "west"), ("south", "west", "(none)"))
+    sites = TABLE.loc[data.index["test"], "site"]
+    assert data.labels["test"].tolist() == sites.map({"north": -1, "south": 0, "west": 1}).tolist()
+    assert data.covariates["test"].tolist() == sites.map({"north": 2, "south": 0, "west": 1}).tolist()
+
+
+def test_rows_without_a_value_are_left_out(caplog):
+    assert same(joined(ea.load_data(np.insert(1.0 * COUNTS, [5, 90], np.nan, 0))), joined(ea.load_data(COUNTS)))
+    assert "2 rows hold no value" in caplog.text
+
+
+def test_rows_that_a_run_trained_on_stay_in_training_when_the_file_grows():
+    TABLE[:150].to_csv("a.csv")
+    first = train(ea.load_data("a.csv"), out="run", detector=False)
+    trained = first.load_data().index["train"]
+    TABLE.to_csv("a.csv")
+    assert ea.load("run").load_data().index["train"].equals(trained)
+    with pytest.warns(ea.EavaeWarning, match="split again"):
+        data = train(ea.load_data("a.csv"), first.vae, detector=False).load_data()
+    assert sum(sizes(data)) == 200
+    assert trained.isin(data.index["train"]).all()
 
 
 def test_dummies_are_numbers():
@@ -258,6 +288,8 @@ SAVED = {
     "with pandas's index.csv": TABLE.reset_index(drop=True).to_csv(),
     "with row names.csv": TABLE.to_csv(),
     "with ids.csv": TABLE.set_index(pd.Index(ROWS + 7, name="ID")).to_csv(),
+    "with row numbers.csv": TABLE.set_index(pd.Index(ROWS + 1, name="No.")).to_csv(),
+    "a stray space.csv": PLAIN.replace("north", "north ", 1),
     "semicolons.csv": TABLE.to_csv(index=False, sep=";"),
     "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
     "byte-order mark.CSV": "\ufeff" + PLAIN,
@@ -275,6 +307,8 @@ UNCLEAR = {
     "a word for missing": (PLAIN.replace("1.713", "n.d."), "'height'.*'n.d.' in row 0"),
     "title": ("Visits, 2024\n" + PLAIN, "title"),
     "padded title": ("Visits,,,,,,,\n" + PLAIN, "title"),
+    "title with semicolons": ("Visits\n" + PLAIN.replace(",", ";"), "title"),
+    "totals": (pd.concat([TABLE, TABLE[MEASURED].sum().to_frame("Total").T]).to_csv(), "totals"),
     "no header": (TABLE.to_csv(index=False, header=False), "no header"),
     "empty": ("", "cannot be read"),
 }

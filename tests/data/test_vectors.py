@@ -11,7 +11,7 @@ from pyro_eavae.data.dataset import SPLITS
 from pyro_eavae.data.sources import describe_source, load_source
 from pyro_eavae.data.splits import ResumeState
 
-pytestmark = pytest.mark.usefixtures("no_figures", "short_loops")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 ROWS = np.arange(200)
 X = np.column_stack([ROWS, np.random.default_rng(0).poisson(300, (200, 6))])  # the first value is the row's number
@@ -119,6 +119,7 @@ def test_a_run_finds_its_rows_by_their_content_however_they_were_split():
         ({"train": X[:150], "test": X[150:], "covariates": ROWS}, "train_covariates"),
         ({"target_counts": X, "positions": X[:, :2]}, "unclear which arrays.*target_counts, positions"),
         ({"x": np.where(X == 7, np.inf, X)}, "infinite.*row 7, column 0"),
+        ({"x": X, "groups": ROWS[1:]}, "has groups, but not"),
         ({"x": X[:2]}, "needs 10 rows"),
     ],
 )
