@@ -12,7 +12,7 @@ from pyro_eavae.data.dataset import Data, Source
 from pyro_eavae.data.datasets.foreign import foreign_images, foreign_sources
 from pyro_eavae.data.sources import data_root
 from pyro_eavae.diagnostics.ppc import check_hidden
-from pyro_eavae.diagnostics.variants import why_incomparable
+from pyro_eavae.diagnostics.variants import find_variants, runs_of, why_incomparable
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.experiments.contrast import first_look
 from pyro_eavae.experiments.evaluation import Evaluation
@@ -24,7 +24,7 @@ from pyro_eavae.report.hidden import hidden_section
 from pyro_eavae.report.page import Report, report_folder
 from pyro_eavae.report.panels import Curve, Pictures
 from pyro_eavae.report.section import Section
-from pyro_eavae.report.subjects import data_name, describe, label_runs, settings_of
+from pyro_eavae.report.subjects import data_name, describe, settings_of
 from pyro_eavae.results import labelled, with_column_names
 from pyro_eavae.runs.run import Run
 
@@ -87,7 +87,7 @@ def analyze(
     >>> ea.analyze(run, only="contrast")["contrast"].results[run.name]["noise_variance"].dims
     ('contrast',)
     """
-    experiments, by_label, substitutes = select(only), label_runs(runs), substitutes or {}
+    experiments, by_label, substitutes = select(only), runs_of(find_variants(runs)), substitutes or {}
     if unknown := set(substitutes) - {"chestmnist"}:
         raise UsageError(f"In analyze only chestmnist takes a substitute, not {unknown.pop()!r}.")
     models = {label: [run.vae, run.settings.data] for label, run in by_label.items()}
@@ -100,7 +100,7 @@ def analyze(
 
 def run_report(runs: Sequence[Run]) -> Report:
     """A first look, the check that hides values, and the first three experiments, for a run and perhaps its twin."""
-    by_label = label_runs(runs)
+    by_label = runs_of(find_variants(runs))
     evaluations = {label: Evaluation(run.vae, run.load_data(), most=RUN_IMAGES) for label, run in by_label.items()}
     opening = Section(
         "first-look",
@@ -209,5 +209,7 @@ def _advice_on_blanks(run: Run, runs: dict[str, Run]) -> str:
         return "No plain VAE does. Try an EA-VAE, such as lognormal-normal."
     if not run.vae.scale.count:
         return "That is the failure that the EA-VAE's scale latent is there to cure."
+    if run.vae.architecture.learns("s"):
+        return "Its prior of s is learned, so that is right if nothing in the data is faint, as in most tables."
     training = "Try more --steps" if run.settings.plan.fading else "Train a new run with --fading 0.25"
     return f"{training}. If encode --refine gives a blank as narrow a posterior, try --learn-prior s."

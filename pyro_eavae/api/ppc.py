@@ -93,7 +93,7 @@ def ppc(
     >>> report["prior"].results[run.name]["verdict"].dims
     ('statistic',)
     """
-    variants, of_user = find_variants([runs] if isinstance(runs, Run) else runs), by_name(statistics)
+    variants, of_user = find_variants(runs), by_name(statistics)
     subjects = runs_of(variants)
     if images is None:
         largest = max(math.prod(run.load_data().shape) for run in subjects.values())

@@ -63,6 +63,8 @@ def _on_statistic(name: str, result: xr.Dataset, vae: EAVAE, from_posterior: boo
 
 def _on_too_much_noise(settings: Architecture, is_sigma: bool, noise: float, floor: float) -> Advice:
     cause = f"The noise, σ = {noise:.3g}, drowns the faintest observations."
+    if settings.likelihood == "structured":
+        yield f"{cause} That is by design: it explains them away.", ""
     if not is_sigma:
         yield cause, "a likelihood with less noise"
     if not settings.learn_sigma:
@@ -75,6 +77,8 @@ def _on_too_much_noise(settings: Architecture, is_sigma: bool, noise: float, flo
 
 def _on_residual(settings: Architecture, is_sigma: bool, is_high: bool) -> Advice:
     cause = f"The noise is {'stronger' if is_high else 'weaker'} than what the model leaves of the data."
+    if settings.likelihood == "structured":
+        yield f"{cause} Its usual level was measured in training, and these data may differ.", "more --images"
     if not is_sigma:
         yield cause, "a likelihood with a learned noise level"
     if not settings.learn_sigma:

@@ -32,9 +32,9 @@ class Variant(NamedTuple):
         return next(iter(self.runs.values()))
 
 
-def find_variants(runs: Sequence[Run]) -> list[Variant]:
+def find_variants(runs: Run | Sequence[Run]) -> list[Variant]:
     """Two runs are seeds of one variant if their seeds differ and nothing else does, their given names included."""
-    groups = grouped(runs, _are_seeds)
+    groups = grouped([runs] if isinstance(runs, Run) else runs, _are_seeds)
     return list(map(named_variant, _labels([group[0] for group in groups]), groups))
 
 

@@ -12,14 +12,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from pyro_eavae.batching import subsample_rows
 from pyro_eavae.report.mosaic import mosaic
 from pyro_eavae.report.style import colours
 from pyro_eavae.results import IMAGE, VECTOR
 
 FEW_DECADES = 300  # a logarithmic axis with a smaller ratio of its ends needs ticks between the powers of ten
 LEAST_MOSAIC_WIDTH = 400  # pixels
-LABEL_WIDTH, AXIS_LABEL_WIDTH = 24, 40  # characters
+GROUP_WIDTH, LABEL_WIDTH, AXIS_LABEL_WIDTH = 9, 24, 40  # characters
 BINS, MOST_NAMED_COLUMNS = 30, 30
 MOST_DECADES = 8  # of a histogram. Smaller values fall into its first bin
 
@@ -101,7 +100,7 @@ class Curve(Panel):
         super().finish(axes, runs)
         if spans_decades(xs):
             _make_logarithmic(axes, "x", xs)
-        if spans_decades(np.append(ys, levels)):
+        if (ys > 0).any() and spans_decades(np.append(ys, levels)):
             _make_logarithmic(axes, "y", ys)
         elif self.from_zero:
             axes.update_datalim([(0, 0)], updatex=False)
@@ -219,20 +218,27 @@ class Pictures(PerRunPanel):
 
     def _draw_vectors(self, axes: Axes, values: xr.DataArray, groups: list[str]) -> None:
         """A row for each of the data's columns. Columns have unlike units, so each has its own scale."""
-        vectors = np.ma.masked_invalid(values.values.reshape(-1, values.shape[-1]))
-        if self.each:
-            relative, meaning = vectors / abs(vectors).max(1, keepdims=True), "value / the largest"
+        vectors, names = np.ma.masked_invalid(values.values.reshape(-1, values.shape[-1])), values[VECTOR[0]].values
+        if len(names) > MOST_NAMED_COLUMNS and not str(names[0]).isdecimal():  # only so many have room for a name
+            shown = np.sort((-vectors.std(0)).argsort()[:MOST_NAMED_COLUMNS])
+            vectors, names = vectors[:, shown], names[shown]
+            axes.set_ylabel(f"the {len(names)} columns that vary most")
+        if self.each or vectors.min() == 0:
+            relative, meaning = vectors / abs(vectors).max(int(self.each), keepdims=True), "value / the largest"
         else:
             deviations = vectors - np.ma.median(vectors, 0)
-            relative = deviations / (3 * abs(deviations).mean(0) + np.finfo("f4").tiny)
-            meaning = "below or above the row's median"
+            relative, meaning = deviations / (3 * abs(deviations).mean(0)), "below or above the row's median"
+        relative = np.ma.array(relative.filled(0), mask=vectors.mask)  # a constant row was divided by 0
         image = axes.imshow(relative.T, "RdBu_r", vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
         axes.set_facecolor("0.6")  # it shows where a value is missing
         axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label=meaning, ticks=[-1, 0, 1])
-        named = subsample_rows(values.shape[-1], MOST_NAMED_COLUMNS).numpy()
-        names = [f"{name!s:.{LABEL_WIDTH}}" for name in values[VECTOR[0]].values[named]]
-        axes.set_yticks(named, names, fontsize="x-small")
-        axes.set_xticks(_middles(len(vectors), groups), [str(name).replace(" ", "\n") for name in groups], size="small")
+        named = range(0, len(names), math.ceil(len(names) / MOST_NAMED_COLUMNS))
+        axes.set_yticks(named, [f"{names[row]!s:.{LABEL_WIDTH}}" for row in named], size="x-small")
+        axes.set_xticks(
+            _middles(len(vectors), groups),
+            [textwrap.fill(name, GROUP_WIDTH, break_long_words=False) for name in groups],
+            size="small",
+        )
         for border in np.linspace(0, len(vectors), len(groups) + 1)[1:-1]:
             axes.axvline(border - 0.5, color="black", linewidth=1)
         axes.set_xlabel(label_of(values))
@@ -279,9 +285,10 @@ def spans_decades(values: np.ndarray) -> bool:
 
 def _make_logarithmic(axes: Axes, name: str, values: np.ndarray) -> None:
     """If there are zeros, the axis is linear from there to the least of the other values."""
-    axis, least = getattr(axes, f"{name}axis"), values[values > 0].min()
+    axis = getattr(axes, f"{name}axis")
     if (values == 0).any():
-        getattr(axes, f"set_{name}scale")("symlog", linthresh=10 ** math.floor(math.log10(least)), linscale=0.4)
+        decade = 10.0 ** math.floor(round(math.log10(values[values > 0].min()), 3))
+        getattr(axes, f"set_{name}scale")("symlog", linthresh=decade, linscale=0.4)
         axes.autoscale_view()
     else:
         axes.set(**{f"{name}scale": "log"})

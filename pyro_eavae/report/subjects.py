@@ -1,13 +1,13 @@
 """The runs that a report is about: their labels, and what the reader must know about them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pyro_eavae.distributions.helpers import elementwise
 from pyro_eavae.distributions.summaries import prior_variance
-from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.errors import EavaeError
 from pyro_eavae.infer.guide_check import GuideCheck
 from pyro_eavae.infer.sites import read_sites
 from pyro_eavae.runs.run import Run
@@ -15,17 +15,6 @@ from pyro_eavae.runs.run import Run
 # From a root at the start of a word, up to the last separator. A folder's name may have spaces inside it.
 FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
 WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
-
-
-def label_runs(runs: Run | Sequence[Run]) -> dict[str, Run]:
-    """By model name or, where two share one, by folder."""
-    runs = [runs] if isinstance(runs, Run) else runs
-    if not runs:
-        raise UsageError("Give at least one run.")
-    by_name = [run.name for run in runs]
-    by_folder = [run.path.resolve().name if run.path else run.name for run in runs]
-    numbered = [f"{label} ({number})" for number, label in enumerate(by_folder, 1)]
-    return dict(zip(next(labels for labels in (by_name, by_folder, numbered) if len(set(labels)) == len(runs)), runs))
 
 
 def data_name(run: Run) -> str:

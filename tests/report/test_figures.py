@@ -81,6 +81,13 @@ def test_vectors_show_their_columns_by_name_whatever_their_units():
     assert first.images[0].get_array().mask.sum() == 1
 
 
+def test_of_many_named_columns_those_that_vary_most_are_shown():
+    counts = RNG.poisson(np.where(np.arange(300) % 10, 0.5, 500), (4, 300)).astype("f4")
+    names = [f"gene {number}" for number in range(300)]
+    axes = drawn(Pictures("counts"), {"dimension": names}, counts=labelled(counts, "counts", "example", "dimension"))
+    assert [label.get_text() for label in axes.get_yticklabels()] == names[::10]
+
+
 def test_a_ranking_shows_every_seed():
     result = rank({"a": torch.tensor([[1.0, 1], [3, 3]]), "b": torch.tensor([[-5.0, -5]])})
     places = drawn(Seeds("seed_gaps"), **result.variables).lines[0].get_xdata()
