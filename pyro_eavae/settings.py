@@ -37,6 +37,3 @@ def first_complaint(error: ValidationError) -> str:
     if not first["loc"]:
         return reason
     return f"{'.'.join(map(str, first['loc']))}: {reason} (got {first['input']!r:.60})."
-
-
-explain = first_complaint  # TEMPORARY

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from helpers import REPOSITORY
+from torch import nn
 
 import pyro_eavae as ea
 from pyro_eavae.cli import main
@@ -68,3 +69,10 @@ def test_released_flags_are_still_taken(release):
 def test_a_lost_or_moved_argument_would_be_seen():
     released = {"x": ["POSITIONAL_OR_KEYWORD", None], "y": ["POSITIONAL_OR_KEYWORD", None], "z": ["KEYWORD_ONLY", None]}
     assert lost_arguments(released, lambda x, new, y: None) == ["y", "z"]
+
+
+def test_a_model_shows_what_the_manual_shows_and_little_else():
+    program = "model guide s_prior z_prior x_given encode s_guide z_guide once_per_data_set"
+    questions = "posterior reconstruct impute decode sample as_encoder scale_prior latent_prior device"
+    added = {name for name in set(dir(ea.EAVAE)) - set(dir(nn.Module)) if not name.startswith("_")}
+    assert added == {*program.split(), *questions.split(), "parts", "queries"}

@@ -18,7 +18,6 @@ from pyro_eavae.models.guides.encoder import Generative
 from pyro_eavae.models.likelihoods import Likelihood
 from pyro_eavae.models.parts import GivenParts, as_likelihood, make_parts
 from pyro_eavae.models.prior_parts import Prior
-from pyro_eavae.settings import first_given
 
 
 class Built(NamedTuple):
@@ -113,11 +112,8 @@ class Parts:
         vae = self.vae
         vae._built = None  # which lets the assignments below through
         vae.architecture, parts, encoder = make_parts(settings, given)
-        made = {
-            "likelihood": first_given(given.likelihood, parts.likelihood),
-            "encoder": encoder,
-            "decoder": parts.decoder,
-        }
+        likelihood = parts.likelihood if given.likelihood is None else given.likelihood
+        made = {"likelihood": likelihood, "encoder": encoder, "decoder": parts.decoder}
         for name in (name for name in made if name not in kept):
             setattr(vae, name, made[name])
         vae.scale, vae.latent, vae.regression = parts.scale, parts.latent_prior, parts.regression

@@ -15,13 +15,14 @@ from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.models import params
 from pyro_eavae.models.assembly import Parts
-from pyro_eavae.models.conditioning import as_covariates, as_mask
+from pyro_eavae.models.conditioning import as_covariates
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.guides.encoder import Encoding, marginal_moments
 from pyro_eavae.models.parts import GivenParts, describe_batch
 from pyro_eavae.models.queries import GUIDE_METHODS, MODEL_METHODS, Queries
 from pyro_eavae.models.subclassing import enclosing_batch, wrapped
 from pyro_eavae.observations import Observations
+from pyro_eavae.schema import as_tensor
 
 ASSIGNABLE = ("scale_prior", "latent_prior", "likelihood", "decoder")
 NOT_ASSIGNABLE = ("architecture", "encoder", "scale", "latent", "regression", "parts", "queries")
@@ -72,24 +73,7 @@ class BaseVAE(nn.Module):
             return __import__("operator").attrgetter(OLD_NAMES[name])(self)
         return super().__getattr__(name)
 
-    def adopt_guide(self, saved: Architecture) -> None:  # TEMPORARY
-        older = {name: getattr(saved, name) for name in ("latent_guide", "reads_contrast")}
-        settings = self.architecture.model_copy(update=older)
-        if settings != self.architecture and settings.encoder == saved.encoder != "own":
-            self.parts.rebuild(settings, latent_guide=saved.latent_guide)
-
-    def unexplained_signal(self, batch: Observations) -> Tensor:  # TEMPORARY
-        from pyro_eavae.models.parts import usual_scale
-
-        signal = self.parts.likelihood.linearised(batch.values)[0].flatten(1)
-        if self.regression is None or self.regression.effect is None:
-            return signal
-        effect = self.regression.effect(self.regression(batch.covariates))
-        return signal - usual_scale(self.scale, self.architecture) * effect
-
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "is_trained":  # TEMPORARY
-            self.parts.mark_trained()
         if isinstance(value, nn.Module):
             params.isolate_pyro_modules(value)
         if not vars(self).get("_built") or name not in (*ASSIGNABLE, *NOT_ASSIGNABLE, *self._builtin_methods):
@@ -145,7 +129,7 @@ class BaseVAE(nn.Module):
             raise UsageError(f"The model takes {describe_batch(settings.shape)}, and this batch is {tuple(x.shape)}.")
         if covariates is not None or settings.covariates:
             covariates = as_covariates(covariates, settings, len(x))
-        return Observations(x, None if mask is None else as_mask(mask, x.shape), covariates)
+        return Observations(x, None if mask is None else as_tensor(mask, "The mask").expand(x.shape), covariates)
 
     def _batch(self, x: Tensor, mask: Any, covariates: Any) -> Observations:
         """The arguments of `model`, `guide` or `encode`, on the model's device, with the background in the holes.

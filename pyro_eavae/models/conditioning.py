@@ -3,24 +3,11 @@
 from typing import Any
 
 import pyro.distributions as dist
-import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
 from pyro_eavae.errors import UsageError
 from pyro_eavae.models.config import Architecture
-from pyro_eavae.schema import as_tensor
-
-
-def as_mask(mask: Any, shape: torch.Size) -> Tensor:
-    """A user's mask, with the batch's shape."""
-    mask = as_tensor(mask, "The mask")
-    if mask.dtype != torch.bool:
-        raise UsageError(f"The mask must be boolean, True where a value was seen. This one holds {mask.dtype}.")
-    try:
-        return mask.expand(shape)
-    except RuntimeError:
-        raise UsageError(f"A mask of shape {tuple(mask.shape)} does not broadcast to {tuple(shape)}.") from None
 
 
 def as_covariates(covariates: Any, settings: Architecture, count: int) -> Tensor:

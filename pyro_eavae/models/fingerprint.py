@@ -128,10 +128,8 @@ def _difference(vae: Any, saved: Draws) -> str | None:
     program = _program(vae, saved[PREFIX + "x"])
     if (sites := {name.partition("/")[2] for name in expected}) != set(program.sites):
         return f"its sites were {', '.join(sorted(sites))}"
-    dtype = program.x.dtype
-    found = _densities(
-        program, {name: each.to(dtype) if each.is_floating_point() else each for name, each in draws.items()}
-    )
+    draws |= {name: value.to(program.x) for name, value in draws.items() if value.is_floating_point()}
+    found = _densities(program, draws)
     for name in sorted(expected, reverse=True):  # the model's first: a changed prior also changes its guide
         side, _, site = name.partition("/")
         density = found.get(name, torch.empty(0)).cpu().to(expected[name])

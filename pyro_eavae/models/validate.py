@@ -205,6 +205,3 @@ def try_user_code(run: Callable[[], Result], subject: str = "The model and guide
     except Exception as error:  # a user's code can fail in any way
         advice = " They take the arguments (self, x, *args, **kwargs)." if "positional argument" in str(error) else ""
         raise UsageError(f"{subject} failed on a batch of the training data: {error}.{advice}") from error
-
-
-explained = try_user_code  # TEMPORARY
