@@ -66,7 +66,8 @@ def build(
     scale_prior, latent_prior : Distribution or nn.Module, optional
         In place of the named priors: a Pyro distribution, or a module whose `forward()` returns one.
     learn_prior : {"s", "z", "both"}, optional
-        Fit the parameters of these priors too. Under `structured`, vectors always fit those of the named prior of s.
+        Fit the parameters of these priors too. Under `structured` or `negative-binomial`, vectors always fit those
+        of the named prior of s.
     likelihood : str or nn.Module, optional
         `structured`, which is the default for vectors and for your own images; `normal`, `laplace` or `student-t`,
         which are white noise of one σ; `bernoulli`; or for counts `negative-binomial`, `poisson` or `poisson-gain`. Or
@@ -183,7 +184,7 @@ def build(
         latent_prior=PriorSpec.of(named_latent_prior),
         latent_guide=latent_name,
         learn_prior=learn_prior,
-        learns_named_scale=is_structured and is_of_vectors and has_one_scale,
+        learns_named_scale=is_of_vectors and has_one_scale and likelihood_name in ("structured", "negative-binomial"),
     )
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")

@@ -9,7 +9,7 @@ from pyro_eavae.schema import Schema
 from pyro_eavae.settings import Settings
 
 Width = Annotated[int, Field(ge=1, le=16_384)]
-USER_MODULE = OWN = "own"  # in place of a part's name
+USER_MODULE = "own"  # in place of a part's name
 MOST_SCALES, MOST_COLUMNS = 64, 2**20
 MOST_COVARIATES = 4096
 FIRST_SIGMA = 0.1  # where a learned σ starts, for images

@@ -26,8 +26,8 @@ LEAST_RATE = 1e-6
 COUNTS_IN_8_BITS, COUNTS_IN_16_BITS = 255, 65_535
 WHOLE_WITHIN = 0.02
 LEAST_DISPERSION, FIRST_DISPERSION_SHARE = 1e-10, 0.3
-DISPERSION_GAIN = 5  # its logarithm has further to go than a weight, and is freer under weight decay
-LARGEST_LOG_FACTOR = 20.0
+DISPERSION_GAIN = 5  # its logarithm has further to go than a weight
+FIRST_POWER = 2
 LEAST_EXCESS = 0.1  # of a Poisson's variance
 
 
@@ -275,8 +275,9 @@ class PoissonCounts(Likelihood):
 
 
 class NegativeBinomialCounts(PoissonCounts):
-    """Counts with the rate s · level · exp(f(z)), and a dispersion for each dimension.
+    """Counts with the rate s · level · link(f(z)), and a dispersion for each dimension.
 
+    The link is a learned power of a softplus, and becomes exp as the power grows.
     Unless covariates may change it, the rates' total is left to s alone, as in scVI (Lopez et al., 2018).
     """
 
@@ -286,6 +287,7 @@ class NegativeBinomialCounts(PoissonCounts):
         super().__init__(settings)
         self.first_dispersion = nn.Buffer(torch.ones(settings.shape))
         self.dispersion_change = nn.Parameter(torch.zeros(settings.shape))
+        self.log_power = nn.Parameter(torch.tensor(math.log(FIRST_POWER)))
         self.usual_log_count = nn.Buffer(torch.zeros(settings.shape))
 
     @property
@@ -293,7 +295,8 @@ class NegativeBinomialCounts(PoissonCounts):
         return self.first_dispersion * (DISPERSION_GAIN * self.dispersion_change).exp() + LEAST_DISPERSION
 
     def link(self, output: Tensor) -> Tensor:
-        factor = output.clamp(-LARGEST_LOG_FACTOR, LARGEST_LOG_FACTOR).exp()
+        power = self.log_power.exp()
+        factor = (super().link(output / (SOFTPLUS_SLOPE * power)) + LEAST_RATE) ** power
         if self.settings.covariates or not self.settings.scale_count:
             return factor
         return factor * self.level.sum() / (factor * self.level).sum(tuple(range(-len(self.shape), 0)), keepdim=True)

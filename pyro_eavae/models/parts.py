@@ -87,9 +87,6 @@ class GivenParts(NamedTuple):
     sample: Observations | None = None  # of the training data, from which some parts start
 
 
-Choices = GivenParts
-
-
 def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture, Generative, Encoder]:
     """Check the chosen parts, write them into the settings, and make the remaining parts to suit them."""
     with seeded(given.seed):

@@ -99,6 +99,7 @@ FEWEST_IMAGE_STEPS, MOST_IMAGE_STEPS = 1000, 4000
 USUAL_IMAGE_SIDE, STEPS_FOR_THE_LARGEST = 64, 500
 
 MOST_VECTOR_UNITS = 128
+ROWS_PER_UNIT, UNITS_FOR_ANY_ROWS = 16, 16  # more units than a table's rows support would learn its noise
 
 CHANNELS = (16, 32, 64, 64, 64, 64, 64, 64)
 COARSEST_SIDE, FEWEST_HALVINGS = 4, 3
@@ -156,7 +157,8 @@ def _user_images(recipe: Recipe, data: Data) -> Recipe:
 
 def _vectors(recipe: Recipe, data: Data) -> Recipe:
     """Half as many units as dimensions, so that the other half tell how large the noise is."""
-    units = min(math.ceil(data.shape[0] / 2), MOST_VECTOR_UNITS)
+    supported = max(len(data.train) // ROWS_PER_UNIT, UNITS_FOR_ANY_ROWS)
+    units = min(math.ceil(data.shape[0] / 2), supported, MOST_VECTOR_UNITS)
     return replace(recipe, latents=units + 1, likelihood="structured", steps=2000, learning_rate=5e-3, fading=0.0)
 
 

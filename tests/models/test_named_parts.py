@@ -85,7 +85,6 @@ def test_a_learned_prior_keeps_to_its_constraints():
     assert vae.scale_prior.concentration == 2
 
 
-@pytest.mark.usefixtures("short_loops")
 def test_several_learned_scales_go_through_every_command(cli):
     model = ["--model", "gamma-laplace", "--scales", 3, "--latents", 8, "--learn-prior", "s"]
     output = cli("svi", *model, *PATCHES, "--beta-z", "0.5:2", "--out", "run")

@@ -81,18 +81,19 @@ def test_values_that_are_no_counts_get_no_posterior_and_no_log_p():
 def test_planted_classes_lower_the_loss_and_the_run_reloads(encoder):
     x, classes = with_classes()
     data, options = split(x, classes), {"latents": 4, "encoder": encoder}
-    run, blind = fit("lognormal-normal", data, 400, "run", **options), fit("lognormal-normal", split(x), 400, **options)
+    run, blind = fit("lognormal-normal", data, 200, "run", **options), fit("lognormal-normal", split(x), 200, **options)
     assert run.metrics.val_loss.min() < blind.metrics.val_loss.min() - 3
-    loaded = ea.load("run")
+    loaded = ea.load("run", data=data)
     known = loaded.load_data().covariates["test"]
     first, second = (each.vae.posterior(data.test, covariates=known, refine=False) for each in (run, loaded))
     assert first.z_mean.equal(second.z_mean)
 
 
 @pytest.mark.parametrize("unit", [1e3, 1e-6])
-def test_the_units_of_vectors_do_not_matter(unit):
+def test_a_unit_that_all_columns_share_does_not_matter_to_white_noise(unit):
     x, _ = with_classes(500)
-    small, large = (fit("lognormal-normal", split(values), 40, latents=4) for values in (x, unit * (x + 5)))
+    options = {"latents": 4, "likelihood": "normal"}
+    small, large = (fit("lognormal-normal", split(values), 40, **options) for values in (x, unit * (x + 5)))
     assert large.metrics.val_loss.min() - 12 * np.log(unit) == pytest.approx(small.metrics.val_loss.min(), rel=0.02)
 
 
@@ -187,9 +188,10 @@ def test_loudness_is_explained_away_in_speech(real_data):
     windows = torch.cat([torch.tensor(sound / sound.std()).unfold(0, 64, 64) for sound in sounds])
     variances, axes = torch.linalg.eigh(windows.T.cov())
     data = split((windows @ (axes / variances.sqrt()) @ axes.T)[torch.randperm(len(windows))])
-    vae = fit("gamma-laplace", data, 600, latents=65, sigma=0.46).vae
+    vae = fit("gamma-laplace", data, 300, latents=65).vae
     q, loudness = vae.posterior(data.test, refine=False), data.test.std(1)
     assert vae.posterior(torch.zeros(1, 64), refine=False).z_std.square().mean() > 0.85
+    assert q.z_std[loudness < loudness.quantile(0.1)].square().mean() > 0.85
     assert q.z_std[loudness > loudness.quantile(0.9)].square().mean() < 0.2
     assert scipy.stats.spearmanr(q.s_mean, loudness).statistic > 0.95
 

@@ -9,7 +9,7 @@ from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.training.planning import make_plan
 
 
-def like(name):
+def data_like(name):
     side, kind = (
         (40, "patches") if name == "patches" else (32, "images" if name in ("mnist", "chestmnist") else "contrast")
     )
@@ -35,7 +35,7 @@ def like(name):
     ],
 )
 def test_the_paper_preset_is_the_papers_table(data, model, twin_of, row):
-    data = like(data)
+    data = data_like(data)
     vae = ea.build(model, data, preset="paper", twin_of=twin_of)
     settings, plan = vae.architecture, make_plan(vae, data)
     sigma = settings.sigma if settings.likelihood == "normal" else None
@@ -56,7 +56,7 @@ def test_the_paper_preset_is_the_papers_table(data, model, twin_of, row):
 
 
 def test_the_papers_arrow_and_gamma_guide():
-    data = like("patches")
+    data = data_like("patches")
     plan = make_plan(ea.build("softlaplace-laplace", data, preset="paper"), data)
     assert [plan.betas(2 * epoch)[1] for epoch in (100, 150, 200)] == pytest.approx([10, 5.5, 1])
     vae = ea.build("gamma-laplace", data, preset="paper")
@@ -65,22 +65,22 @@ def test_the_papers_arrow_and_gamma_guide():
 
 def test_a_pair_that_the_paper_lacks_says_so():
     with pytest.warns(ea.EavaeWarning, match="no row for gamma-laplace.*mnist"):
-        assert ea.build("gamma-laplace", like("mnist"), preset="paper").architecture.latents == 5
+        assert ea.build("gamma-laplace", data_like("mnist"), preset="paper").architecture.latents == 5
 
 
 def test_long_has_the_papers_kind_of_model_and_refuses_other_data(tiny):
     vae = ea.build("gamma-laplace", tiny, preset="long")
     assert (vae.architecture.encoder, make_plan(vae, tiny).warm_start) == ("mean-field", False)
-    assert ea.build("lognormal-normal", like("mnist"), preset="long").architecture.scale_branch
+    assert ea.build("lognormal-normal", data_like("mnist"), preset="long").architecture.scale_branch
     with pytest.raises(ea.EavaeError, match="long preset is for patches and the paper's"):
-        ea.build("lognormal-normal", like("own"), preset="long")
+        ea.build("lognormal-normal", data_like("own"), preset="long")
 
 
 @pytest.mark.parametrize(
     ("name", "preset"), [("own", "quick"), *itertools.product(["patches", "mnist", "cmnist"], ["quick", "long"])]
 )
 def test_twins_get_equal_settings(name, preset):
-    data = like(name)
+    data = data_like(name)
     scaled, plain = (ea.build(model, data, preset=preset) for model in ("lognormal-normal", "vae-normal"))
     own = {"model", "reads_contrast", "scale_prior", "scale_guide"}
     assert scaled.architecture.model_dump(exclude=own) == plain.architecture.model_dump(exclude=own)
@@ -89,7 +89,7 @@ def test_twins_get_equal_settings(name, preset):
 
 @pytest.mark.parametrize(("name", "is_tempered"), [("cmnist", True), ("mnist", False)])
 def test_s_grows_in_proportion_to_a_huge_contrast_on_the_augmented_sets(name, is_tempered):
-    data = like(name)
+    data = data_like(name)
     vae = ea.build("lognormal-normal", data, preset="long", reads_contrast=False)
     vae.encoder.s_head.weight.data[0] = 1  # so that s rises with contrast
     x = torch.randn(1, *data.shape, generator=torch.Generator().manual_seed(0))
