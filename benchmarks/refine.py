@@ -22,7 +22,7 @@ def true_draws(vae: ea.EAVAE, x: Tensor) -> dict[str, Tensor]:
     from pyro_eavae.infer.mcmc import sample_hmc
     from pyro_eavae.infer.traces import VectorisedProgram
 
-    density = LogDensity(VectorisedProgram(vae, vae.observations(x)))
+    density = LogDensity(VectorisedProgram(vae, vae.queries.observations(x)))
     return sample_hmc(preconditioned(density), CHAINS, DRAWS).latents
 
 

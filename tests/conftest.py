@@ -60,6 +60,12 @@ def short_loops(monkeypatch):
 
 
 @pytest.fixture
+def small_chunks(monkeypatch):
+    """As on a machine with so little memory that even a test's few observations take several chunks."""
+    monkeypatch.setattr("pyro_eavae.batching.VALUES_AT_ONCE", 2**11)
+
+
+@pytest.fixture
 def cli():
     def call(*arguments, status=0):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

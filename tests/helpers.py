@@ -17,11 +17,6 @@ COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
 TINY = ["--model", "gamma-laplace", "--size", "6", "--patch-count", "1000", "--batch-size", "32", "--device", "cpu"]
 SCALES, LATENTS = ("gamma", "lognormal", "softlaplace", "vae"), ("laplace", "normal")
 SHORT_LOOPS = {
-    "infer.fullrank.MOST_ITERATIONS": 2,
-    "infer.mcmc.MOST_LEAPFROG_STEPS": 3,
-    "infer.mcmc.FEWEST_WARM_UP_MOVES": 4,
-    "infer.ais.PILOT_MOVES": 2,
-    "diagnostics.calibration.SIMULATIONS": 50,
     "experiments.evaluation.MOST_IMAGES": 100,
     "outliers.detector.FIT_PATCHES": 64,
     "outliers.detector.STRIP_PATCHES": 100,

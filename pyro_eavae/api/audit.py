@@ -1,4 +1,4 @@
-"""`audit`: a run's guide against its true posterior."""
+"""`audit`: a run's guide against the model's posterior."""
 
 from pathlib import Path
 
@@ -26,8 +26,9 @@ def audit(
     nuts_images: int = 2,
     seed: int = 0,
     overwrite: bool = False,
+    figure_format: str = "svg",
 ) -> Report:
-    """Compare a run's guide with its true posterior, which MCMC draws from the model itself.
+    """Compare a run's guide with the model's posterior, as MCMC samples it.
 
     The observations, and any covariates, are those of the run's test split.
 
@@ -51,6 +52,8 @@ def audit(
         Fixes the random numbers.
     overwrite : bool, default False
         Whether a different report in `out` may be replaced.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        The format of the figures that are written.
 
     Returns
     -------
@@ -75,9 +78,9 @@ def audit(
     )
     data = run.load_data()
     count = max(settings.images or FEWEST_CANDIDATES, CHUNKS_OF_DRAWS * chunk_size(data.test[0].numel()))
-    with report_folder(out, ["audit", run.vae, settings], overwrite, [NETCDF_FILE]) as outputs:
+    with report_folder(out, ["audit", run.vae, settings], overwrite, [NETCDF_FILE], figure_format) as outputs:
         keep_freed_memory()
         result = audit_guide(Evaluation(run.vae, data), held_out_batch(run, count), settings)
         report = audit_report(run, result, settings)
-        report.write(out, outputs, [(NETCDF_FILE, bytes(result.to_netcdf(engine="h5netcdf")))])
+        report.write(out, outputs, [(NETCDF_FILE, bytes(result.to_netcdf(engine="h5netcdf")))], figure_format)
     return report

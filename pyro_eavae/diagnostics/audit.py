@@ -1,4 +1,4 @@
-"""The audit: is the guide the right size, measured against the model's true posterior?"""
+"""The audit: is the guide the right size, measured against the model's posterior as MCMC finds it?"""
 
 from collections.abc import Callable
 
@@ -7,26 +7,25 @@ import xarray as xr
 from pydantic import Field
 from torch import Tensor
 
-from pyro_eavae.batching import chunk_size, contrast, subsample, subsample_rows
+from pyro_eavae.batching import contrast, subsample, subsample_rows
 from pyro_eavae.data.corruptions import add_noise, blur
 from pyro_eavae.devices import seeded
-from pyro_eavae.diagnostics.calibration import agreement, audited, simulation_based_calibration
+from pyro_eavae.diagnostics.calibration import agreement, audited, claimed_draws, simulation_based_calibration
 from pyro_eavae.errors import UsageError
 from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.infer.ais import anneal, guide_weights, pareto_k, refined_weights
 from pyro_eavae.infer.arviz import convergence
 from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, fit_gaussian, preconditioned
 from pyro_eavae.infer.log_density import LogDensity, Whitened
-from pyro_eavae.infer.mcmc import sample_hmc, sample_nuts
-from pyro_eavae.infer.predictive import guide_draws
-from pyro_eavae.infer.traces import Draws, VectorisedProgram
+from pyro_eavae.infer.mcmc import leapfrog_steps, sample_hmc, sample_nuts
+from pyro_eavae.infer.traces import Draws, VectorisedProgram, gather
 from pyro_eavae.observations import Observations
-from pyro_eavae.progress import progress_bar
 from pyro_eavae.results import equal_groups, labelled
 from pyro_eavae.settings import Settings
 
 GROUPS, GUIDE_DRAWS, WATCHED_PER_SITE = 5, 1000, 11
 MANY_IMAGES, FEW_IMAGES, MOST_LATENTS_FOR_MANY = 200, 20, 400
+PILOT_IMAGES = 5  # on which the length of HMC's moves is tuned
 FADED_TO = 0.2
 DRAWS_PER_TEMPERATURE = 10
 # Draws are only kept, and not worked on all at once, so they may fill this many chunks.
@@ -79,18 +78,25 @@ class AuditSettings(Settings):
 def audit_guide(evaluation: Evaluation, batch: Observations, settings: AuditSettings) -> xr.Dataset:
     """Every diagnostic for some of `batch`, by contrast group and for corrupted data, with a verdict for each group."""
     density = LogDensity(VectorisedProgram(evaluation.vae, batch[:1]), "The audit's HMC")
-    size = _rows_at_once(density, settings)
+    values_each = _values_each(density, settings)
     is_cheap = evaluation.filters is not None and density.size <= MOST_LATENTS_FOR_MANY
     count = min(settings.images or (MANY_IMAGES if is_cheap else FEW_IMAGES), len(batch))
     chosen, groups = _groups(evaluation, batch, count)
     units = evaluation.informative if len(evaluation.informative) else torch.arange(evaluation.vae.architecture.units)
-    for_nuts = torch.isin(torch.arange(len(chosen)), subsample_rows(count, settings.nuts_images + 2)[1:-1])
+    for_nuts = subsample_rows(count, settings.nuts_images + 2)[1:-1]
+    kept: dict[int, Draws] = {}  # HMC's draws of the rows that NUTS samples again
+
+    def examine(chunk: VectorisedProgram) -> dict[str, Tensor]:
+        figures, draws = _examine(LogDensity(chunk), units, steps, settings)
+        for place in torch.isin(chunk.rows, for_nuts).nonzero()[:, 0]:
+            kept[int(chunk.rows[place])] = {site: values[:, place].clone() for site, values in draws.items()}
+        return figures
+
     with seeded(settings.seed), torch.no_grad():
-        chunks = torch.arange(len(chosen)).tensor_split(-(-len(chosen) // size))
-        progress = progress_bar(chunks, "sampling", unit=" batches", delay=2, leave=False, disable=None)
-        parts = [_examine(density.on(chosen[rows]), units, for_nuts[rows], settings) for rows in progress]
-        found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        nuts = _against_nuts(density.on(chosen[for_nuts]), found, units, settings) if for_nuts.any() else {}
+        pilot = _fitted(density.on(chosen[subsample_rows(len(chosen), PILOT_IMAGES)]), settings)
+        steps = leapfrog_steps(pilot, settings.chains, settings.draws)
+        found = gather(density.program.chunks(examine, chosen, values_each, seed=settings.seed + 1), chosen)
+        nuts = _against_nuts(density.on(chosen[list(kept)]), list(kept.values()), units, settings) if kept else {}
         result = simulation_based_calibration(density, batch, units, settings.refine)
     found["group_contrast"] = _contrasts(chosen)
     result = result.assign(_by_group(found, list(density.sites), list(groups.values())) | nuts)
@@ -105,7 +111,7 @@ def overall(audit: xr.Dataset) -> str:
     return "fail" if verdicts - {PASS, UNKNOWN} else UNKNOWN if UNKNOWN in verdicts else PASS
 
 
-def _rows_at_once(density: LogDensity, settings: AuditSettings) -> int:
+def _values_each(density: LogDensity, settings: AuditSettings) -> int:
     drawn = settings.chains * settings.draws * density.size
     if drawn > MOST_VALUES_OF_ONE_IMAGE:
         raise UsageError(
@@ -113,7 +119,7 @@ def _rows_at_once(density: LogDensity, settings: AuditSettings) -> int:
         )
     fitted = density.size if settings.refine else min(density.size, MOST_LATENTS_TO_PRECONDITION)
     kept = max(drawn, GUIDE_DRAWS * density.size, fitted * density.program.size) // CHUNKS_OF_DRAWS
-    return chunk_size(max(kept, settings.chains * density.program.size))
+    return max(kept, settings.chains * density.program.size)
 
 
 def _contrasts(batch: Observations) -> Tensor:
@@ -126,7 +132,7 @@ def _groups(evaluation: Evaluation, batch: Observations, count: int) -> tuple[Ob
     groups = {f"contrast {n}": members for n, members in enumerate(equal_groups(torch.arange(count), GROUPS), 1)}
     clear_rows = subsample(rows[count // 2 :], max(2, count // 10))
     clear, corrupted = batch.values[clear_rows], {}
-    if evaluation.vae.measure != "probability":  # corrupted counts would be no counts
+    if evaluation.vae.queries.measure != "probability":  # corrupted counts would be no counts
         corrupted["faded"] = evaluation.blank + FADED_TO * (clear - evaluation.blank)
     if corrupted and clear.dim() > 2:
         corrupted["blurred"] = blur(clear, max(1, clear.shape[-1] / 16))
@@ -137,15 +143,18 @@ def _groups(evaluation: Evaluation, batch: Observations, count: int) -> tuple[Ob
     return Observations(torch.cat([batch.values[rows], *corrupted.values()]), **known), groups
 
 
-def _examine(density: LogDensity, units: Tensor, for_nuts: Tensor, settings: AuditSettings) -> dict[str, Tensor]:
-    """The figures of each observation, (N, ...), and the draws of those that NUTS will sample again."""
-    if settings.refine:
-        posterior = Whitened(density, fit_gaussian(density))
-        claimed, weights = posterior.latents(posterior.draw(GUIDE_DRAWS)), refined_weights(posterior, GUIDE_DRAWS)
-    else:
-        posterior = preconditioned(density)
-        claimed, weights = guide_draws(density.program, GUIDE_DRAWS), guide_weights(density.program, GUIDE_DRAWS)
-    chains = sample_hmc(posterior, settings.chains, settings.draws)
+def _fitted(density: LogDensity, settings: AuditSettings) -> Whitened:
+    return Whitened(density, fit_gaussian(density)) if settings.refine else preconditioned(density)
+
+
+def _examine(density: LogDensity, units: Tensor, steps: int, settings: AuditSettings) -> tuple[Draws, Draws]:
+    """The figures of each observation, (N, ...), and HMC's draws."""
+    posterior = _fitted(density, settings)
+    claimed = claimed_draws(density.program, posterior if settings.refine else None, GUIDE_DRAWS)
+    weights = (
+        refined_weights(posterior, GUIDE_DRAWS) if settings.refine else guide_weights(density.program, GUIDE_DRAWS)
+    )
+    chains = sample_hmc(posterior, settings.chains, settings.draws, steps)
     pooled = {name: values.flatten(0, 1) for name, values in chains.latents.items()}
     true, claimed = audited(pooled, units), audited(claimed, units)
     # Convergence is judged on the log density, and on a few numbers of each site.
@@ -160,8 +169,7 @@ def _examine(density: LogDensity, units: Tensor, for_nuts: Tensor, settings: Aud
     found["elbo_gap"] = of_all_data.log_likelihood - weights.mean(0)
     for site in true:
         found |= {f"{site}_{name}": values for name, values in agreement(claimed[site], true[site]).items()}
-        found[f"draws/{site}"] = pooled[site][:, for_nuts].transpose(0, 1)
-    return {name: values.cpu() for name, values in found.items()}
+    return found, pooled
 
 
 def _by_group(found: dict[str, Tensor], sites: list[str], groups: list[Tensor]) -> dict[str, xr.Variable]:
@@ -179,9 +187,11 @@ def _by_group(found: dict[str, Tensor], sites: list[str], groups: list[Tensor]) 
     }
 
 
-def _against_nuts(density: LogDensity, found: Draws, units: Tensor, settings: AuditSettings) -> dict[str, xr.Variable]:
+def _against_nuts(
+    density: LogDensity, rows: list[Draws], units: Tensor, settings: AuditSettings
+) -> dict[str, xr.Variable]:
     """For the site on which the two samplers differ most."""
-    ours = {site: found[f"draws/{site}"].transpose(0, 1) for site in density.sites}
+    ours = {site: torch.stack([row[site] for row in rows], 1) for site in density.sites}
     theirs = audited(sample_nuts(density.program, ours, max(4, settings.draws // 2)), units)
     by_site = [agreement(values, theirs[name]) for name, values in audited(ours, units).items()]
     ratios = torch.stack([of_site["sd_ratio"].median() for of_site in by_site])

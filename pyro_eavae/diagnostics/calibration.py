@@ -12,12 +12,14 @@ from torch import Tensor
 from pyro_eavae.batching import chunk_size
 from pyro_eavae.infer.fullrank import fit_gaussian
 from pyro_eavae.infer.log_density import LogDensity, Whitened
-from pyro_eavae.infer.predictive import guide_draws, replicate
+from pyro_eavae.infer.predictive import replicate
+from pyro_eavae.infer.reparam import guide_at, noise_size
+from pyro_eavae.infer.traces import Draws, VectorisedProgram
 from pyro_eavae.observations import Observations
 from pyro_eavae.results import labelled
 
 RANK_BINS = 10
-SIMULATIONS, REFINED_SIMULATIONS, SIMULATIONS_AT_ONCE = 500, 100, 50
+SIMULATIONS, REFINED_SIMULATIONS = 500, 100
 DRAWS = 10 * RANK_BINS - 1
 FEWEST_USABLE = 5 * RANK_BINS
 LARGEST_VALUE = 1e15  # whose square is still finite
@@ -63,20 +65,23 @@ def simulation_based_calibration(density: LogDensity, batch: Observations, units
     A very heavy prior draws data that overflow. They are left out, which is fair: the choice rests on x alone.
     """
     count = REFINED_SIMULATIONS if refine else SIMULATIONS
-    size = chunk_size(density.program.size * (density.size if refine else DRAWS), most=SIMULATIONS_AT_ONCE)
     counts, usable = torch.zeros(len(density.sites), RANK_BINS), 0
+    values_each = density.program.size * (density.size if refine else DRAWS)
+
+    def draw(chunk: VectorisedProgram) -> Draws:
+        fit = Whitened(LogDensity(chunk), fit_gaussian(LogDensity(chunk))) if refine else None
+        return audited(claimed_draws(chunk, fit, DRAWS), units)
+
     # A program reads a second observed site from its own inputs, so simulated values cannot be given back to it.
-    for rows in torch.arange(count).split(size) if density.data_sites == ["x"] else ():
+    for rows in torch.arange(count).split(chunk_size(density.program.size)) if density.data_sites == ["x"] else ():
         template = batch[rows % len(batch)]
         truth = replicate(density.program.on(template), 1)
-        is_usable = truth.data["x"][0].flatten(1).abs().amax(1) < LARGEST_VALUE
-        if not is_usable.any():
-            continue
-        simulated = density.on(Observations(truth.data["x"][0], **template.keywords)[is_usable])
-        drawn = audited(_draws(simulated, refine), units)
-        true = audited({name: truth.latents[name][:, is_usable] for name in density.sites}, units)
-        counts += torch.stack([rank_histogram(drawn[name], true[name][0]) for name in density.sites]) * is_usable.sum()
-        usable += int(is_usable.sum())
+        simulated = Observations(truth.data["x"][0], **template.keywords)
+        true = audited({name: truth.latents[name] for name in density.sites}, units)
+        wanted = (simulated.values.flatten(1).abs().amax(1) < LARGEST_VALUE).nonzero()[:, 0]
+        for some, drawn in density.program.chunks(draw, simulated, values_each, wanted, int(torch.randint(2**31, ()))):
+            counts += len(some) * torch.stack([rank_histogram(drawn[name], true[name][0, some]) for name in true])
+            usable += len(some)
     ranks = counts / usable if usable >= FEWEST_USABLE else torch.full_like(counts, torch.nan)
     variables = {
         f"{name}_rank_p": labelled(uniformity(histogram, usable), f"{name}: p-value of uniform ranks")
@@ -88,8 +93,10 @@ def simulation_based_calibration(density: LogDensity, batch: Observations, units
     return xr.Dataset(variables, {"latent": list(density.sites), "rank": levels})
 
 
-def _draws(density: LogDensity, refine: bool) -> dict[str, Tensor]:
-    if not refine:
-        return guide_draws(density.program, DRAWS)
-    refined = Whitened(density, fit_gaussian(density))
-    return refined.latents(refined.draw(DRAWS))
+def claimed_draws(program: VectorisedProgram, fit: Whitened | None, count: int) -> Draws:
+    """From the refined posterior or, without one, from the guide."""
+    if fit is not None:
+        return fit.latents(fit.draw(count))
+    noise = program.normal(count, noise_size(program.unobserved))
+    draws = program.collect(count, lambda particles: particles.values(guide_at(particles, noise)), runs_model=False)
+    return {name: draws[name] for name in program.latents}

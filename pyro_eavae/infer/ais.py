@@ -1,26 +1,23 @@
 """log p(x) by annealed importance sampling (Neal, 2001), and what plain importance weights say about a guide."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from pyro_eavae.batching import chunk_size
-from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, preconditioned
+from pyro_eavae.infer.guide_check import needs_refining
 from pyro_eavae.infer.log_density import LogDensity, Whitened
 from pyro_eavae.infer.mcmc import State, hmc_move, warm_up
-from pyro_eavae.infer.posterior import needs_refining
 from pyro_eavae.infer.protocol import Program
-from pyro_eavae.infer.reparam import standard_log_density
-from pyro_eavae.infer.sites import read_sites
-from pyro_eavae.infer.traces import Particles, VectorisedProgram
+from pyro_eavae.infer.reparam import guide_at, noise_size, standard_log_density
+from pyro_eavae.infer.traces import Particles, VectorisedProgram, gather
 from pyro_eavae.observations import Observations
-from pyro_eavae.progress import progress_bar
 
 LEAPFROG_STEPS = 3
 CHAINS = 8
@@ -129,27 +126,33 @@ def evidence(
     >>> ea.evidence(ea.build("gamma-laplace", data, latents=9), data.test[:4], temperatures=5).error.shape
     torch.Size([4])
     """
-    batch = vae.observations(x, mask, covariates)
-    vae.check_values(batch)
+    batch = vae.queries.observations(x, mask, covariates)
+    vae.queries.check_values(batch)
     if min(temperatures, chains, len(batch)) < 1:
         raise UsageError("log p(x) needs at least one observation, one temperature and one chain.")
-    with seeded(seed):
-        return _annealed_evidence(vae, batch, temperatures, chains, needs_refining(vae, batch))
+    with torch.inference_mode(False), torch.no_grad():  # HMC takes its own gradients
+        is_refined = needs_refining(vae, batch)
+        from_guide = _annealed(vae, batch, ~is_refined, Whitened, temperatures, chains, seed)
+        from_fit = _annealed(vae, batch, is_refined, preconditioned, temperatures, chains, seed)
+        return gather(chain(from_guide, from_fit), batch)
 
 
 @torch.no_grad()
 def held_out(program: Program, batch: Observations, temperatures: int = 20, seed: int = 0) -> HeldOut:
     """A quick log p(x): by importance sampling from the guide, and by annealing only where that is unreliable."""
-    with seeded(seed):
-        parts = [guide_weights(part.program, IMPORTANCE_DRAWS, part.data_sites) for part in _chunks(program, batch)]
-        log_weights = torch.cat(parts, 1).cpu()
-        estimate, error = _from_weights(log_weights)
-        # Even weights prove nothing alone: a guide that is too narrow has them too, and its estimate is far too low.
-        is_checked = program.guide_is_accurate and sum(site.is_data for site in read_sites(program).values()) == 1
-        rows = (~(log_weights.std(0) < (MOST_LOG_WEIGHT_SD if is_checked else 0))).nonzero()[:, 0]
-        if len(rows):
-            annealed = _annealed_evidence(program, batch[rows], temperatures, CHAINS, refine=True)
-            estimate[rows], error[rows] = (values.cpu() for values in annealed)
+    density = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)")
+
+    def weigh(chunk: VectorisedProgram) -> Tensor:
+        return guide_weights(chunk, IMPORTANCE_DRAWS, ["x"])
+
+    chunks = density.program.chunks(weigh, batch, IMPORTANCE_DRAWS * density.size + density.program.size, seed=seed)
+    log_weights = gather(chunks, batch, axis=1).cpu()
+    estimate, error = _from_weights(log_weights)
+    # Even weights prove nothing alone: a guide that is too narrow has them too, and its estimate is far too low.
+    is_even = log_weights.std(0) < (MOST_LOG_WEIGHT_SD if density.data_sites == ["x"] else 0)
+    is_annealed = ~is_even | needs_refining(program, batch)
+    for rows, annealed in _annealed(program, batch, is_annealed, preconditioned, temperatures, CHAINS, seed + 1):
+        estimate[rows], error[rows] = (values.cpu() for values in annealed)
     return HeldOut(estimate, error, log_weights.mean(0))
 
 
@@ -164,13 +167,14 @@ def annealed_weights(posterior: Whitened, position: Tensor, betas: Sequence[floa
     From 0 to 1 their mean is below log p(x). From 1 to 0, minus their mean is above it.
     """
     # The step size is tuned on chains that are thrown away, since tuning on the way would bias the weights.
-    pilot = warm_up(posterior, posterior.draw(PILOT_CHAINS), PILOT_MOVES, LEAPFROG_STEPS) if len(betas) > 2 else None
+    moves = min(PILOT_MOVES, len(betas) - 2)
+    _, step_size = warm_up(posterior, posterior.draw(PILOT_CHAINS), moves, LEAPFROG_STEPS)
     state = State.at(posterior, position)
     log_weights = torch.zeros_like(state.log_joint, dtype=torch.float64)
     for before, beta in zip(betas, betas[1:]):
         log_weights += (beta - before) * (state.log_joint - standard_log_density(state.position).sum(-1))
-        if pilot and beta != betas[-1]:
-            state, _ = hmc_move(posterior, state, pilot[1], beta)
+        if beta != betas[-1]:
+            state, _ = hmc_move(posterior, state, step_size, LEAPFROG_STEPS, beta)
     return log_weights
 
 
@@ -178,9 +182,10 @@ def annealed_weights(posterior: Whitened, position: Tensor, betas: Sequence[floa
 def guide_weights(program: VectorisedProgram, count: int, data_sites: Sequence[str] | None = None) -> Tensor:
     """log p(data, latents) − log q(latents) for draws from the guide, (count, N). Their mean is the ELBO."""
     left_out = [name for name, site in program.sites.items() if site.is_data and name not in (data_sites or [name])]
+    noise = program.normal(count, noise_size(program.unobserved))
 
     def work(particles: Particles) -> Tensor:
-        guide = particles.guide()
+        guide = guide_at(particles, noise)
         model = particles.model(particles.replaying(guide))
         counted = {name: node for name, node in model.items() if name not in left_out}
         return particles.log_density(counted) - particles.log_density(guide)
@@ -203,19 +208,23 @@ def pareto_k(log_weights: Tensor) -> Tensor:
     return torch.tensor([fit_generalized_pareto(row[row > 0])[0] if row.median() > 1e-4 else 0.0 for row in excesses])
 
 
-def _chunks(program: Program, batch: Observations, chains: int = CHAINS) -> Iterator[LogDensity]:
-    """The density whose integral is p(x), for a few observations at a time."""
-    first = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)").of_x_alone()
-    size = chunk_size(max(chains, min(first.size, MOST_LATENTS_TO_PRECONDITION)) * first.program.size)
-    for start in progress_bar(range(0, len(batch), size), "log p(x)", unit=" batches", delay=3, leave=False):
-        yield first.on(batch[start : start + size])
+def _annealed(
+    program: Program,
+    batch: Observations,
+    is_wanted: Tensor,
+    start: Callable[[LogDensity], Whitened],
+    temperatures: int,
+    chains: int,
+    seed: int,
+) -> Iterator[tuple[Tensor, Evidence]]:
+    """The wanted rows and their evidence, a chunk at a time."""
+    first = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)")
 
+    def work(chunk: VectorisedProgram) -> Evidence:
+        return anneal(start(LogDensity(chunk).of_x_alone()), temperatures, chains)
 
-@torch.no_grad()
-def _annealed_evidence(program: Program, batch: Observations, temperatures: int, chains: int, refine: bool) -> Evidence:
-    start = preconditioned if refine else Whitened
-    parts = [anneal(start(density), temperatures, chains) for density in _chunks(program, batch, chains)]
-    return Evidence(*(torch.cat(values).to(batch.values.device) for values in zip(*parts)))
+    values_each = max(chains, min(first.size, MOST_LATENTS_TO_PRECONDITION)) * first.program.size
+    return first.program.chunks(work, batch, values_each, is_wanted.nonzero()[:, 0], seed)
 
 
 def _from_weights(log_weights: Tensor) -> Evidence:

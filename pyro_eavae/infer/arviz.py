@@ -31,9 +31,9 @@ from pyro_eavae.results import IMAGE, VECTOR
 CHAINS = 2  # the draws are independent; two chains only keep ArviZ's diagnostics defined
 VALUE_LIMIT = 2**29
 NOT_FOR_LOO = (
-    "az.loo and az.compare cannot rank these models. The log_likelihood group holds log p(x | latents), and each "
-    "observation's latents were inferred from it alone, so leaving it out leaves only their prior, and k̂ passes 1. "
-    "What they would estimate is held-out log p(x), which ppc ranks by."
+    "az.loo and az.compare cannot rank these models, so there is no log_likelihood group. The group "
+    "conditional_log_likelihood holds log p(x | latents), and each observation's latents were inferred from it alone. "
+    "What they would estimate is held-out log p(x), which ppc ranks by, and evidence gives."
 )
 
 
@@ -74,7 +74,7 @@ def to_arviz(
     seed : int, default 0
         Fixes the random numbers.
     refine : bool, optional
-        As for `EAVAE.posterior`. The default is the true posterior, and False is the guide's.
+        As for `EAVAE.posterior`. False gives the guide's answer.
     mask : Tensor, optional
         Boolean, and broadcasts to `x`. Where it is False, values are ignored, and `observed_data` holds NaN.
     covariates : Tensor, optional
@@ -84,7 +84,8 @@ def to_arviz(
     -------
     InferenceData or DataTree
         The first with ArviZ 0.23, and the second with 1.x. The groups are `posterior`, `prior`, `prior_predictive`,
-        `posterior_predictive`, `log_likelihood` and `observed_data`.
+        `posterior_predictive`, `conditional_log_likelihood` and `observed_data`. No group is called `log_likelihood`,
+        so `az.loo` refuses: from log p(x | latents) it would give a plausible, wrong number. Use `evidence`.
 
     Raises
     ------
@@ -99,7 +100,7 @@ def to_arviz(
     >>> inference["posterior"]["z"].shape
     (2, 50, 4, 8)
     """
-    groups = arviz_groups(vae, vae.observations(x, mask, covariates), draws, seed, refine)
+    groups = arviz_groups(vae, vae.queries.observations(x, mask, covariates), draws, seed, refine)
     arviz = import_arviz()
     return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
 
@@ -116,8 +117,9 @@ def arviz_groups(
         from_posterior = replicate(program, count, posterior(source, batch, refine).sample(count))
         from_prior = replicate(program, count)
     x = batch.values if batch.mask is None else batch.values.where(batch.mask, torch.nan)
+    given_latents = _group(from_posterior.log_likelihoods, program, rows)
     groups = {
-        "log_likelihood": _group(from_posterior.log_likelihoods, program, rows).assign_attrs(note=NOT_FOR_LOO),
+        "conditional_log_likelihood": given_latents.assign_attrs(note=NOT_FOR_LOO),
         "observed_data": _group(from_posterior.observed | {"x": x}, program, rows, has_draws=False),
     }
     if batch.covariates is not None:
@@ -138,14 +140,14 @@ def convergence(chains: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _group(values: Draws, program: VectorisedProgram, rows: Tensor | None, has_draws: bool = True) -> xr.Dataset:
-    """The dimensions of s, z and x have names, and those of any other site are numbered."""
+    """Dimensions that the program does not name are numbered."""
     row_dim, x_dims = ("observation", VECTOR) if program.x.dim() == 2 else ("image", IMAGE)
     global_sites = [name for name, site in (program.sites | program.deterministic).items() if not site.is_local]
     variables = {}
     for name, array in values.items():
         array = array.unflatten(0, (CHAINS, -1)) if has_draws else array
         dims = [*(["chain", "draw"] if has_draws else []), *([] if name in global_sites else [row_dim])]
-        named = {"s": ("scale",), "z": ("unit",), "x": x_dims}.get(name, ())
+        named = (program.source.queries.dimension_names | {"x": x_dims}).get(name, ())
         dims += [named[axis] if axis < len(named) else f"{name}_{axis}" for axis in range(array.dim() - len(dims))]
         variables[name] = (dims, array.cpu().numpy())
     group = xr.Dataset(variables)

@@ -13,7 +13,7 @@ from torch.distributions import Distribution, kl_divergence
 
 from pyro_eavae.devices import seeded
 from pyro_eavae.infer.protocol import Node, Nodes, Program
-from pyro_eavae.infer.reparam import Reparameterisation, for_every_observation, noise_size, split_noise
+from pyro_eavae.infer.reparam import for_every_observation, guide_at, noise_size
 from pyro_eavae.infer.sites import enumerated_nodes, sample_nodes, trace_pair
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram, scaled_and_masked
 
@@ -45,23 +45,17 @@ def observation_losses(particles: Particles, guide: Nodes) -> Tensor:
 @torch.no_grad()
 def sampled_losses(program: VectorisedProgram, count: int = 1) -> Tensor:
     """−ELBO of each observation, (N,), from `count` draws."""
-    return program.collect(count, lambda particles: observation_losses(particles, particles.guide())).mean(0)
+    return program.collect(count, lambda each: observation_losses(each, each.guide()), is_random=True).mean(0)
 
 
 @torch.no_grad()
-def fixed_elbo(program: VectorisedProgram, draws: int = 2) -> Tensor:
-    """The ELBO of each observation, (N,), from the same quantiles of the guide for all."""
-    sites, size = program.unobserved, noise_size(program.unobserved)
-    # A plain VAE's z takes the levels that it has in an EA-VAE, after that of s.
-    half = scipy.stats.qmc.LatinHypercube(size + ("s" not in sites), rng=0).random(draws // 2)[:, -size:]
-    noise = for_every_observation(torch.special.ndtri(torch.tensor(np.concatenate([half, 1 - half]))), program.x)
-
-    def work(particles: Particles) -> Tensor:
-        handler = Reparameterisation(particles, split_noise(noise[particles.rows], sites), exact=True)
-        return observation_losses(particles, particles.guide(handler))
-
+def fixed_elbo(program: VectorisedProgram, draws: int = 2, skipped: int = 0) -> Tensor:
+    """The ELBO of each observation, (N,), from the same quantiles of the guide for all, less the first `skipped`."""
+    half = scipy.stats.qmc.LatinHypercube(skipped + noise_size(program.unobserved), rng=0).random(draws // 2)
+    levels = torch.from_numpy(np.concatenate([half, 1 - half]))[:, skipped:]
+    noise = for_every_observation(torch.special.ndtri(levels), program.x)
     with seeded(0):
-        return -program.collect(len(noise), work).mean(0)
+        return -program.collect(len(noise), lambda each: observation_losses(each, guide_at(each, noise))).mean(0)
 
 
 def closed_form_kl(guide: Distribution, prior: Distribution) -> Tensor | None:

@@ -30,7 +30,7 @@ MOST_ITERATIONS = 12  # of Gauss-Newton
 ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to gain less
 
 MOST_EPOCHS = 12  # passes over the points, in the second stage
-FEWEST_STEPS, MOST_STEPS = 4, 16  # an epoch has one step for each latent, within these limits
+STEPS = 16  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
 LEARNING_RATE, LONGEST_STEP = 0.4, 4.0  # a higher rate amplifies rounding on a rough posterior. The step is in sds
 SMOOTHING = 2.5  # the factor by which one epoch spreads its points
 MEAN_TOLERANCE, LOG_SD_TOLERANCE = 1.0, 0.4  # epochs stop when no mean, in sds, and no sd needs a larger correction
@@ -46,7 +46,7 @@ class Derivatives(NamedTuple):
     precision: Tensor
 
 
-class Step(NamedTuple):
+class NewtonStep(NamedTuple):
     """Where a Newton step leads, its gain if the posterior were Gaussian, and whether it widened all that it may."""
 
     gaussian: Gaussian
@@ -87,14 +87,15 @@ def fit_gaussian(density: LogDensity) -> Gaussian:
     """Each observation takes its own steps, and stops by itself, so the others reach it only through rounding."""
     if density.size > MOST_LATENTS:
         raise UsageError(f"Refinement takes up to {MOST_LATENTS:,} latents, not {density.size:,}. {USE_THE_GUIDE}")
-    identity = torch.eye(density.size).to(density.x).repeat(len(density.x), 1, 1)
+    identity = torch.eye(density.size, dtype=density.x.dtype, device=density.x.device).repeat(len(density.x), 1, 1)
     guide = Gaussian(density.x.new_zeros(len(density.x), density.size), identity)
-    return _natural_gradient_ascent(density, _gauss_newton(density, guide))
+    points = _simplex_points(density.size).to(density.x, non_blocking=True)
+    return _natural_gradient_ascent(density, points, _gauss_newton(density, points, guide))
 
 
-def _gauss_newton(density: LogDensity, best: Gaussian) -> Gaussian:
+def _gauss_newton(density: LogDensity, points: Tensor, best: Gaussian) -> Gaussian:
     """A step that does not raise the ELBO is taken back, and tried again at a third of the size."""
-    at_best = _gauss_newton_derivatives(density, best)
+    at_best = _gauss_newton_derivatives(density, points, best)
     step_size = torch.ones_like(at_best.elbo)
     active = torch.arange(len(step_size), device=step_size.device)
     for iteration in range(MOST_ITERATIONS):
@@ -102,21 +103,20 @@ def _gauss_newton(density: LogDensity, best: Gaussian) -> Gaussian:
         # Widening gains few nats, so a guide that is far too narrow must not stop for that reason.
         goes_on = (step.gain > ROUGH_TOLERANCE) | step.is_widest
         if iteration:  # the last step needs no trial, unless it is the first: a good guide is better left alone
-            _put(best, active[~goes_on], _rows(step.gaussian, ~goes_on))
-        active, proposal = active[goes_on], _rows(step.gaussian, goes_on)
-        if not len(active):
+            _put(best, active, step.gaussian, where=~goes_on)
+        if not len(going_on := goes_on.nonzero()[:, 0]):  # the one place where the host waits
             break
-        found = _gauss_newton_derivatives(density.only(active), proposal)
+        active, proposal = active[going_on], _rows(step.gaussian, going_on)
+        found = _gauss_newton_derivatives(density.only(active), points, proposal)
         is_better = found.elbo > at_best.elbo[active]
-        _put(best, active[is_better], _rows(proposal, is_better))
-        _put(at_best, active[is_better], _rows(found, is_better))
+        _put(best, active, proposal, where=is_better)
+        _put(at_best, active, found, where=is_better)
         step_size[active] = torch.where(is_better, (2 * step_size[active]).clamp(max=1), step_size[active] / 3)
     return best
 
 
-def _natural_gradient_ascent(density: LogDensity, gaussian: Gaussian) -> Gaussian:
+def _natural_gradient_ascent(density: LogDensity, points: Tensor, gaussian: Gaussian) -> Gaussian:
     """The mean moves several times in each epoch, and the covariance once, at its end."""
-    points = _simplex_points(density.size)
     active = torch.arange(len(density.x), device=density.x.device)
     slack = min(1, math.sqrt(density.size / FEWEST_POINTS))  # the largest of fewer corrections has less noise
     for epoch in range(1, MOST_EPOCHS + 1):
@@ -126,8 +126,9 @@ def _natural_gradient_ascent(density: LogDensity, gaussian: Gaussian) -> Gaussia
         visited, derivatives = _epoch(unsettled, start, points)
         # Later epochs are averaged with the earlier ones, since a rough decoder makes each one's estimates noisy.
         corrected = _newton_step(visited, derivatives, torch.full_like(derivatives.elbo, min(1, 2 / epoch))).gaussian
-        _put(gaussian, active, corrected)
-        gaussian.mean[active[derivatives.elbo.isinf()]] = torch.nan  # no answer is better than a wrong one
+        # No answer is better than a wrong one.
+        gaussian.mean[active] = corrected.mean.masked_fill(derivatives.elbo.isinf()[:, None], torch.nan)
+        gaussian.factor[active] = corrected.factor
         sd, earlier_sd = corrected.factor.norm(dim=2), visited.factor.norm(dim=2)
         moves, widenings = (corrected.mean - visited.mean) / sd, (sd / earlier_sd).log()
         active = active[((moves.abs() > slack * MEAN_TOLERANCE) | (widenings.abs() > slack * LOG_SD_TOLERANCE)).any(1)]
@@ -145,7 +146,7 @@ def _epoch(density: LogDensity, start: Gaussian, points: Tensor) -> tuple[Gaussi
     """
     shift = torch.zeros_like(start.mean)  # of the mean, in sds
     shifts, pairs, values, gradients = [], [], [], []
-    for some in points.split(max(1, len(points) // min(MOST_STEPS, max(FEWEST_STEPS, density.size)))):
+    for some in points.tensor_split(min(STEPS, len(points))):
         pairs.append(reparam.for_every_observation(torch.cat([some, -some]), density.x))
         shifts.append(shift.expand_as(pairs[-1]))
         value, gradient = density.with_gradient(start.noise(pairs[-1] + shift))
@@ -161,14 +162,14 @@ def _rows(batch: Rows, rows: Tensor) -> Rows:
     return type(batch)(*(values[rows] for values in batch))
 
 
-def _put(batch: Rows, rows: Tensor, new: Rows) -> None:
+def _put(batch: Rows, rows: Tensor, new: Rows, where: Tensor) -> None:
     for values, new_values in zip(batch, new):
-        values[rows] = new_values
+        values[rows] = new_values.where(where.reshape(-1, *[1] * (values.dim() - 1)), values[rows])
 
 
-def _gauss_newton_derivatives(density: LogDensity, gaussian: Gaussian) -> Derivatives:
+def _gauss_newton_derivatives(density: LogDensity, points: Tensor, gaussian: Gaussian) -> Derivatives:
     """As if the location of x were linear in the noise. Its Jacobian comes from a regression."""
-    white = reparam.for_every_observation(_simplex_points(density.size), density.x)
+    white = reparam.for_every_observation(points, density.x)
     value, prior_gradient, location, score = density.with_linearisation(gaussian.noise(white))
     location = location - location.mean(0)  # or rounding in the large common part would swamp the Jacobian
     inner_products = score.transpose(0, 1) @ location.permute(1, 2, 0)
@@ -182,7 +183,7 @@ def _averaged(gaussian: Gaussian, white: Tensor, value: Tensor, gradient: Tensor
     elbo = (value - reparam.standard_log_density(white).sum(-1)).mean(0) + gaussian.log_volume()
     precision = -torch.einsum("kni,knj->nij", gradient, white) / len(white)
     is_finite = elbo.isfinite() & precision.isfinite().all(2).all(1)
-    identity = torch.eye(white.shape[-1]).to(precision)
+    identity = torch.eye(white.shape[-1], dtype=white.dtype, device=white.device)
     return Derivatives(
         elbo.where(is_finite, -torch.inf),
         gradient.mean(0).where(is_finite[:, None], 0),
@@ -190,7 +191,7 @@ def _averaged(gaussian: Gaussian, white: Tensor, value: Tensor, gradient: Tensor
     )
 
 
-def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -> Step:
+def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -> NewtonStep:
     precisions, axes = torch.linalg.eigh(derivatives.precision)
     is_widest = (precisions.abs().amin(1) < MOST_WIDENING**-2) & (step_size == 1)
     precisions = precisions.abs().clamp(min=MOST_WIDENING**-2)
@@ -202,7 +203,7 @@ def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -
     gain = move * (gradient - precisions * move / 2) + (precisions * (1 - variances) + variances.log()) / 2
     turned = start.factor @ axes
     mean = start.mean + torch.einsum("nij,nj->ni", turned, move)
-    return Step(Gaussian(mean, (turned * variances.sqrt()[:, None]) @ axes.mT), gain.sum(1), is_widest)
+    return NewtonStep(Gaussian(mean, (turned * variances.sqrt()[:, None]) @ axes.mT), gain.sum(1), is_widest)
 
 
 @lru_cache(maxsize=4)
@@ -210,7 +211,7 @@ def _simplex_points(size: int) -> Tensor:
     """As few points as can have exactly the mean and covariance of a standard Normal."""
     count = max(size + 1, FEWEST_POINTS)
     with seeded(0):
-        draws = torch.randn(count, size, dtype=torch.float64)
+        draws = torch.randn(count, size, dtype=torch.float64, device="cpu")
     return torch.linalg.qr(draws - draws.mean(0)).Q * count**0.5
 
 

@@ -1,6 +1,6 @@
-"""The guide check: a quick measurement of whether the guide's intervals are those of the true posterior.
+"""Whether the guide's intervals are those of the model's posterior: on held-out data, and for each observation.
 
-Over the guide's noise ε, an exact guide makes the true posterior a standard Normal, whose score (the gradient of its
+Over the guide's noise ε, an exact guide makes the posterior a standard Normal, whose score (the gradient of its
 log density) is −ε. So the true score plus ε measures the guide's error, and has no sampling error where there is none.
 """
 
@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pyro_eavae.batching import chunk_size, subsample_rows
+from pyro_eavae.batching import CPU, chunk_size, subsample_rows
 from pyro_eavae.devices import seeded
 from pyro_eavae.infer.log_density import LogDensity
 from pyro_eavae.infer.protocol import Program
-from pyro_eavae.infer.reparam import Reparameterisation, split_noise
+from pyro_eavae.infer.reparam import Reparameterisation, for_every_observation, normal_points, split_noise
 from pyro_eavae.infer.traces import VectorisedProgram
 from pyro_eavae.observations import Observations
 from pyro_eavae.settings import Settings
@@ -24,6 +24,8 @@ LEVEL, HALF_WIDTH = 0.9, 1.6449  # the central interval that is judged, and its 
 MOST_COVERAGE_ERROR = 0.05
 SHARE_JUDGED = 0.99  # of a site's elements, so that one stray unit in hundreds does not decide
 LEAST_PRECISION = 1e-6
+# An observation is tested on so many draws, and passes once every latent's coverage is this close to LEVEL.
+TESTS = ((2, 0.05), (16, 0.1))
 
 
 class GuideCheck(Settings):
@@ -49,16 +51,43 @@ def check_guide(program: Program, batch: Observations) -> GuideCheck:
 
 
 @torch.no_grad()
+def needs_refining(program: Program, batch: Observations) -> Tensor:
+    """For each observation, (N,) on the CPU: whether the guide has not been shown to be right for it.
+
+    Its check says nothing of an observation unlike those that it was made on, so each has to pass a test of its own.
+    """
+    doubted = torch.ones(len(batch), dtype=torch.bool, device=CPU)
+    if not program.queries.guide_is_accurate:
+        return doubted
+    is_whole = doubted.clone() if batch.mask is None else batch.mask.flatten(1).all(1).cpu()
+    first = VectorisedProgram(program, batch[:1])
+    density = LogDensity(first).through_the_guide()
+    for draws, tolerance in TESTS:
+        test = partial(_worst_error, density, draws)
+        for rows, errors in first.chunks(test, batch, draws * first.size, (doubted & is_whole).nonzero()[:, 0]):
+            doubted[rows] = errors.cpu() > tolerance
+    return doubted
+
+
+def _worst_error(density: LogDensity, draws: int, chunk: VectorisedProgram) -> Tensor:
+    """Of the coverages of each observation's latents, (N,). It counts only what a Normal can mend."""
+    points = normal_points(draws, density.size)
+    noise = for_every_observation(points / points.square().mean(0).sqrt(), chunk.x)
+    error = density.on(chunk.batch).with_gradient(noise)[1] + noise
+    odd_part = (error - error.roll(draws // 2, 0)) / 2  # the second half of the points mirrors the first
+    return (_coverage(noise, error.mean(0) + odd_part) - LEVEL).abs().amax(1)
+
+
+@torch.no_grad()
 def _measure(program: Program, batch: Observations) -> GuideCheck:
     first = VectorisedProgram(program, batch[:1])
     count = max(FEWEST_OBSERVATIONS, chunk_size(DRAWS * first.size, MOST_OBSERVATIONS))
-    density = LogDensity(first.on(batch[subsample_rows(len(batch), count)]), "The guide check")
-    density.reparameterisation = partial(Reparameterisation, exact=True)  # the guide itself
+    density = LogDensity(first.on(batch[subsample_rows(len(batch), count)]), "The guide check").through_the_guide()
     if unmapped := _unmapped_sites(density.program):
         return GuideCheck(passed=False, reason=f"The guide of {unmapped[0]!r} is no known map from Normal noise.")
-    half = torch.randn(DRAWS // 2, len(density.x), density.size).to(density.x)
+    half = torch.randn(DRAWS // 2, len(density.x), density.size, device=CPU).to(density.x)
     noise = torch.cat([half, -half])
-    coverage = _coverage(noise, density.with_gradient(noise)[1] + noise)
+    coverage = _coverage(noise, density.with_gradient(noise)[1] + noise).cpu()
     by_site = split_noise(coverage[None], density.sites)
     mean_errors = {name: (part[0] - LEVEL).abs().mean(0) for name, part in by_site.items()}
     errors = {name: float(of_elements.quantile(SHARE_JUDGED)) for name, of_elements in mean_errors.items()}

@@ -1,7 +1,8 @@
-"""Each observation's true posterior, as a density over the guide's noise: what refinement fits, and HMC samples."""
+"""Each observation's posterior, as a density over the guide's noise: what refinement fits, and HMC samples."""
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -33,7 +34,7 @@ class LogDensity:
             raise CannotApply(f"{purpose} follows gradients, so it cannot apply to the discrete site {discrete[0]!r}.")
         self.size = reparam.noise_size(self.sites)
         self.data_sites = [name for name, site in program.sites.items() if site.is_data]
-        self.reparameterisation: Callable[..., Any] = program.source.reparameterisation()
+        self.reparameterisation: Callable[..., Any] = program.source.queries.reparameterisation()
 
     def on(self, batch: Observations) -> Self:
         other = copy.copy(self)
@@ -44,6 +45,12 @@ class LogDensity:
         """Without the likelihood of any other observed site, so that its integral is p(x)."""
         other = copy.copy(self)
         other.data_sites = ["x"]
+        return other
+
+    def through_the_guide(self) -> Self:
+        """Over the guide's own noise, where the program has a map that suits a fit better."""
+        other = copy.copy(self)
+        other.reparameterisation = partial(reparam.Reparameterisation, exact=True)
         return other
 
     def only(self, rows: Tensor) -> Self:
@@ -158,7 +165,7 @@ class Whitened:
 
     def draw(self, count: int) -> Tensor:
         """Positions from the fitted Gaussian."""
-        return torch.randn(count, len(self.density.x), self.density.size).to(self.density.x)
+        return self.density.program.normal(count, self.density.size)
 
     def latents(self, position: Tensor) -> Draws:
         return self.density.latents(self._noise(position))

@@ -14,17 +14,18 @@ from pyro.infer.autoguide import init_to_value
 from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 
+from pyro_eavae.distributions.helpers import deep_copy
 from pyro_eavae.infer.log_density import Whitened
 from pyro_eavae.infer.protocol import evaluating
-from pyro_eavae.infer.reparam import standard_log_density
+from pyro_eavae.infer.reparam import standard_log_density, with_globals_fixed
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
 
 TARGET_ACCEPTANCE = 0.75
 OVERDISPERSION = 2.0
 TRAJECTORY_LENGTH = 2.0  # in sds. A quarter turn, π / 2, would forget the start if the posterior were the fitted Normal
 FEWEST_LEAPFROG_STEPS, MOST_LEAPFROG_STEPS = 3, 24
-JITTER = (0.3, 1.5)  # the range of a random factor on the step size
-WARM_UP_SHARE, FEWEST_WARM_UP_MOVES = 0.15, 20
+LEAST_JITTER, MOST_JITTER = 0.3, 1.5  # a random factor on the step size
+WARM_UP_SHARE, TUNING_MOVES = 0.15, 20
 TREE_DEPTH = 6
 DRAWS_PER_DIMENSION = 10  # to estimate a full covariance
 LEAST_VARIANCE = 1e-12
@@ -47,19 +48,6 @@ class State(NamedTuple):
         return log_density, beta * self.gradient - (1 - beta) * self.position
 
 
-class Integrator(NamedTuple):
-    """Each observation's step size, (N,), and the number of leapfrog steps in a move."""
-
-    step_size: Tensor
-    steps: int
-
-    @classmethod
-    def of(cls, step_size: Tensor, most_steps: int) -> "Integrator":
-        """With enough steps for all but the slowest fifth of the observations."""
-        needed = math.ceil(TRAJECTORY_LENGTH / float(step_size.quantile(0.2)))
-        return cls(step_size, min(max(needed, FEWEST_LEAPFROG_STEPS), most_steps))
-
-
 class Chains(NamedTuple):
     """Each site's values are (chain, draw, observation, ...), and `log_density` is (chain, draw, observation)."""
 
@@ -67,20 +55,21 @@ class Chains(NamedTuple):
     log_density: Tensor
 
 
-def hmc_move(posterior: Whitened, start: State, integrator: Integrator, beta: float = 1.0) -> tuple[State, Tensor]:
-    """One transition, and its probability of acceptance."""
+def hmc_move(posterior: Whitened, start: State, step_size: Tensor, steps: int, beta: float = 1) -> tuple[State, Tensor]:
+    """One transition of some leapfrog steps, and its probability of acceptance. `step_size` is (N,)."""
+    jitter, threshold = posterior.density.program.uniform(len(start.position), 2).unbind(-1)
     # Jitter keeps trajectories from looping, and its short steps free a chain from a funnel's neck.
-    step_size = integrator.step_size[:, None] * torch.empty_like(start.position[..., :1]).uniform_(*JITTER)
-    start_momentum = torch.randn_like(start.position)
+    step_size = (step_size * (LEAST_JITTER + (MOST_JITTER - LEAST_JITTER) * jitter))[..., None]
+    start_momentum = posterior.draw(len(start.position))
     start_density, gradient = start.tempered(beta)
     end, momentum = start, start_momentum + step_size * gradient / 2
-    for step in range(1, integrator.steps + 1):
+    for step in range(1, steps + 1):
         end = State.at(posterior, end.position + step_size * momentum)
         end_density, gradient = end.tempered(beta)
-        momentum = momentum + step_size * gradient / (2 if step == integrator.steps else 1)
+        momentum = momentum + step_size * gradient / (2 if step == steps else 1)
     change = end_density - start_density + (start_momentum.square() - momentum.square()).sum(-1) / 2
     acceptance = change.nan_to_num(-torch.inf, -torch.inf).clamp(max=0).exp()
-    is_accepted = torch.rand_like(acceptance) < acceptance
+    is_accepted = threshold < acceptance
     state = State(
         end.position.where(is_accepted[..., None], start.position),
         end.log_joint.where(is_accepted, start.log_joint),
@@ -89,24 +78,35 @@ def hmc_move(posterior: Whitened, start: State, integrator: Integrator, beta: fl
     return state, acceptance
 
 
-def warm_up(posterior: Whitened, position: Tensor, moves: int, most_steps: int) -> tuple[State, Integrator]:
-    """Move, while tuning each observation's step size on the mean acceptance of its chains."""
+def warm_up(posterior: Whitened, position: Tensor, moves: int, steps: int | None) -> tuple[State, Tensor]:
+    """Move, while tuning each observation's step size on the mean acceptance of its chains, and `steps` if None."""
     state = State.at(posterior, position)
-    integrator = Integrator.of(position.new_full(position.shape[1:2], position.shape[-1] ** -0.25), most_steps)
+    step_size = position.new_full(position.shape[1:2], position.shape[-1] ** -0.25)
     for move in range(1, moves + 1):
-        state, acceptance = hmc_move(posterior, state, integrator)
-        adjustment = ((acceptance.mean(0) - TARGET_ACCEPTANCE) * 2 / move**0.6).exp()
-        integrator = Integrator.of(integrator.step_size * adjustment, most_steps)
-    return state, integrator
+        state, acceptance = hmc_move(posterior, state, step_size, steps or _steps_for(step_size))
+        step_size = step_size * ((acceptance.mean(0) - TARGET_ACCEPTANCE) * 2 / move**0.6).exp()
+    return state, step_size
 
 
-def sample_hmc(posterior: Whitened, chains: int = 4, draws: int = 300) -> Chains:
+def leapfrog_steps(posterior: Whitened, chains: int, draws: int) -> int:
+    """How many a move takes on observations like these. Settled beforehand, it cannot depend on the chunks' size."""
+    return _steps_for(warm_up(posterior, posterior.draw(chains), min(TUNING_MOVES, draws), None)[1])
+
+
+def _steps_for(step_size: Tensor) -> int:
+    """Enough for all but the slowest fifth of the observations."""
+    needed = math.ceil(TRAJECTORY_LENGTH / float(step_size.quantile(0.2)))
+    return min(max(needed, FEWEST_LEAPFROG_STEPS), MOST_LEAPFROG_STEPS)
+
+
+def sample_hmc(posterior: Whitened, chains: int = 4, draws: int = 300, steps: int | None = None) -> Chains:
     """Chains start from the fitted Gaussian widened twofold, so that R-hat can tell if they have not forgotten it."""
-    moves = max(round(WARM_UP_SHARE * draws), FEWEST_WARM_UP_MOVES)
-    state, integrator = warm_up(posterior, OVERDISPERSION * posterior.draw(chains), moves, MOST_LEAPFROG_STEPS)
+    steps = steps or leapfrog_steps(posterior, chains, draws)
+    moves = max(round(WARM_UP_SHARE * draws), min(TUNING_MOVES, draws))
+    state, step_size = warm_up(posterior, OVERDISPERSION * posterior.draw(chains), moves, steps)
     positions, densities = [], []
     for _ in range(draws):
-        state, _ = hmc_move(posterior, state, integrator)
+        state, _ = hmc_move(posterior, state, step_size, steps)
         positions.append(state.position)
         densities.append(state.log_joint)
     latents = posterior.latents(torch.stack(positions, 1).flatten(0, 1))
@@ -120,6 +120,8 @@ def sample_nuts(program: VectorisedProgram, earlier: Draws, draws: int) -> Draws
 
     Some `earlier` draws give it its start and its metric. If they are wrong, it is slower, but no less right.
     """
+    if not program.x.is_cpu:  # it is one chain that decides at every step, so a GPU would only make it wait
+        program = with_globals_fixed(VectorisedProgram(deep_copy(program.source).cpu(), program.batch))
     axes = {name: 1 + (site.observation_axis or 0) for name, site in program.latents.items()}
     earlier = {name: earlier[name].movedim(1, axis).to(program.x) for name, axis in axes.items()}
     start = init_to_value(values={name: values[-1] for name, values in earlier.items()})

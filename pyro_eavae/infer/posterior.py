@@ -1,264 +1,140 @@
 """The posterior of a batch: the guide's or the refined one, as marginal moments and as joint draws."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from pyro_eavae.batching import VALUES_AT_ONCE, chunk_size, join_batches
-from pyro_eavae.devices import keep_freed_memory, seeded
+from pyro_eavae.devices import keep_freed_memory, seeded, torch_defaults
 from pyro_eavae.distributions.helpers import moments_of
-from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import reparam
-from pyro_eavae.infer.elbo import fixed_elbo
 from pyro_eavae.infer.fullrank import continuous_parts, fit_gaussian, mixture_weights
+from pyro_eavae.infer.guide_check import needs_refining
 from pyro_eavae.infer.log_density import Gaussian, LogDensity, Whitened
 from pyro_eavae.infer.predictive import deterministic_draws, global_draws, guide_draws, mean_of_x
 from pyro_eavae.infer.protocol import Moments, Program, evaluating
-from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
+from pyro_eavae.infer.traces import Draws, Particles, Result, VectorisedProgram, gather
 from pyro_eavae.observations import Observations
-from pyro_eavae.progress import progress_bar
 
 MOMENT_DRAWS = 1024
 MIXING_DRAWS = 128  # enough where each site has closed-form moments, given the earlier sites
-MOST_OBSERVATIONS_AT_ONCE = 512
 QUADRATURE_NODES = 20  # about as many as a guide's closed form holds in memory for each latent
 CHUNKS_TO_REFINE = 4  # its passes are small, so more observations must share Python's cost of each
-MOST_KEPT_VALUES = 32 * VALUES_AT_ONCE  # of covariances. Further ones are fitted again when they are drawn from
+MOST_KEPT_VALUES = 2**26  # of covariances. Further ones are fitted again when they are drawn from
+
+Work = Callable[[VectorisedProgram], Result]
 
 
-@dataclass(frozen=True)
-class Posterior:
-    """The posterior of each of N observations, as `EAVAE.posterior` returns it.
+def posterior(program: Program, batch: Observations, refine: bool | None = None) -> "Inference":
+    """By default, the guide answers for the observations on which it was shown to be right. The rest are refined."""
+    if refine is not False:  # the guide answers for any values, as the experiments on corrupted data need
+        program.queries.check_values(batch)
+    with torch_defaults(), torch.inference_mode(False):  # the guide's test takes gradients
+        is_tested = refine is None and len(batch) > 0
+        is_refined = needs_refining(program, batch) if is_tested else torch.full((len(batch),), bool(refine))
+        return Inference(program, batch, is_refined)
 
-    Parameters
-    ----------
-    mean, std : dict of Tensor
-        The marginal mean and sd, (N, ...), of every continuous or deterministic site that belongs to an observation.
-    sampler : callable
-        What `sample` calls.
 
-    Examples
-    --------
-    >>> import pyro_eavae as ea
-    >>> data = ea.load_data("photos", size=6, patch_count=1000)
-    >>> q = ea.build("gamma-laplace", data, latents=9).posterior(data.test[:4])
-    >>> q.mean["z"].shape, q.s_std.shape, q.sample(100)["z"].shape
-    (torch.Size([4, 8]), torch.Size([4]), torch.Size([100, 4, 8]))
+def reconstruct(program: Program, batch: Observations, refine: bool | None = None) -> Tensor:
+    return posterior(program, batch, refine).reconstruction()
+
+
+class Inference:
+    """A batch's posterior, worked out when it is asked for. Its answers are on the batch's device.
+
+    To refine an observation, a Gaussian is fitted at each configuration of the discrete sites, and they are weighted
+    by their ELBOs.
     """
 
-    mean: dict[str, Tensor]
-    std: dict[str, Tensor]
-    sampler: Callable[[int], Draws] = field(repr=False, compare=False)
+    def __init__(self, program: Program, batch: Observations, is_refined: Tensor) -> None:
+        self.program, self.count = program, len(batch)
+        if not len(batch):  # one blank row gives the answer its shape
+            batch, is_refined = program.queries.blank_observations(1).to(batch.values.device), is_refined.new_zeros(1)
+        self.batch, self.guided, self.refined = batch, (~is_refined).nonzero()[:, 0], is_refined.nonzero()[:, 0]
+        self.kept: list[Gaussian] = []  # by configuration, the fits of the first `kept_count` refined rows
+        self.kept_count = 0
 
-    @property
-    def z_mean(self) -> Tensor:
-        """The mean of z, (N, units)."""
-        return self.mean["z"].flatten(1)
+    def moments(self) -> Moments:
+        """Of every continuous or deterministic site that belongs to an observation."""
 
-    @property
-    def z_std(self) -> Tensor:
-        """The sd of z, (N, units)."""
-        return self.std["z"].flatten(1)
+        def refined(chunk: VectorisedProgram) -> Moments:
+            components, weights = self._components(chunk)
+            parts = [_component_moments(component) for component in components]
+            by_site = {name: map(torch.stack, zip(*(part[name] for part in parts))) for name in parts[0]}
+            return {name: mixture_moments(weights, *moments) for name, moments in by_site.items()}
 
-    @property
-    def s_mean(self) -> Tensor:
-        """The mean of s, (N,), or (N, scales) if there are several. A plain VAE is the case s = 1."""
-        return _by_scale(self.mean["s"]) if "s" in self.mean else self.z_mean.new_ones(len(self.z_mean))
+        return self._of_each(guide_moments, refined)
 
-    @property
-    def s_std(self) -> Tensor:
-        """The sd of s, (N,), or (N, scales) if there are several. It is 0 for a plain VAE."""
-        return _by_scale(self.std["s"]) if "s" in self.std else self.z_mean.new_zeros(len(self.z_mean))
+    def reconstruction(self) -> Tensor:
+        """The mean of x at the posterior means of the latents."""
 
-    @property
-    def width(self) -> Tensor:
-        """The mean sd of z, (N,), which is the paper's measure of uncertainty."""
-        return self.z_std.mean(-1)
+        def refined(chunk: VectorisedProgram) -> Tensor:
+            components, weights = self._components(chunk)
+            means = [mean_of_x(one.density.program, means_of(_component_moments(one))) for one in components]
+            return torch.einsum("cn,cn...->n...", weights, torch.stack(means))
 
-    @property
-    def scale(self) -> Tensor:
-        """One number for each observation, (N,). It is `s_mean`, or the geometric mean of several."""
-        return self.s_mean if self.s_mean.dim() == 1 else self.s_mean.log().mean(-1).exp()
+        return self._of_each(lambda chunk: mean_of_x(chunk, means_of(guide_moments(chunk)), from_guide=True), refined)
 
-    def sample(self, count: int = 1) -> dict[str, Tensor]:
-        """Draw all the model's latent and deterministic sites together.
+    @torch_defaults()
+    def sample(self, count: int) -> Draws:
+        """Joint draws of the latent and the deterministic sites: (count, N, ...), or (count, ...) for a global one."""
+        first = VectorisedProgram(self.program, self.batch[:1])
+        sites, shared = first.latents | first.deterministic, global_draws(first, count)
 
-        Parameters
-        ----------
-        count : int, default 1
-            The number of draws.
+        def local_sites(chunk: VectorisedProgram, latents: Draws) -> Draws:
+            draws = latents | deterministic_draws(chunk, latents)
+            shared.update({name: draws[name] for name, site in chunk.deterministic.items() if not site.is_local})
+            return {name: draws[name] for name, site in sites.items() if site.is_local}
 
-        Returns
-        -------
-        dict of Tensor
-            By site: (count, N, ...), or (count, ...) for a global site.
+        def guided(chunk: VectorisedProgram) -> Draws:
+            return local_sites(chunk, guide_draws(chunk, count, shared))
 
-        Raises
-        ------
-        UsageError
-            If `count` is below 1, or the data or the model's weights have changed since this posterior was made.
+        def refined(chunk: VectorisedProgram) -> Draws:
+            return local_sites(chunk, shared | _mixture_draws(*self._components(chunk), count))
 
-        Examples
-        --------
-        >>> import pyro_eavae as ea
-        >>> data = ea.load_data("photos", size=6, patch_count=1000)
-        >>> q = ea.build("gamma-laplace", data, latents=9).posterior(data.test[:4])
-        >>> q.sample(1000)["s"].quantile(0.95, dim=0).shape
-        torch.Size([4])
-        """
-        if count < 1:
-            raise UsageError(f"The number of draws must be at least 1, and it is {count}.")
-        return self.sampler(count)
+        draws = self._of_each(guided, refined, are_draws=True)
+        return {name: draws[name] if name in draws else shared[name].to(self.batch.values.device) for name in sites}
 
-
-class Explanation(NamedTuple):
-    """What the guide makes of a batch: its posterior, what its means decode to, and a rough ELBO (N,)."""
-
-    posterior: Posterior
-    reconstruction: Tensor
-    elbo: Tensor
-
-
-def needs_refining(program: Program, batch: Observations, refine: bool | None = None) -> bool:
-    """By default, the guide answers only if it was measured as accurate. It was measured on whole observations."""
-    if refine is not None:
-        return refine
-    return not program.guide_is_accurate or (batch.mask is not None and not batch.mask.all())
-
-
-def posterior(program: Program, batch: Observations, refine: bool | None = None) -> Posterior:
-    return _inference(program, batch, refine).posterior()
-
-
-@torch.inference_mode(False)  # refinement takes gradients
-@torch.no_grad()
-def reconstruct(program: Program, batch: Observations, refine: bool | None = None) -> Tensor:
-    """The mean of x at the posterior means of the latents."""
-    inference = _inference(program, batch, refine)
-    parts = [inference.reconstruction(start, chunk).to(batch.values.device) for start, chunk in inference.chunks()]
-    return torch.cat(parts)[: len(batch)]
-
-
-@torch.no_grad()
-def explain(program: Program, batch: Observations, elbo: bool = False) -> Explanation:
-    """For one batch, which is encoded once. Nothing depends on chance, or on the other observations."""
-    chunk, device = VectorisedProgram(program, batch), batch.values.device
-    moments = guide_moments(chunk)
-    means, sds = ({name: pair[which].to(device) for name, pair in moments.items()} for which in (0, 1))
-    q = Posterior(means, sds, GuideInference(program, batch).sample)
-    elbos = fixed_elbo(chunk) if elbo else torch.full_like(q.width, torch.nan)
-    return Explanation(q, mean_of_x(chunk, means, from_guide=True).to(device), elbos.to(device))
-
-
-class GuideInference:
-    """The guide's own answer for a batch, worked out a chunk at a time."""
-
-    def __init__(self, program: Program, batch: Observations) -> None:
-        self.program, self.batch, self.checksums = program, batch, _checksums(program, batch)
-
+    @torch_defaults()
     @torch.inference_mode(False)  # refinement takes gradients
     @torch.no_grad()
-    def posterior(self) -> Posterior:
-        rows = []
-        for start, chunk in self.chunks():
-            moments = self.moments(start, chunk)
-            rows.append([moment.to(self.batch.values.device) for pair in moments.values() for moment in pair])
-        columns = [column[: len(self.batch)] for column in join_batches(rows)]
-        return Posterior(dict(zip(moments, columns[::2])), dict(zip(moments, columns[1::2])), self.sample)
+    def _of_each(self, guided: Work[Result], refined: Work[Result], are_draws: bool = False) -> Result:
+        """One function's results for the rows that the guide answers, and the other's for those that are refined."""
+        first = VectorisedProgram(self.program, self.batch[:1])
+        size = sum(site.size for site in (first.latents | first.deterministic).values())
+        nodes = QUADRATURE_NODES if self.program.queries.has_builtin_sites else MIXING_DRAWS
+        to_refine = max(MOMENT_DRAWS * size, reparam.noise_size(first.latents) * first.size) // CHUNKS_TO_REFINE
+        chunks = chain(
+            first.chunks(guided, self.batch, max(first.size, nodes * size), self.guided, is_random=are_draws),
+            first.chunks(refined, self.batch, to_refine, self.refined, is_random=are_draws),
+        )
+        axis = 1 if are_draws else 0
+        return tree_map(lambda whole: whole.narrow(axis, 0, self.count), gather(chunks, self.batch, axis))
 
-    @torch.inference_mode(False)
-    def sample(self, count: int) -> Draws:
-        if _checksums(self.program, self.batch) != self.checksums:
-            raise UsageError("The data or the weights have changed since this posterior was made. Make it again.")
-        parts: list[Draws] = []
-        for start, chunk in self.chunks():
-            if not start:
-                shared = global_draws(chunk, count)
-            latents = self.draws(start, chunk, count, shared)
-            parts.append(latents | deterministic_draws(chunk, latents))
-        draws = {}
-        for name, site in (chunk.latents | chunk.deterministic).items():
-            joined = torch.cat([part[name] for part in parts], 1)[:, : len(self.batch)] if site.is_local else None
-            draws[name] = (parts[0][name] if joined is None else joined).to(self.batch.values.device)
-        return draws
-
-    def chunks(self) -> Iterator[tuple[int, VectorisedProgram]]:
-        """Each with the number of its first row. An empty batch gets one blank row, to give its answer a shape."""
-        batch = self.batch if len(self.batch) else self.program.blank_observations(1)
-        first = VectorisedProgram(self.program, batch[:1])
-        latent_size = sum(site.size for site in (first.latents | first.deterministic).values())
-        size = chunk_size(self.values_each(first, latent_size), MOST_OBSERVATIONS_AT_ONCE)
-        with progress_bar(None, "posterior", len(batch), unit=" rows", delay=3, leave=False) as progress:
-            for rows in torch.arange(len(batch)).split(size):
-                yield int(rows[0]), first.on(batch[rows])
-                progress.update(len(rows))
-
-    def values_each(self, program: VectorisedProgram, latent_size: int) -> int:
-        """How many numbers one observation needs in memory."""
-        return max(program.size, latent_size * (QUADRATURE_NODES if self.program.is_standard else MIXING_DRAWS))
-
-    def moments(self, _start: int, chunk: VectorisedProgram) -> Moments:
-        return guide_moments(chunk)
-
-    def draws(self, _start: int, chunk: VectorisedProgram, count: int, shared: Draws) -> Draws:
-        return guide_draws(chunk, count, shared)
-
-    def reconstruction(self, _start: int, chunk: VectorisedProgram) -> Tensor:
-        return mean_of_x(chunk, _means(guide_moments(chunk)), from_guide=True)
-
-
-class RefinedInference(GuideInference):
-    """A Gaussian is fitted at each configuration of the discrete sites, and they are weighted by their ELBOs."""
-
-    def __init__(self, program: Program, batch: Observations) -> None:
-        super().__init__(program, batch)
-        self.kept: dict[int, list[Gaussian]] = {}
-        keep_freed_memory()
-
-    def values_each(self, program: VectorisedProgram, latent_size: int) -> int:
-        return max(MOMENT_DRAWS * latent_size, reparam.noise_size(program.latents) * program.size) // CHUNKS_TO_REFINE
-
-    def components(self, start: int, chunk: VectorisedProgram) -> tuple[list[Whitened], Tensor]:
+    def _components(self, chunk: VectorisedProgram) -> tuple[list[Whitened], Tensor]:
         """The fitted densities, and their weights (components, N)."""
-        densities = continuous_parts(chunk)
-        fits = self.kept.get(start) or [fit_gaussian(density) for density in densities]
-        if start * len(fits) * densities[0].size ** 2 <= MOST_KEPT_VALUES:
-            self.kept[start] = fits
+        keep_freed_memory()
+        densities, start = continuous_parts(chunk), int(torch.searchsorted(self.refined, chunk.rows[0]))
+        places = slice(start, start + len(chunk.x))
+        if places.stop <= self.kept_count:
+            fits = tree_map(lambda kept: kept[places], self.kept)
+        else:
+            fits = [fit_gaussian(density) for density in densities]
+            room = min(len(self.refined), MOST_KEPT_VALUES // (len(fits) * densities[0].size ** 2))
+            if places.stop <= room:
+                self.kept = self.kept or tree_map(lambda part: part.new_empty((room, *part.shape[1:])), fits)
+                tree_map(lambda kept, part: kept[places].copy_(part), self.kept, fits)
+                self.kept_count = places.stop
         components = [Whitened(density, fit) for density, fit in zip(densities, fits)]
         return components, mixture_weights(components)
-
-    def moments(self, start: int, chunk: VectorisedProgram) -> Moments:
-        components, weights = self.components(start, chunk)
-        parts = [_component_moments(component) for component in components]
-        by_site = {name: map(torch.stack, zip(*(part[name] for part in parts))) for name in parts[0]}
-        return {name: mixture_moments(weights, *moments) for name, moments in by_site.items()}
-
-    def draws(self, start: int, chunk: VectorisedProgram, count: int, shared: Draws) -> Draws:
-        components, weights = self.components(start, chunk)
-        parts = [one.latents(one.draw(count)) | _discrete_values(one.density, count) for one in components]
-        chosen = (torch.rand(count, 1, len(chunk.x)).to(weights) > weights.cumsum(0)[:-1]).sum(1)
-        draw, row = torch.arange(count)[:, None], torch.arange(len(chunk.x))
-        return shared | {name: torch.stack([part[name] for part in parts])[chosen, draw, row] for name in parts[0]}
-
-    def reconstruction(self, start: int, chunk: VectorisedProgram) -> Tensor:
-        components, weights = self.components(start, chunk)
-        means = torch.stack([mean_of_x(one.density.program, _means(_component_moments(one))) for one in components])
-        return torch.einsum("cn,cn...->n...", weights, means)
-
-
-def _inference(program: Program, batch: Observations, refine: bool | None) -> GuideInference:
-    if refine is not False:  # the guide answers for any values, as the experiments on corrupted data need
-        program.check_values(batch)
-    return (RefinedInference if needs_refining(program, batch, refine) else GuideInference)(program, batch)
 
 
 def guide_moments(program: VectorisedProgram) -> Moments:
     """In closed form where the program has one, and otherwise from traces."""
     with evaluating(program.source), program.encoding_cache:
-        moments = program.source.guide_moments(program.batch)
+        moments = program.source.queries.guide_moments(program.batch)
     missing = [name for name in _summarised_sites(program) if name not in moments]
     return moments | _traced_moments(program, missing) if missing else moments
 
@@ -286,8 +162,7 @@ def _traced_moments(program: VectorisedProgram, names: list[str]) -> Moments:
     noise = reparam.for_every_observation(points, program.x)
 
     def work(particles: Particles) -> Moments:
-        its_noise = reparam.split_noise(noise[particles.rows], sites)
-        nodes = particles.guide(reparam.Reparameterisation(particles, its_noise, exact=True))
+        nodes = reparam.guide_at(particles, noise)
         values = particles.values(nodes)
         if program.deterministic:
             particles.model(particles.replaying(nodes))
@@ -319,15 +194,14 @@ def _discrete_values(density: LogDensity, count: int) -> Draws:
     return {name: fixed[name].reshape(shape).expand(count, len(density.x), *shape) for name, shape in shapes.items()}
 
 
-def _means(moments: Moments) -> Draws:
+def _mixture_draws(components: list[Whitened], weights: Tensor, count: int) -> Draws:
+    x, size = components[0].density.x, components[0].density.size
+    white = torch.randn(count, len(x), size, dtype=x.dtype, device=x.device)
+    parts = [one.latents(white) | _discrete_values(one.density, count) for one in components]
+    chosen = (torch.rand(count, 1, len(x), device=x.device) > weights.cumsum(0)[:-1]).sum(1)
+    draw, row = torch.arange(count, device=x.device)[:, None], torch.arange(len(x), device=x.device)
+    return {name: torch.stack([part[name] for part in parts])[chosen, draw, row] for name in parts[0]}
+
+
+def means_of(moments: Moments) -> Draws:
     return {name: mean for name, (mean, _) in moments.items()}
-
-
-def _by_scale(moment: Tensor) -> Tensor:
-    """Without any dimensions of size 1 that a user's plates have left."""
-    return moment[..., None].flatten(1).squeeze(1)
-
-
-def _checksums(program: Program, batch: Observations) -> list[float]:
-    tensors = (batch.values, *batch.keywords.values(), *program.parameters())
-    return [float(tensor.detach().nansum().nan_to_num()) for tensor in tensors]

@@ -1,9 +1,7 @@
-"""Many draws at once, from the guide and from the model. By site: s is (draws, N), and z (draws, N, units)."""
+"""Many draws at once, from the guide and from the model. A local site's are (draws, N, ...)."""
 
-import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -36,7 +34,7 @@ def guide_draws(program: VectorisedProgram, count: int, given: Draws | None = No
         values = particles.values(particles.guide(particles.given(given) if given else None))
         return {name: values[name].cpu() for name in program.latents}
 
-    return program.collect(count, work, runs_model=False)
+    return program.collect(count, work, runs_model=False, is_random=True)
 
 
 def global_draws(program: VectorisedProgram, count: int) -> Draws:
@@ -68,12 +66,12 @@ def replicate(program: VectorisedProgram, count: int, latents: Draws | None = No
         nodes = particles.model(particles.given(given))
         real.update({name: particles.read(name, nodes[name]["value"])[0] for name in observed})
         drawn = particles.values(nodes) | particles.deterministic_values()
-        data = {name: particles.read(name, nodes[name]["fn"].sample()) for name in observed}
+        data = {name: particles.read(name, _replica(nodes[name], bool(latents))) for name in observed}
         means = {name: particles.read(name, _fitted_mean(nodes[name], bool(latents))) for name in observed}
         log_likelihoods = {name: particles.log_density({name: nodes[name]}) for name in observed}
         return tree_map(Tensor.cpu, [drawn, data, means, log_likelihoods])
 
-    drawn, data, means, log_likelihoods = program.collect(count, work)
+    drawn, data, means, log_likelihoods = program.collect(count, work, is_random=True)
     for of_site in (data, means):  # a user's model may flatten x
         of_site["x"] = of_site["x"].reshape(count, *program.x.shape)
     return Replicates(drawn, data, means, real, log_likelihoods)
@@ -102,29 +100,18 @@ def mean_of_x(program: VectorisedProgram, latents: Draws, from_guide: bool = Fal
         return particles.read("x", mean).reshape(program.x.shape)
 
 
+def _replica(node: Node, is_seen: bool) -> Tensor:
+    """A new draw around `_fitted_mean`."""
+    drawn = node["fn"].sample()
+    if is_seen and hasattr(node["fn"], "mean_given"):
+        return drawn + node["fn"].mean_given(node["value"]) - node["fn"].mean_given(drawn)
+    return drawn
+
+
 def _fitted_mean(node: Node, is_seen: bool) -> Tensor:
     """A distribution may integrate out part of its mean, such as a picture's flat level. A seen value tells that."""
     has_more = is_seen and hasattr(node["fn"], "mean_given")
     return node["fn"].mean_given(node["value"]) if has_more else centre_of(node["fn"])
-
-
-def decode(program: Program, z: Tensor, s: Tensor | None = None, covariates: Any = None) -> Tensor:
-    """The mean of x for z (..., N, units) and s (..., N), which is 1 by default. Other latents take their medians.
-
-    Gradients are tracked if z or s asks for them. `covariates` are those of the N observations.
-    """
-    blank = VectorisedProgram(program, program.blank_observations(1))
-    scales = (blank.sites["s"].size,) if "s" in blank.sites and blank.sites["s"].size > 1 else ()
-    s = z.new_ones(scales) if s is None else s
-    leading = np.broadcast_shapes(z.shape[:-1], s.shape[: s.dim() - len(scales)])
-    if not (count := math.prod(leading)):
-        return z.new_zeros((*leading, *blank.x.shape[1:]))
-    batch = _blank_batch(program, leading[-1] if leading else 1, covariates)
-    repeated = blank.on(batch[torch.arange(count) % len(batch)])
-    with torch.set_grad_enabled(torch.is_grad_enabled() and (z.requires_grad or s.requires_grad)):
-        latents = {"z": z.expand((*leading, -1)).to(blank.x), "s": s.expand((*leading, *scales)).to(blank.x)}
-        means = mean_of_x(with_globals_fixed(repeated), latents, is_seen=False)
-        return means.reshape(*leading, *blank.x.shape[1:]).to(z.device)
 
 
 @torch.no_grad()
@@ -132,7 +119,7 @@ def sample(program: Program, count: int, noise: bool = False, covariates: Any = 
     """New observations from the prior, with any global sites at the medians that were learned for them."""
     if count < 1:
         raise UsageError(f"The number of draws must be at least 1, and it is {count}.")
-    blanks = with_globals_fixed(VectorisedProgram(program, _blank_batch(program, count, covariates)))
+    blanks = with_globals_fixed(VectorisedProgram(program, blank_batch(program, count, covariates)))
     with blanks.one_pass() as particles:
         likelihood = particles.model()["x"]["fn"]
         x = particles.read("x", likelihood.sample() if noise else centre_of(likelihood))
@@ -141,8 +128,9 @@ def sample(program: Program, count: int, noise: bool = False, covariates: Any = 
 
 def comparable_x(program: VectorisedProgram, replicates: Replicates) -> Tensor:
     """What to set beside the real x. Under a pseudo-likelihood that is no draw from the model, so it gets the means."""
-    return (replicates.means if program.source.measure == "pseudo-likelihood" else replicates.data)["x"]
+    return (replicates.means if program.source.queries.measure == "pseudo-likelihood" else replicates.data)["x"]
 
 
-def _blank_batch(program: Program, count: int, covariates: Any) -> Observations:
-    return program.observations(program.blank_observations(count).values, covariates=covariates)
+def blank_batch(program: Program, count: int, covariates: Any) -> Observations:
+    """With a user's covariates."""
+    return program.queries.observations(program.queries.blank_observations(count).values, covariates=covariates)

@@ -21,7 +21,26 @@ class Program(Protocol):
     """A Pyro `model` and `guide`, as methods of an `nn.Module` that holds their weights. The observed site is `x`."""
 
     @property
-    def is_standard(self) -> bool:
+    def queries(self) -> "Queries": ...
+
+    def model(self, x: Tensor, *args: Any, **known: Any) -> Any:
+        """Takes `mask=` and `covariates=`, and applies them itself."""
+
+    def guide(self, x: Tensor, *args: Any, **known: Any) -> Any:
+        """Takes the same arguments as `model`."""
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+
+class Queries(Protocol):
+    """What traces of a program do not tell."""
+
+    dimension_names: dict[str, tuple[str, ...]]  # of some sites' own dimensions, for ArviZ
+
+    @property
+    def has_builtin_sites(self) -> bool:
         """Whether the program is known to broadcast over particles, and to keep its sites. Otherwise it is tried."""
 
     @property
@@ -30,13 +49,7 @@ class Program(Protocol):
 
     @property
     def guide_is_accurate(self) -> bool:
-        """Whether `check_guide` has passed the guide as it now is, so that it may answer without refinement."""
-
-    def model(self, x: Tensor, *args: Any, **known: Any) -> Any:
-        """Takes `mask=` and `covariates=`, and applies them itself."""
-
-    def guide(self, x: Tensor, *args: Any, **known: Any) -> Any:
-        """Takes the same arguments as `model`."""
+        """Whether `check_guide` has passed the guide as it now is, on held-out observations."""
 
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
         """A user's arrays as a batch, or a `UsageError` that says what the model takes."""
@@ -52,10 +65,6 @@ class Program(Protocol):
 
     def reparameterisation(self) -> Callable[..., Messenger]:
         """`Reparameterisation`, or a subclass under whose map this program's posteriors are closer to Normal."""
-
-    def parameters(self) -> Iterator[nn.Parameter]: ...
-
-    def modules(self) -> Iterator[nn.Module]: ...
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributions import Distribution, TransformedDistribution, biject_to
 
 from pyro_eavae.distributions.helpers import elementwise, moments_of, quantile
-from pyro_eavae.infer.protocol import Node
+from pyro_eavae.infer.protocol import Node, Nodes
 from pyro_eavae.infer.sites import Site, Sites
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
 
@@ -94,6 +94,12 @@ class Reparameterisation(Messenger):
         return value, log_density
 
 
+def guide_at(particles: Particles, noise: Tensor) -> Nodes:
+    """The guide's draws for this pass's rows of some noise (particles, N, size), which covers all unobserved sites."""
+    by_site = split_noise(noise[particles.rows], particles.program.unobserved)
+    return particles.guide(Reparameterisation(particles, by_site, exact=True))
+
+
 @torch.no_grad()
 def with_globals_fixed(program: VectorisedProgram) -> VectorisedProgram:
     """Global sites are fixed at their guides' medians, which is what the training set says about them."""
@@ -120,7 +126,7 @@ def split_noise(noise: Tensor, sites: Sites) -> Draws:
 
 def for_every_observation(points: Tensor, x: Tensor) -> Tensor:
     """From (particles, size) to (particles, N, size), on the device of the observations `x`."""
-    return points.to(x)[:, None].expand(-1, len(x), -1)
+    return points.to(x, non_blocking=True)[:, None].expand(-1, len(x), -1)
 
 
 def standard_log_density(noise: Tensor) -> Tensor:
@@ -137,7 +143,7 @@ def even_levels(count: int, size: int) -> np.ndarray:
 
 def normal_points(count: int, size: int) -> Tensor:
     """`even_levels`, as standard Normal noise (count, size)."""
-    return torch.special.ndtri(torch.tensor(even_levels(count, size)))
+    return torch.special.ndtri(torch.from_numpy(even_levels(count, size)))
 
 
 @lru_cache(maxsize=4)
@@ -157,9 +163,9 @@ def _by_quantile(single: Distribution, noise: Tensor) -> tuple[Tensor, Tensor]:
     if single.event_shape:
         raise NotImplementedError
     inner = noise.clamp(-LAST_QUANTILE, LAST_QUANTILE)
-    value = quantile(single, torch.special.ndtr(inner.double())).to(noise.dtype)
+    value = quantile(single, torch.special.ndtr(inner))
     log_density = single.log_prob(value)
-    if inner.equal(noise):
+    if noise.is_cpu and inner.equal(noise):  # a shortcut, for which a GPU would have to wait
         return value, log_density
     constrain = biject_to(single.support)
     free = constrain.inv(value)

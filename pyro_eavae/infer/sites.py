@@ -97,7 +97,7 @@ def read_sites(program: Program) -> Sites:
 
 def read_all_sites(program: Program) -> tuple[Sites, Sites]:
     """The sites that have a density, and the model's deterministic sites."""
-    if not program.is_standard:
+    if not program.queries.has_builtin_sites:
         return _read(program)
     modules = list(map(id, program.modules()))
     if program not in _CACHE or _CACHE[program][0] != modules:
@@ -109,7 +109,7 @@ def read_all_sites(program: Program) -> tuple[Sites, Sites]:
 def _read(program: Program) -> tuple[Sites, Sites]:
     """A site is local if it grows with the batch, so the program is run on two observations, and on three."""
     with evaluating(program), seeded(0), poutine.block():
-        batches = [program.blank_observations(count).to(next(program.parameters()).device) for count in (2, 3)]
+        batches = [program.queries.blank_observations(count).to(next(program.parameters()).device) for count in (2, 3)]
         (model, guide), (larger_model, larger_guide) = (trace_pair(program, b.values, **b.keywords) for b in batches)
     of_model, of_guide = sample_nodes(model), sample_nodes(guide)
     nodes, larger = of_guide | of_model, sample_nodes(larger_guide) | sample_nodes(larger_model)

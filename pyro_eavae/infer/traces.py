@@ -5,7 +5,7 @@ global site's are (particles, ...).
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, Self, TypeVar
@@ -18,16 +18,19 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from pyro_eavae.batching import chunk_size
+from pyro_eavae.batching import CPU, in_chunks
 from pyro_eavae.devices import seeded
 from pyro_eavae.infer.protocol import Node, Nodes, Program, evaluating
 from pyro_eavae.infer.sites import Sites, deterministic_nodes, enumerated_nodes, read_all_sites, sample_nodes
 from pyro_eavae.observations import Observations
+from pyro_eavae.progress import progress_bar
 
 Draws = dict[str, Tensor]
 Result = TypeVar("Result")
 TRIAL_PARTICLES = 3
 ACTIVATIONS = 4  # how many times larger than its sites a network's layers are taken to be
+MOST_ROWS_ON_A_CPU = 256
+DRAWS_AT_ONCE = 64  # of `uniform`, which works in double precision
 
 
 class VectorisedProgram:
@@ -42,11 +45,51 @@ class VectorisedProgram:
         self._take(batch)
         self.broadcasts = cache(self._try_broadcasting)  # tried only when needed, and once for all batches
 
-    def on(self, batch: Observations) -> Self:
-        """The same program, for other observations."""
+    def on(self, batch: Observations, rows: Tensor | None = None) -> Self:
+        """The same program, for other observations: all of a batch, or some of its rows."""
         other = copy.copy(self)
-        other._take(batch)
+        other._take(batch, rows)
         return other
+
+    def chunks(
+        self,
+        work: Callable[[Self], Result],
+        batch: Observations,
+        values_each: int,
+        rows: Tensor | None = None,
+        seed: int | None = None,
+        is_random: bool = False,
+    ) -> Iterator[tuple[Tensor, Result]]:
+        """Do `work` on all or some rows of a batch, as many at once as suit the device. Yields them with each result.
+
+        Chance must not depend on the chunks' size. So work that draws from `uniform` gives a `seed`, from which each
+        chunk starts. Work that draws in any other way `is_random`, and gets the CPU's chunks on every device.
+        """
+        every = torch.arange(len(batch), device=CPU) if rows is None else rows
+
+        def on_chunk(some: slice) -> tuple[Tensor, Result]:
+            with nullcontext() if seed is None else seeded(seed):
+                return every[some], work(self.on(batch, every[some]))
+
+        device = CPU if is_random else self.x.device
+        with progress_bar(None, "inferring", len(every), unit=" rows", delay=3, leave=False) as progress:
+            for done, result in in_chunks(on_chunk, len(every), values_each, device, MOST_ROWS_ON_A_CPU):
+                yield done, result
+                progress.update(len(done))
+
+    def uniform(self, count: int, size: int) -> Tensor:
+        """Random numbers (count, N, size), of which a row gets the same whichever others are in its chunk.
+
+        Row n gets (a + n b) mod 1, for uniform a and b. Any two rows are then independent (Carter and Wegman, 1979).
+        """
+        pairs = torch.rand(2, count, 1, size, dtype=torch.float64, device=self.x.device)
+        parts = [a.addcmul(self._stream_numbers, b).frac_().to(self.x) for a, b in pairs.split(DRAWS_AT_ONCE, 1)]
+        return torch.cat(parts)
+
+    def normal(self, count: int, size: int) -> Tensor:
+        """The same, as standard Normal noise."""
+        largest = 1 - torch.finfo(self.x.dtype).eps
+        return self.uniform(count, size).mul_(2).sub_(1).clamp_(-largest, largest).erfinv_().mul_(2**0.5)
 
     def fixing(self, values: Draws) -> Self:
         """The same program with some sites fixed. A local site gets the same value for every observation."""
@@ -75,31 +118,44 @@ class VectorisedProgram:
         with evaluating(self.source), poutine.block():
             yield Particles(self, slice(0, 1))
 
-    def collect(self, count: int, work: Callable[["Particles"], Result], runs_model: bool = True) -> Result:
-        """Do `work` for `count` particles, in as few passes as memory and the program allow.
+    def collect(
+        self, count: int, work: Callable[["Particles"], Result], runs_model: bool = True, is_random: bool = False
+    ) -> Result:
+        """Do `work` for `count` particles, in as few passes as memory and the program allow. See `chunks` on chance.
 
         It returns a tensor (particles, ...), or dicts and tuples of them, and the passes' tensors are concatenated.
         """
-        is_vectorised = count > 1 and self.broadcasts(runs_model)
+        if count == 1 or not self.broadcasts(runs_model):
+            return self._in_passes(count, work, most=1)
         size = self.size if runs_model else sum(site.size for site in self.unobserved.values())
-        return self._in_passes(count, work, chunk_size(ACTIVATIONS * len(self.x) * size) if is_vectorised else 1)
+        return self._in_passes(count, work, ACTIVATIONS * len(self.x) * size, CPU if is_random else self.x.device)
 
-    def _in_passes(self, count: int, work: Callable[["Particles"], Result], size: int) -> Result:
+    def _in_passes(
+        self,
+        count: int,
+        work: Callable[["Particles"], Result],
+        values_each: int = 1,
+        device: torch.device = CPU,
+        most: int | None = None,
+    ) -> Result:
         with evaluating(self.source), poutine.block():
-            parts = [work(Particles(self, slice(start, min(start + size, count)))) for start in range(0, count, size)]
+            parts = list(in_chunks(lambda rows: work(Particles(self, rows)), count, values_each, device, most))
         return parts[0] if len(parts) == 1 else tree_map(lambda *tensors: torch.cat(tensors), *parts)
 
-    def _take(self, batch: Observations) -> None:
+    def _take(self, batch: Observations, rows: Tensor | None = None) -> None:
         weight = next(self.source.parameters())
+        batch = batch if rows is None else batch[rows]
         self.batch = Observations(batch.values[:].to(weight.dtype), **batch.keywords).to(weight.device)
-        self.encoding_cache = _EncodingCache()
+        self.rows = torch.arange(len(batch), device=weight.device) if rows is None else rows
+        self._stream_numbers = self.rows.to(weight.device, non_blocking=True)[:, None]
+        self.encoding_cache = _EncodingCache(self.source.queries.has_builtin_sites)
 
     @torch.no_grad()
     def _try_broadcasting(self, with_model: bool) -> bool:
         """A user's guide or model need not allow for a leading dimension of particles. Then it runs once for each."""
-        if self.source.is_standard and not self.deterministic:
+        if self.source.queries.has_builtin_sites and not self.deterministic:
             return True
-        trial = self.on(self.source.blank_observations(2))
+        trial = self.on(self.source.queries.blank_observations(2))
 
         def drawn(particles: Particles) -> Draws:
             return (particles.values(particles.model()) if with_model else {}) | particles.values(particles.guide())
@@ -113,8 +169,8 @@ class VectorisedProgram:
 
         try:
             with seeded(0):
-                draws = trial._in_passes(TRIAL_PARTICLES, drawn, TRIAL_PARTICLES)
-                together, one_by_one = (trial._in_passes(TRIAL_PARTICLES, results, n) for n in (TRIAL_PARTICLES, 1))
+                draws = trial._in_passes(TRIAL_PARTICLES, drawn)
+                together, one_by_one = (trial._in_passes(TRIAL_PARTICLES, results, most=n) for n in (None, 1))
             torch.testing.assert_close(together, one_by_one, rtol=1e-3, atol=1e-3)
         except Exception:  # a user's code can fail in any way
             return False
@@ -214,6 +270,20 @@ class Particles:
             function(program.x, **program.batch.keywords)
 
 
+def gather(chunks: Iterable[tuple[Tensor, Result]], batch: Observations, axis: int = 0) -> Result:
+    """The results of `chunks` as one, on the batch's device. The observations lie along `axis`."""
+
+    def blank(part: Tensor) -> Tensor:
+        return part.new_empty((*part.shape[:axis], len(batch), *part.shape[axis + 1 :]), device=batch.values.device)
+
+    whole: Any = None
+    for rows, result in chunks:
+        whole = tree_map(blank, result) if whole is None else whole
+        index = rows.to(batch.values.device)
+        tree_map(lambda target, part, index=index: target.index_copy_(axis, index, part.to(target)), whole, result)
+    return whole
+
+
 def scaled_and_masked(node: Node, terms: Tensor) -> Tensor:
     """Apply a site's scale and mask. A subsampling plate's scale belongs to the data set, and is left out."""
     scale = node["scale"]
@@ -241,8 +311,9 @@ class _EncodingCache(Messenger):
     A guide offers its encoder to this cache as an effect of the type `encode`, on a module and a batch.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_one_input: bool) -> None:
         super().__init__()
+        self.has_one_input = has_one_input
         self.module: Any = None
         self.inputs: list[Tensor] = []
         self.encoding: Any = None
@@ -252,9 +323,9 @@ class _EncodingCache(Messenger):
         inputs = [batch.values, *batch.keywords.values()]
         if any(tensor.requires_grad for tensor in inputs) and torch.is_grad_enabled():
             return
-        # The inputs are compared by value, since a program makes a new tensor when it applies a mask.
-        is_same = len(inputs) == len(self.inputs) and all(a is b or a.equal(b) for a, b in zip(inputs, self.inputs))
-        if not (is_same and module is self.module):
+        # A user's guide may encode other things too. Applying a mask makes a new tensor, so only values can tell.
+        is_same = module is self.module and len(inputs) == len(self.inputs)
+        if not (is_same and (self.has_one_input or all(a is b or a.equal(b) for a, b in zip(inputs, self.inputs)))):
             with torch.no_grad():
                 self.module, self.inputs, self.encoding = module, inputs, message["fn"](module, batch)
         message["value"] = self.encoding

@@ -5,8 +5,9 @@ import xarray as xr
 from pyro_eavae.diagnostics import audit
 from pyro_eavae.diagnostics.audit import CORRUPTED, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
 from pyro_eavae.diagnostics.calibration import FEWEST_USABLE
-from pyro_eavae.report.page import Report, Section
+from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Curve, Dots, Histogram
+from pyro_eavae.report.section import Section
 from pyro_eavae.report.subjects import data_name, describe, settings_of
 from pyro_eavae.runs.run import Run
 
@@ -36,7 +37,7 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     sections = [
         Section(
             "coverage",
-            f"The {subject} against the true posterior",
+            f"The {subject} against the model's posterior",
             part("verdict", "group_contrast", *(f"{site}_{figure}" for site in sites for figure in audit.OF_SITES)),
             [
                 Dots(f"{site}_{figure}", levels={"right": right})
@@ -46,7 +47,7 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             notes=["Points below the line mean an overconfident guide; z means the informative units.", RULE],
             tabled=["group"],
             question="Are the error bars the right size?",
-            terms="Coverage is how much of the true posterior, as a sampler finds it, lies inside a claimed interval.",
+            terms="Coverage is how much of the model's posterior, as MCMC finds it, lies inside a claimed interval.",
         ),
         Section(
             "convergence",
@@ -55,7 +56,7 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             [Histogram("r_hat", marks={"at most": MOST_R_HAT}), Histogram("ess", marks={"at least": LEAST_ESS})],
             "on a few observations, the batched sampler's sds are {nuts_sd_ratio} times those of Pyro's NUTS.",
             tabled=["group"],
-            question="Did the sampler find the true posterior?",
+            question="Did the sampler find the model's posterior?",
             terms="R-hat is near 1 when separate chains agree. The effective sample size counts independent draws.",
         ),
         Section(
@@ -77,9 +78,9 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             part("log_likelihood", "log_likelihood_error", "image_log_likelihood", "elbo_gap", "pareto_k"),
             [Dots("elbo_gap", levels={"exact guide": 0}), Dots("pareto_k", levels={"reliable below": 0.7})],
             notes=[
-                "The gap is the KL from the guide to the true posterior, in nats. Above a k̂ of 0.7 the guide is no "
+                "The gap is the KL from the guide to the model's posterior, in nats. Above a k̂ of 0.7 the guide is no "
                 "safe importance proposal, which is why log p(x) comes from annealed importance sampling.",
-                *(pseudo if run.vae.measure == "pseudo-likelihood" else []),
+                *(pseudo if run.vae.queries.measure == "pseudo-likelihood" else []),
             ],
             tabled=["group"],
             question="How much of log p(x) does the guide lose?",
@@ -89,8 +90,9 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     plan = run.settings.plan
     betas = (plan.beta_z.end, plan.beta_s.end if run.vae.architecture.scale_count else 1.0)
     facts = {"verdict": audit.overall(result), "settings": settings.model_dump(), "runs": settings_of({run.name: run})}
-    summary = [*in_words(result, betas, settings.refine, run.vae.guide_is_accurate), *describe({run.name: run})]
-    return Report(f"Audit of {run.name} on {data_name(run)}", summary, sections, facts=facts)
+    summary = in_words(result, betas, settings.refine, run.vae.queries.guide_is_accurate)
+    title = f"Audit of {run.name} on {data_name(run)}"
+    return Report(title, summary, sections, facts=facts, about=describe({run.name: run}))
 
 
 def in_words(result: xr.Dataset, betas: tuple[float, float], refined: bool, is_default: bool) -> list[str]:
@@ -103,7 +105,7 @@ def in_words(result: xr.Dataset, betas: tuple[float, float], refined: bool, is_d
     if verdict == PASS:
         finding = f"In every contrast group, the {subject}'s sds and intervals are the right size."
     elif verdict != UNKNOWN:
-        finding = f"The {subject}'s uncertainty is not the true posterior's ({faults}). {_advice(refined, is_default)}"
+        finding = f"The {subject}'s uncertainty is not the model's ({faults}). {_advice(refined, is_default)}"
     elif audit.agrees_with_nuts(result):
         finding = f"The reference chains did not converge ({faults}). Try more --draws."
     else:
@@ -114,7 +116,7 @@ def in_words(result: xr.Dataset, betas: tuple[float, float], refined: bool, is_d
     if betas != (1, 1) and not refined:
         sentences.append(
             f"Training ended with β = {betas[0]:g} for z and {betas[1]:g} for s, so the guide aimed at a tempered "
-            "posterior, not at the true one that it is compared with here."
+            "posterior, not at the one that it is compared with here."
         )
     if fixed := result.attrs["global_sites"]:
         sentences.append(f"Global sites ({fixed}) are not audited. They are fixed at their guides' medians.")

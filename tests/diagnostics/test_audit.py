@@ -83,7 +83,7 @@ SCALE_GUIDES = {"too narrow": (0, 0.7), "too wide": (0, 1.35), "biased": (1, 1)}
 
 @pytest.mark.parametrize("fault", [None, *SCALE_GUIDES])
 def test_a_wrong_guide_of_the_scale_fails(fault):
-    """With a decoder that draws nothing, the true posterior is the prior."""
+    """With a decoder that draws nothing, the posterior is the prior."""
     shift, factor = SCALE_GUIDES.get(fault, (0, 1))
     vae, data = linear_model("lognormal-normal", scale_prior=dist.LogNormal(0.0, 0.1))
     vae.decoder.weight.data.mul_(1e-3)
@@ -106,7 +106,6 @@ def test_refining_mends_a_guide_that_fails_and_nuts_must_agree(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*collapsed")
-@pytest.mark.usefixtures("short_loops")
 def test_a_prior_that_overflows_is_audited_all_the_same(tiny):
     run = ea.fit(ea.build("gamma-laplace", tiny, scale_prior=dist.InverseGamma(1e-3, 1e-3)), tiny, steps=5)
     report = ea.audit(run, "out", images=5, draws=4, nuts_images=0)

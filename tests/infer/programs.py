@@ -27,7 +27,8 @@ def exact(mean):
 class FactorModel(nn.Module):
     """`z_guide` makes the guide from the true posterior mean."""
 
-    is_standard, guide_is_accurate, measure = False, False, "density"
+    has_builtin_sites, guide_is_accurate, measure, dimension_names = False, False, "density", {}
+    queries = property(lambda self: self)
 
     def __init__(self, z_guide=exact):
         super().__init__()
@@ -56,6 +57,9 @@ class FactorModel(nn.Module):
 
     def blank_observations(self, count):
         return Observations(torch.zeros(count, 5))
+
+    def fingerprint(self):
+        return 0
 
     def check_values(self, batch):
         pass

@@ -25,7 +25,7 @@ def test_groups_dimensions_and_netcdf(name, likelihood):
         assert saved[group]["z"].dims == ("chain", "draw", "image", "unit")
         assert ("s" in saved[group]) == (name != "vae-normal")
         assert saved[f"{group}_predictive"]["x"].shape == (2, 10, 5, 3, 8, 7)
-    assert saved["log_likelihood"]["x"].dims == ("chain", "draw", "image")
+    assert saved["conditional_log_likelihood"]["x"].dims == ("chain", "draw", "image")
     assert saved["observed_data"]["x"].dims == ("image", "channel", "row", "column")
     assert np.array_equal(saved["observed_data"]["x"], data.test[:5])
 
@@ -38,7 +38,14 @@ def test_arviz_summaries_match_the_posteriors_moments(trained):
     assert np.asarray(table["sd"], float) == pytest.approx(q.s_std.numpy(), rel=0.06)
     z, s = (torch.tensor(converted["posterior"][site].values[1, 7]) for site in "zs")
     by_hand = scipy.stats.norm.logpdf(x, vae.decode(z, s), 0.46).sum((1, 2, 3))
-    assert converted["log_likelihood"]["x"].values[1, 7] == pytest.approx(by_hand, rel=1e-4)
+    assert converted["conditional_log_likelihood"]["x"].values[1, 7] == pytest.approx(by_hand, rel=1e-4)
+
+
+def test_loo_refuses_where_it_would_give_a_plausible_wrong_number():
+    data = random_data()
+    converted = ea.to_arviz(ea.build("gamma-laplace", data, latents=4), data.test[:5], draws=50, refine=False)
+    with pytest.raises(TypeError, match="log.likelihood"):
+        az.loo(converted)
 
 
 def test_arviz_plots(trained):

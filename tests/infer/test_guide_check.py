@@ -6,7 +6,12 @@ import scipy.stats
 import torch
 from infer.programs import COVARIANCE, SD, FactorModel, Shifted, X
 
-from pyro_eavae.infer.guide_check import check_guide
+import pyro_eavae as ea
+from pyro_eavae.infer.fullrank import preconditioned
+from pyro_eavae.infer.guide_check import check_guide, needs_refining
+from pyro_eavae.infer.log_density import LogDensity
+from pyro_eavae.infer.mcmc import sample_hmc
+from pyro_eavae.infer.traces import VectorisedProgram
 from pyro_eavae.observations import Observations
 
 FACTOR = torch.linalg.cholesky(COVARIANCE)
@@ -56,3 +61,24 @@ def test_the_default_patch_model_passes_whatever_the_seed_and_a_convolutional_on
     assert first.passed
     assert check_guide(trained.vae, batch) == first
     assert not check_guide(own_run.vae, own_run.load_data().observations("val")).passed
+
+
+def test_few_patches_like_those_of_the_check_are_refined(trained):
+    assert needs_refining(trained.vae, trained.load_data().observations("test", slice(500))).float().mean() < 0.05
+
+
+def test_intervals_hold_on_vectors_unlike_those_on_which_the_guide_passed():
+    x = torch.randn(3000, 1).mul(0.7).exp() * torch.randn(3000, 4) @ torch.randn(4, 20) + 0.5 * torch.randn(3000, 20)
+    data = ea.Data(*x.split([2500, 400, 100]))
+    vae = ea.fit(ea.build("lognormal-normal", data, latents=5), data, detector=False).vae
+    assert vae.queries.guide_is_accurate
+    moved = data.test + 2 * x.std(0) * (torch.arange(20) == 1)
+    strange = torch.cat([moved, 10 * data.test])
+    truth = sample_hmc(preconditioned(LogDensity(VectorisedProgram(vae, Observations(strange)))), 4, 40).latents["s"]
+
+    def coverage(refine):
+        low, high = vae.posterior(strange, refine=refine).sample(1000)["s"].quantile(torch.tensor([0.05, 0.95]), dim=0)
+        return ((low < truth) & (truth < high)).float().mean((0, 1)).reshape(2, -1).mean(1)
+
+    assert coverage(None) == pytest.approx([0.885, 0.885], abs=0.065)
+    assert coverage(False).min() < 0.7

@@ -26,8 +26,9 @@ from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 
 import pyro_eavae as ea
 from pyro_eavae.infer.elbo import fixed_elbo
-from pyro_eavae.infer.posterior import explain, posterior, reconstruct
+from pyro_eavae.infer.posterior import reconstruct
 from pyro_eavae.infer.traces import VectorisedProgram
+from pyro_eavae.models.posterior import posterior, summarise_guide
 from pyro_eavae.observations import Observations
 
 BATCH, PROGRAM = Observations(X), FactorModel(lambda mean: dist.Normal(mean + 1, 1.0).to_event(1))
@@ -76,7 +77,7 @@ def test_the_elbo_that_score_uses_is_that_of_the_flow():
         turn = transforms.LowerCholeskyAffine(torch.zeros(2), torch.linalg.cholesky(COVARIANCE))
         return dist.TransformedDistribution(base, [turn, transforms.AffineTransform(mean, 1.0)])
 
-    q, reconstruction, elbo = explain(FactorModel(z_guide), BATCH, elbo=True)
+    q, reconstruction, elbo = summarise_guide(FactorModel(z_guide), BATCH, elbo=True)
     assert elbo == pytest.approx(MARGINAL.log_prob(X), abs=1e-4)
     assert q.z_std == pytest.approx(SD.expand(7, 2), rel=1e-3)
     assert reconstruction == pytest.approx(true_mean(X) @ WEIGHT.T, abs=1e-4)
@@ -109,8 +110,8 @@ def test_a_second_observed_site_informs_the_posterior_and_stays_out_of_log_p():
     groups = ea.to_arviz(Labelled(), X, 3, covariates=y)
     z = torch.tensor(groups["posterior"]["z"].values)
     of_x, of_y = dist.Normal(z @ WEIGHT.T, SIGMA).log_prob(X).sum(-1), dist.Normal(z[..., 0], 0.1).log_prob(y[:, 0])
-    assert groups["log_likelihood"]["x"].values == pytest.approx(of_x.numpy(), abs=1e-3)
-    assert groups["log_likelihood"]["y"].values == pytest.approx(of_y.numpy(), abs=1e-3)
+    assert groups["conditional_log_likelihood"]["x"].values == pytest.approx(of_x.numpy(), abs=1e-3)
+    assert groups["conditional_log_likelihood"]["y"].values == pytest.approx(of_y.numpy(), abs=1e-3)
     assert groups["observed_data"]["y"].values == pytest.approx(y[:, 0].numpy())
     assert groups["posterior_predictive"]["y"].dims == ("chain", "draw", "observation")
 
@@ -140,19 +141,34 @@ def test_what_cannot_be_refined_names_the_way_out(monkeypatch):
             posterior(program, BATCH)
 
 
-def test_only_a_guide_that_passed_answers_by_default_and_never_under_a_mask():
-    program = FactorModel(lambda mean: dist.Normal(mean, 0.01).to_event(1))
-    masked = program.observations(X, torch.arange(5) > 0)
-    assert posterior(program, BATCH).z_std == pytest.approx(SD.expand(7, 2), rel=0.01)
+def test_a_guide_answers_only_if_it_passed_and_only_for_whole_observations_on_which_it_is_right():
+    """This guide is a little off everywhere, which tells its answers from refined ones, and far off for two rows."""
+
+    def z_guide(mean):
+        is_biased, is_narrow = mean.isclose(true_mean(X)[1]), mean[..., :1, None].isclose(true_mean(X)[4, 0])
+        return dist.MultivariateNormal(mean + SD * (0.1 + is_biased), COVARIANCE * torch.where(is_narrow, 0.4, 1))
+
+    def refined_rows(batch=BATCH, **options):
+        q = posterior(program, batch, **options)
+        assert ((q.sample(4000)["z"].mean(0) - q.z_mean) / SD).abs().max() < 0.06
+        return ((q.z_mean - posterior(program, batch, refine=False).z_mean) / SD).abs().amax(1).gt(0.05).tolist()
+
+    program = FactorModel(z_guide)
+    assert all(refined_rows())
     program.guide_is_accurate = True
-    assert posterior(program, BATCH).z_std.max() < 0.011
-    assert posterior(program, BATCH, refine=True).z_std.min() > 0.3
-    assert posterior(program, masked).z_std.min() > 0.3
+    assert refined_rows() == [row in (1, 4) for row in range(7)]
+    assert refined_rows(program.observations(X, torch.arange(35).reshape(7, 5) != 30)) == [
+        row in (1, 4, 6) for row in range(7)
+    ]
+    assert all(refined_rows(refine=True))
+    assert posterior(program, BATCH).z_std == pytest.approx(SD.expand(7, 2), rel=0.01)
+    assert reconstruct(program, BATCH)[1] == pytest.approx(true_mean(X)[1] @ WEIGHT.T, abs=1e-3)
 
 
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("auto_guide", [AutoNormal, AutoDiagonalNormal])
 @pytest.mark.parametrize("refine", [False, True])
-def test_a_global_site_under_an_autoguide_is_shared_by_all_chunks(auto_guide, refine, monkeypatch):
+def test_a_global_site_under_an_autoguide_is_shared_by_all_chunks(auto_guide, refine):
     class Offset(FactorModel):
         def __init__(self):
             super().__init__()
@@ -173,7 +189,6 @@ def test_a_global_site_under_an_autoguide_is_shared_by_all_chunks(auto_guide, re
             self.auto()
             super().guide(x - 2)
 
-    monkeypatch.setattr("pyro_eavae.infer.posterior.MOST_OBSERVATIONS_AT_ONCE", 4)
     pyro.clear_param_store()
     q = posterior(Offset(), BATCH, refine)
     draws = q.sample(50)
@@ -191,13 +206,14 @@ def test_a_hierarchical_prior_draws_with_its_learned_spread():
         location.data.fill_(torch.tensor(spread).log())
         prior = ea.to_arviz(vae, own_code.images().test[:4], 300, refine=False)["prior"]
         assert torch.tensor(prior["s"].values).log().std() == pytest.approx(spread, rel=0.1)
-        spreads[spread] = (vae.sample(2000) - vae.background).flatten(1).norm(dim=1).log().var()
+        spreads[spread] = (vae.sample(2000) - vae.queries.background).flatten(1).norm(dim=1).log().var()
     assert spreads[1.5] - spreads[0.1] == pytest.approx(1.5**2 - 0.1**2, rel=0.12)
 
 
 def test_refining_works_in_inference_mode():
     with torch.inference_mode():
         batch = Observations(X.clone(), torch.ones(7, 5, dtype=torch.bool))
+        assert ea.log_likelihood(PROGRAM, X, 2) == pytest.approx(MARGINAL.log_prob(X), abs=1e-2)
         q = posterior(PROGRAM, batch)
         assert q.sample(2)["z"].shape == (2, 7, 2)
         assert reconstruct(PROGRAM, batch) == pytest.approx(true_mean(X) @ WEIGHT.T, abs=1e-3)

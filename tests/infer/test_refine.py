@@ -3,6 +3,7 @@
 import numpy as np
 import pyro.distributions as dist
 import pytest
+import scipy.stats
 import torch
 from helpers import gaussian_truth, linear_model, scale_mixture_truth
 from infer.programs import MARGINAL, SD, WEIGHT, FactorModel, X, exact
@@ -12,10 +13,10 @@ from pyro_eavae.infer.ais import annealed_weights, guide_weights, held_out, pare
 from pyro_eavae.infer.fullrank import preconditioned
 from pyro_eavae.infer.log_density import Gaussian, LogDensity
 from pyro_eavae.infer.mcmc import sample_hmc, sample_nuts
-from pyro_eavae.infer.posterior import posterior
 from pyro_eavae.infer.predictive import replicate
 from pyro_eavae.infer.reparam import Reparameterisation
 from pyro_eavae.infer.traces import VectorisedProgram
+from pyro_eavae.models.posterior import posterior
 from pyro_eavae.observations import Observations
 
 
@@ -74,7 +75,7 @@ def test_refining_follows_the_curved_ridge_of_a_clear_image(monkeypatch):
         return vae.posterior(x, refine=True).sample(4000)["s"].log().std(0) / true_sd
 
     assert share_of_the_true_sd() == pytest.approx([1, 1], abs=0.15)
-    monkeypatch.setattr(ea.EAVAE, "reparameterisation", lambda _: Reparameterisation)
+    monkeypatch.setattr(type(vae.queries), "reparameterisation", lambda _: Reparameterisation)
     assert share_of_the_true_sd().max() < 0.7
 
 
@@ -114,9 +115,10 @@ def test_refining_is_right_where_gauss_newton_is_not():
     assert (q.z_std / sd - 1).abs().max() < 0.12
 
 
-def test_fits_that_were_not_kept_are_made_again(monkeypatch):
-    monkeypatch.setattr("pyro_eavae.infer.posterior.MOST_OBSERVATIONS_AT_ONCE", 3)
-    monkeypatch.setattr("pyro_eavae.infer.posterior.MOST_KEPT_VALUES", 0)
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kept", [0, 4, 7])
+def test_fits_that_were_not_kept_are_made_again(monkeypatch, kept):
+    monkeypatch.setattr("pyro_eavae.infer.posterior.MOST_KEPT_VALUES", kept * WEIGHT.shape[1] ** 2)
     q = posterior(FactorModel(lambda mean: exact(mean + 1)), Observations(X))
     assert ((q.sample(2000)["z"].mean(0) - q.z_mean) / SD).abs().max() < 0.1
 
@@ -175,7 +177,7 @@ def test_the_stated_error_grows_when_annealing_is_cut_short():
 def test_forward_and_reverse_annealing_close_in_on_images_drawn_from_the_model():
     """The latents that made an image are an exact draw from its posterior, so the reverse run bounds from above."""
     vae = wide_linear_model("vae-laplace", 100, latent_guide="normal")
-    truth = replicate(VectorisedProgram(vae, vae.blank_observations(12)), 1)
+    truth = replicate(VectorisedProgram(vae, vae.queries.blank_observations(12)), 1)
     x = truth.data["x"][0]
     fitted, guide = preconditioned(LogDensity(VectorisedProgram(vae, Observations(x)))), vae.posterior(x, refine=False)
     noise = (truth.latents["z"][0] - guide.z_mean) / guide.z_std
@@ -225,6 +227,21 @@ def test_log_p_and_the_elbo_match_their_closed_forms_even_from_a_poor_guide(shif
     assert (truth - found.elbo).mean().item() == pytest.approx(kl.item(), rel=0.05, abs=0.1)
     plain = guide_weights(VectorisedProgram(program, Observations(X)), 64).logsumexp(0) - np.log(64)
     assert ((plain - truth).mean() < -1) == (shift == 2)
+
+
+def test_log_p_does_not_depend_on_the_chunks_and_its_errors_are_independent(request):
+    vae = wide_linear_model("gamma-laplace", 8)
+    x = vae.sample(1, noise=True).expand(24, -1, -1, -1)
+    together = ea.evidence(vae, x, temperatures=3)
+    assert together.log_likelihood.std() > 0.3 * together.error.mean()
+    request.getfixturevalue("small_chunks")
+    assert ea.log_likelihood(vae, x[:3], temperatures=3) == pytest.approx(together.log_likelihood[:3], abs=2e-3)
+
+
+def test_each_rows_noise_is_standard_normal_and_uncorrelated_with_the_others():
+    noise = VectorisedProgram(FactorModel(), Observations(X)).normal(10_000, 2).flatten(1)
+    assert noise.T.cov() == pytest.approx(torch.eye(14), abs=0.05)
+    assert scipy.stats.kstest(noise[:, 5], "norm").pvalue > 0.01
 
 
 @pytest.mark.parametrize("k", [0.2, 0.9])
