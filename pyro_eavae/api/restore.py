@@ -1,11 +1,12 @@
 """`restore`: measure the noise, fit a model to the noisy pictures, restore them, and write the results."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from pyro_eavae.api.build import build
 from pyro_eavae.api.fit import fit
 from pyro_eavae.data.formats.frames import Kind
-from pyro_eavae.data.formats.io import output_names, write_like
+from pyro_eavae.data.formats.io import output_names, write_restored
 from pyro_eavae.devices import keep_freed_memory, seeded
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import PAGE_FILE, RESULTS_FILE, Outputs, digest, holds_run, is_our_output, locked
@@ -25,11 +26,11 @@ from pyro_eavae.models.priors import split_name
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.report.restoration import Page
 from pyro_eavae.restoration.model import as_data, sample_patches, start_from_the_powers
-from pyro_eavae.restoration.patches import SIDE
-from pyro_eavae.restoration.pictures import Source, find_sources, is_path
+from pyro_eavae.restoration.pictures import Input, find_inputs, is_path
 from pyro_eavae.restoration.pipeline import Progress
 from pyro_eavae.restoration.planes import Camera, FrameNoise
 from pyro_eavae.restoration.result import Restoration, restore_picture
+from pyro_eavae.restoration.tiling import SIDE
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.run import Run, load
 from pyro_eavae.settings import Settings
@@ -42,7 +43,7 @@ SCALES = 8
 # The patches are in units of their noise, so σ is 1. A run with this network is known as one that can restore.
 ARCHITECTURE: dict[str, Any] = {"network": "orthogonal", "encoder": "wiener", "hidden": (64,), "sigma": 1.0}
 TRAINING: dict[str, Any] = {"batch_size": 256, "learning_rate": 1e-2, "clip_norm": 100, "check_every": 200}
-TRAINING |= {"fading": 0, "warm_start": False, "detector": False, "keep_data": True, "device": "cpu"}
+TRAINING |= {"fading": 0, "warm_start": False, "detector": False}
 
 
 class RestoreSettings(Settings):
@@ -51,7 +52,10 @@ class RestoreSettings(Settings):
     offset: float = Field(default=0, ge=-1e30, le=1e30)
     read_noise: float = Field(default=0, ge=0, le=1e30)
     floats: bool = False
-    overwrite: bool = Field(default=False, exclude=True)  # it has no part in the result
+    # These three have no part in the result.
+    overwrite: bool = Field(default=False, exclude=True)
+    device: str = Field(default="auto", exclude=True)
+    figure_format: Literal["svg", "pdf", "png"] = Field(default="svg", exclude=True)
     second_pass: bool = True
     model: str = "lognormal-normal"
     scales: int | None = Field(default=None, ge=1, le=MOST_SCALES)
@@ -91,6 +95,8 @@ def restore(
     scales: int | None = None,
     steps: int | None = None,
     seed: int | None = None,
+    device: str | torch.device = "auto",
+    figure_format: str = "svg",
 ) -> list[Restoration]:
     """Clean noisy pictures and fill their holes, with an sd for every pixel. No clean example is needed.
 
@@ -126,6 +132,10 @@ def restore(
         Of training.
     seed : int, default 0
         It fixes the training.
+    device : str or torch.device, default "auto"
+        Where the model trains and restores: "auto", "cpu", "cuda" or "cuda:N". A `Run` works where its model is.
+    figure_format : {"svg", "pdf", "png"}, default "svg"
+        Of the files in `figures/`.
 
     Returns
     -------
@@ -148,7 +158,8 @@ def restore(
     """
     noise = {"sigma": sigma, "gain": gain, "offset": offset, "read_noise": read_noise}
     training = {"model": model, "scales": scales, "steps": steps, "seed": seed}
-    settings = RestoreSettings.checked(**noise, **training, floats=floats, overwrite=overwrite, second_pass=second_pass)
+    files = {"floats": floats, "overwrite": overwrite, "figure_format": figure_format}
+    settings = RestoreSettings.checked(**noise, **training, **files, second_pass=second_pass, device=str(device))
     return list(restore_each(pictures, masks, run, None if out is None else Path(out), settings, Page()))
 
 
@@ -156,7 +167,7 @@ def restore(
 class Measurement:
     """What a first reading of a source found: the noise of each of its stacks, or why it cannot be restored."""
 
-    source: Source
+    source: Input
     noises: list[list[FrameNoise]] = field(default_factory=list)
     patches: list[Tensor] = field(default_factory=list)
     pixels: int = 0
@@ -167,7 +178,7 @@ class Measurement:
 class RestoredFolder:
     """Where `restore` writes a mean and an sd for each input. It refuses at once if one of them may not be written."""
 
-    def __init__(self, path: Path, sources: Sequence[Source], settings: RestoreSettings, run: Run | None) -> None:
+    def __init__(self, path: Path, sources: Sequence[Input], settings: RestoreSettings, run: Run | None) -> None:
         self.path, self.floats = path, settings.floats
         relatives = list(dict.fromkeys(source.relative for source in sources))
         self.names = dict(zip(relatives, output_names(relatives)))
@@ -183,29 +194,24 @@ class RestoredFolder:
         if run is None and not is_ours and not earlier.is_vacant():
             raise UsageError(f"{earlier.path} exists, and is not a run that restore made. Give another --out.")
 
-    def write(self, source: Source, results: Sequence[Restoration]) -> None:
+    def write(self, source: Input, results: Sequence[Restoration]) -> None:
         paths = {kind: self.path / name for kind, name in self.names[source.relative].items()}
         needs_floats = is_path(source.content) and any(result.restored.needs_floats for result in results)
-        kind: Kind = "float" if self.floats or needs_floats else "own"
-        lost = self._write_file(paths[kind], source, results, kind)
-        lost += self._write_file(paths["sd"], source, results, "sd")
-        superseded = paths["own" if kind == "float" else "float"]
+        kind: Kind = "float" if self.floats or needs_floats else "same"
+        recipe = digest([self.recipe, (run := results[0].run) and run.vae])
+        means, sds = zip(*(result.restored[2:] for result in results))
+        for each, values in ((kind, means), ("sd", sds)):
+            with self.outputs.writing(paths[each]) as scratch:
+                if is_path(source.content):
+                    write_restored(scratch, source.content, values, each, recipe)
+                else:  # an array has no format to keep
+                    with scratch.open("wb") as stream:
+                        np.save(stream, results[0].restored.picture.layout.stored(values[0]))
+        superseded = paths["same" if kind == "float" else "float"]
         if superseded != paths[kind] and is_our_output(superseded):
             superseded.unlink()
         if needs_floats and not self.floats:
             warn(f"{paths[kind]} holds floats, since rounding to its input's type would lose much of the gain.")
-        if lost:
-            warn(f"The outputs of {source.name} lack its {', '.join(dict.fromkeys(lost))}.")
-
-    def _write_file(self, path: Path, source: Source, results: Sequence[Restoration], kind: Kind) -> list[str]:
-        """It returns the metadata that could not be carried."""
-        with self.outputs.writing(path) as scratch:
-            if is_path(source.content):
-                values = [result.restored.std if kind == "sd" else result.restored.mean for result in results]
-                return write_like(scratch, source.content, values, kind, digest([self.recipe, results[0].run.vae]))
-            with scratch.open("wb") as stream:  # an array was given, and it has no format to keep
-                np.save(stream, results[0].std if kind == "sd" else results[0].mean)
-        return []
 
 
 def restore_each(
@@ -213,7 +219,7 @@ def restore_each(
 ) -> Iterator[Restoration]:
     """Each is written before the next is read, so a caller who lets them go needs memory for one file only."""
     run = None if run is None else _checked_run(run, settings)
-    sources = find_sources(pictures, masks, out)
+    sources = find_inputs(pictures, masks, out)
     keep_freed_memory()
     with locked(out) if out else nullcontext():
         folder = RestoredFolder(out, sources, settings, run) if out else None
@@ -233,42 +239,54 @@ def restore_each(
                     elif result.doubts:
                         warn(f"{result.name}: {'; '.join(result.doubts)}.")
                     if folder:
-                        page.add(result)
+                        page.add(_shared(result, measurement.source, folder.path))
                     yield result
         if folder:
-            facts = {"settings": settings.model_dump(exclude_unset=True), "run": run.path and str(run.path)}
-            page.report(facts).write(folder.path, folder.outputs)
+            report = page.report({"settings": settings.model_dump(exclude_unset=True)})
+            report.write(folder.path, folder.outputs, figure_format=settings.figure_format)
+
+
+def _shared(result: Restoration, source: Input, out: Path) -> Restoration:
+    """As a page may show it: under its output's name, and without the folders of this machine."""
+    error = result.error
+    for path in filter(is_path, (source.content, source.mask, out / PAGE_FILE)):
+        error = error and error.replace(os.path.join(os.path.dirname(os.path.abspath(path)), ""), "")
+    return replace(result, name=result.name.replace(source.name, source.relative.as_posix(), 1), error=error)
 
 
 def _checked_run(run: Run | str | Path, settings: RestoreSettings) -> Run:
     if unused := settings.model_fields_set & {"model", "scales", "steps"}:
         raise UsageError(f"{min(unused)} is for training, and with a run nothing is trained.")
-    run = run if isinstance(run, Run) else load(run)
+    run = run if isinstance(run, Run) else load(run, settings.device)
     if run.settings.architecture.network != ARCHITECTURE["network"]:
         raise UsageError(f"{run.path or 'This run'} was not made by restore. Leave out --run.")
     return run
 
 
-def _measure(source: Source, camera: Camera | None, share: float) -> Measurement:
+def _measure(source: Input, camera: Camera | None, share: float) -> Measurement:
     """`share` is this source's share of the training patches."""
     found = Measurement(source)
     try:
         pictures = source.read()
         for picture in pictures:
             noises = picture.noises(camera)
-            picture = picture.without_faulty_pixels(noises)
-            found.noises.append(picture.noises(camera) if picture.faulty else noises)
-            frames = [frame for frame in picture.noisy_frames(found.noises[-1]) if not frame.is_blank]
+            if (suspect := picture.spikes(noises)[0]).any():
+                picture = replace(picture, seen=picture.seen & ~suspect)
+                noises = picture.noises(camera)
+            found.noises.append(noises)
+            frames = [frame for frame in picture.noisy_frames(noises) if frame.needs_model]
             found.pixels += picture.pixels[:, 0].size
             found.seen_pixels += sum(int(frame.seen.any(0).sum()) for frame in frames)
-            if share:
+            if share and frames:
                 found.patches.append(sample_patches(frames, share / len(pictures)))
     except EavaeError as error:
         return Measurement(source, error=str(error))
     return found
 
 
-def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: Path | None) -> Run:
+def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: Path | None) -> Run | None:
+    if not any(each.patches for each in measurements):  # nothing has noise or holes
+        return None
     if (seen := sum(each.seen_pixels for each in measurements)) < FEWEST_TO_LEARN:
         raise EavaeError(
             f"{seen:,} pixels were seen, which is too few to learn from: it takes {FEWEST_TO_LEARN:,}. Add more "
@@ -281,11 +299,12 @@ def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: 
     latents = SIDE**2 + has_scale * scales
     vae = build(settings.model, data, latents=latents, scales=scales, seed=settings.seed, **ARCHITECTURE)
     start_from_the_powers(vae, data.train[:])
-    return fit(vae, data, out=out, overwrite=True, steps=settings.steps, seed=settings.seed, **TRAINING)
+    chosen = settings.model_dump(include={"steps", "seed"})
+    return fit(vae, data, out=out, overwrite=True, device=settings.device, **chosen, **TRAINING)
 
 
 def _restore(
-    measured: Measurement, run: Run, second_pass: bool, folder: RestoredFolder | None, progress: Progress
+    measured: Measurement, run: Run | None, second_pass: bool, folder: RestoredFolder | None, progress: Progress
 ) -> list[Restoration]:
     results = [Restoration(measured.source.name, run, error=measured.error)]
     if measured.error:

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from pyro_eavae.cli.shell import FOLDER, overwrite_option, seed_option
+from pyro_eavae.cli.reports import figure_format_option
+from pyro_eavae.cli.shell import FOLDER, device_option, overwrite_option, seed_option
 from pyro_eavae.errors import EavaeError
 from pyro_eavae.files import PAGE_FILE
 
@@ -27,6 +28,8 @@ from pyro_eavae.files import PAGE_FILE
 @click.option("--scales", type=int, metavar="K", help="Its number of scales. [default: 8]")
 @click.option("--steps", type=int, help="Of training. [default: 600]")
 @seed_option
+@device_option
+@figure_format_option
 def restore(paths: Sequence[str], out: Path, run: Path | None, mask: str | None, **options: Any) -> None:
     """Clean noisy pictures and fill their holes, with an sd for every pixel. No clean example is needed."""
     from pyro_eavae.api.restore import RestoreSettings, restore_each
@@ -36,4 +39,6 @@ def restore(paths: Sequence[str], out: Path, run: Path | None, mask: str | None,
     results = restore_each(paths, mask, run, out, RestoreSettings.checked(**options), page)
     if not (runs := [result.run for result in results if not result.error]):
         raise EavaeError(f"No picture could be restored; {out / PAGE_FILE} has the reasons.")
-    click.echo("\n".join([*page.summary(), f"Page: {out / PAGE_FILE}", f"Run: {runs[0].path}"]))
+    click.echo("\n".join([*page.summary(), f"Page: {out / PAGE_FILE}"]))
+    if runs[0]:
+        click.echo(f"Run: {runs[0].path}")

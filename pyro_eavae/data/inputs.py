@@ -19,7 +19,7 @@ from pyro_eavae.data.contents import parts_of
 from pyro_eavae.data.dataset import Inputs, Source
 from pyro_eavae.data.formats.arrays import array_stack
 from pyro_eavae.data.formats.frames import Frame, Stack
-from pyro_eavae.data.formats.io import explained
+from pyro_eavae.data.formats.io import reading
 from pyro_eavae.data.formats.pillow import image_frame, image_layout
 from pyro_eavae.data.pictures import NOT_FINITE, Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling, Shape, conform, cut, for_channels
@@ -208,7 +208,7 @@ class Preparer:
 def stack_of(picture: Any, channels: int | None = None) -> Stack:
     """An array, a tensor or a Pillow image as frames in its own units."""
     if isinstance(picture, Image.Image):
-        return Stack(image_layout(picture), explained()(lambda _: image_frame(picture)))
+        return Stack(image_layout(picture), reading()(lambda _: image_frame(picture)))
     return array_stack(_as_array(picture), channels)
 
 
@@ -232,5 +232,5 @@ def _as_array(images: Any) -> np.ndarray:
 
 
 def _stacks(picture: Any, channels: int) -> Iterator[Stack]:
-    with explained():
+    with reading():
         yield stack_of(picture, channels)

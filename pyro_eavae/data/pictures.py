@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pyro_eavae.data.formats.frames import Frame, Stack
-from pyro_eavae.data.formats.io import FORMAT_NAMES, READABLE, explained, start_of, suffix_of
+from pyro_eavae.data.formats.io import FORMAT_NAMES, READABLE, reading, start_of, suffix_of
 from pyro_eavae.data.preparation import Scaling
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import is_our_output
@@ -142,7 +142,7 @@ def _may_be_picture(path: str) -> bool:
 def _picture(name: str, stack: Stack, number: int, scaling: Scaling) -> Picture:
     frame = None
     try:
-        with explained():
+        with reading():
             frame = stack.frame(number)
             pixels = to_unit_range(frame, scaling)
     except EavaeError as error:

@@ -17,7 +17,7 @@ from pyro_eavae.data.archives import annotations, roles_for
 from pyro_eavae.data.columns import CSV_NAME, modelled_columns, read_csv, row_names
 from pyro_eavae.data.dataset import Data, Source, group_numbers, take_rows
 from pyro_eavae.data.formats.arrays import archive_shapes, read_archive
-from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, explained, suffix_of
+from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, reading, suffix_of
 from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState, SplitRecord, split_in, without_split
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.schema import Schema, as_classes, as_frame, is_table, listed
@@ -61,7 +61,7 @@ def read_tables(file: str, source: Source | None, width: int | None = None) -> d
         raise EavaeError("The run was trained on vectors, which are read from .csv, .tsv, .npy and .npz files.")
     shapes, roles = archive_shapes(Path(file)), roles_for(source)
     if shapes.keys() > SPARSE_KEYS:
-        with explained():
+        with reading():
             return {"": Table(scipy.sparse.load_npz(file))}
     tables = [key for key, shape in shapes.items() if len(shape) == 2]
     keys = [key for key in tables if len(tables) == 1 or without_split(key) not in roles]
@@ -252,5 +252,5 @@ def _announce(by_split: dict[str, np.ndarray], schema: Schema, has_groups: bool,
 
 
 def _mapped(file: Path) -> np.ndarray:
-    with explained():
+    with reading():
         return np.load(file, mmap_mode="r")

@@ -9,7 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from pyro_eavae.report.mosaic import as_png
-from pyro_eavae.report.page import Image, Report, Section, Table, show
+from pyro_eavae.report.page import Report
+from pyro_eavae.report.panels import Histogram
+from pyro_eavae.report.section import Image, Section, Table, show
 from pyro_eavae.restoration.residuals import CHECKS
 from pyro_eavae.restoration.result import Restoration
 from pyro_eavae.results import labelled
@@ -22,7 +24,12 @@ READING = (
     f"Each row shows the middle of a picture, up to {SHOWN_SIDE} pixels each way. Missing pixels are magenta. In the "
     "sd, bright is uncertain. What was removed should be featureless noise: anything you can recognise in it was lost."
 )
+CARRIED = (
+    "The files keep their pixel size, calibration and text. Thumbnails, layers, overlays, XMP, signatures and makers' "
+    "binary blocks are never carried, and an sd file has only geometry and calibration."
+)
 CAUTION = "A restored picture is an estimate, and no basis for a diagnosis."
+ABOUT = (READING, CARRIED, CAUTION)
 MISSING_COLOUR = (255, 0, 255)
 
 
@@ -66,7 +73,7 @@ class Page:
         if unchecked:
             summary.append(f"{unchecked:,} had too few usable pixels to check what was removed.")
         if faulty := sum(numbers["hot or dead pixels"] for numbers in self.numbers):
-            summary.append(f"{faulty:,} lone hot or dead pixels were taken as missing.")
+            summary.append(f"{faulty:,} lone hot or dead pixels were filled. Their intervals hold their readings too.")
         return summary
 
     def report(self, facts: dict[str, Any]) -> Report:
@@ -76,6 +83,7 @@ class Page:
             "checks",
             "The noise, and what was removed",
             {"all pictures": xr.Dataset(table, {"picture": self.names})},
+            [Histogram("size", marks={"least for noise": CHECKS["size"].least, "most": CHECKS["size"].most})],
             notes=[
                 f"{name}: noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
             ],
@@ -84,7 +92,7 @@ class Page:
             terms="Each check is a ratio, for one picture.",
         )
         lead = [Table("", ("picture", *VIEWS), self.rows[True] + self.rows[False])]
-        return Report("Restored pictures", [*self.summary(), READING, CAUTION], [checks], self.skipped, facts, lead)
+        return Report("Restored pictures", self.summary(), [checks], self.skipped, facts, lead, about=ABOUT)
 
 
 def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
@@ -102,7 +110,7 @@ def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
     greys = [(each - black) / ((white - black) or 1) for each in (before, mean)]
     if picture.frames[frame].is_inverted:
         greys = [1 - each for each in greys]
-    removed = (before - mean) / result.sigma
+    removed = (before - mean) / (result.sigma or 1)
     views = [_as_rgb(each) for each in (*greys, 0.5 + removed / (2 * REMOVED_REACH))]
     views[0][~seen.all(0)] = MISSING_COLOUR
     views.insert(2, matplotlib.colormaps["viridis"](std / (widest or 1), bytes=True)[..., :3])

@@ -23,6 +23,11 @@ CONSTANT_SIDE = 7  # of a constant square that is taken for padding or saturatio
 FEWEST_SEEN = 12  # pixels in a block
 FLAT_ENOUGH = 1.15  # smooth power over rough power; four blocks of pure noise in five stay below it
 LEAST_FLAT_SHARE, FEWEST_FLAT = 0.04, 16
+# Between the strokes of a drawing, noise shows in the quietest 3×3 pixels of each square. Nine times in ten, those
+# have less than QUIETEST_SHARE of its variance.
+SQUARE, MOST_SQUARES, QUIETEST_SHARE = 16, 1000, 0.34
+MOST_OVER_GAPS = 2  # blocks with more than this many times the variance in the gaps hold strokes, and not only noise
+WHITE_SHARE = 0.2  # if so many blocks look like noise alone, there is no need to look in the gaps
 
 MOST_BINS, BLOCKS_PER_BIN = 24, 150
 MOST_CLIPPED = 0.6  # the share of clipped pixels past which a bin tells too little
@@ -97,10 +102,13 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
     blocks = _cut_blocks(pixels, seen & varies(pixels), 2) if is_correlated else _cut_blocks(pixels, seen, 1)
     if blocks is None:
         return noise, False
-    step = float(values[values > least].min()) - least
-    if np.mean(values == least) > LEAST_ZEROS and (photon := _photon(blocks, least, step)):
+    step, in_gaps = float(values[values > least].min()) - least, _variance_in_gaps(pixels, seen, blocks)
+    may_be_counts = np.mean(values == least) > LEAST_ZEROS and (in_gaps > 0 or least + step < most)
+    if may_be_counts and (photon := _photon(blocks, least, step)):
         return replace(noise, variance=photon * (level - least), slope=photon, clips_below=True), True
     bins = _binned(blocks, noise, is_correlated)
+    if not is_correlated and np.median(bins.variance) > MOST_OVER_GAPS * in_gaps:
+        return replace(noise, variance=max(in_gaps, floor), is_from_gaps=True, is_absent=in_gaps <= floor), True
     # A pile of zeros may be clipped noise, or counts of no photon. Only the first has lost variance.
     unclipped = [_unclipped(bins), _unclipped(bins._replace(below=np.zeros_like(bins.below)))]
     lines = [_constant(unclipped[0]), *map(_sloped, unclipped)]
@@ -108,7 +116,7 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
     lines = [line for line in lines if line.intercept > 0 and (line.slope >= 0 or not is_correlated)]
     line = min(lines, key=lambda line: line.misfit)
     if line.intercept + max(line.slope * (end - level) for end in (least, most)) < floor:
-        return noise, True
+        return replace(noise, is_absent=True), True
     return replace(noise, variance=line.intercept, slope=line.slope), True
 
 
@@ -125,6 +133,19 @@ def varies(frames: np.ndarray) -> np.ndarray:
     square = (1, CONSTANT_SIDE, CONSTANT_SIDE)
     is_uneven = maximum_filter(frames, square) > minimum_filter(frames, square)
     return minimum_filter(is_uneven, square)
+
+
+def _variance_in_gaps(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks) -> float:
+    """Noise is everywhere, so the gaps between strokes bound it. Clipped noise and few photons leave gaps too."""
+    if np.mean(blocks.smooth_power < FLAT_ENOUGH * blocks.rough_power) > WHITE_SHARE or min(pixels.shape[1:]) < SQUARE:
+        return np.inf
+    stride = math.ceil(math.sqrt(pixels.size / MOST_SQUARES))
+    views = (sliding_window_view(each, (SQUARE, SQUARE), (1, 2))[:, ::stride, ::stride] for each in (pixels, seen))
+    squares, seen = (view.reshape(-1, SQUARE, SQUARE) for view in views)
+    windows = sliding_window_view(np.where(seen, squares.astype(np.float64), np.nan), (3, 3), (1, 2))
+    variances = (windows - windows[..., :1, :1]).var((3, 4), ddof=1).reshape(len(windows), -1)
+    quietest = np.nanmin(variances[(variances > 0).any(1)], 1)
+    return float(np.quantile(quietest, 0.9)) / QUIETEST_SHARE if quietest.size else np.inf
 
 
 def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks | None:
@@ -184,7 +205,7 @@ def _photon(blocks: Blocks, zero: float, step: float) -> float:
 
 
 def _binned(blocks: Blocks, noise: Noise, is_correlated: bool) -> Bins:
-    """Levels are counted from the noise's own. A bin's error grows with the texture that its flattest blocks show."""
+    """Levels are counted from the noise's. A bin's error grows with the texture that its flattest blocks show."""
     groups = blocks.by_brightness(int(np.clip(len(blocks.mean) // BLOCKS_PER_BIN, 1, MOST_BINS)))
     flats = [group.flattest() for group in groups]
     level, smooth, rough = np.transpose([[f.mean.mean(), f.smooth_power.mean(), f.rough_power.mean()] for f in flats])

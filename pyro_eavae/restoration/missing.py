@@ -1,40 +1,11 @@
-"""Where a picture says nothing: hot and dead pixels, a first guess at holes, and an sd that grows with their depth."""
+"""Where a picture says nothing: a first guess at its holes, and an sd that grows with their depth."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from scipy.ndimage import distance_transform_cdt, uniform_filter
+from scipy.ndimage import distance_transform_cdt
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 ROWS_SAMPLED = 256
-SPIKE = 5.5  # sds of the noise, which alone reaches that about once in a million pixels
-RANGE_OF_NOISE = 3  # in sds, over a pixel's 24 neighbours without the highest and the lowest
-# Each sd that detail adds to that range raises the threshold by this much: for a likely fault, and for a sure one.
-LIKELY_MARGIN, SURE_MARGIN = 0.4, 2.5
-MOST_SPILL = 0.15  # the share of its height by which a spike may lift the pixels beside it; optics spill more
-DISTANCE = np.hypot(*np.mgrid[-2:3, -2:3])  # from the middle of a window of 5×5
-
-
-def hot_and_dead(channel: np.ndarray) -> np.ndarray:
-    """The lone spikes (H, W) in a channel whose noise has an sd of 1.
-
-    A real spot, however small, has passed through a lens and lifts the pixels beside it. A faulty pixel does not.
-    Amid fine detail that is hard to see, so spikes there count only if most of the channel's are sure faults.
-    """
-    excess = channel - uniform_filter(channel, 3)
-    candidates = np.nonzero(np.abs(excess) > SPIKE * 2 / 3)
-    windows = sliding_window_view(np.pad(channel, 2, "reflect"), DISTANCE.shape)[candidates]
-    windows = windows * np.sign(excess[candidates])[:, None, None]  # a dead pixel becomes a hot one
-    windows -= np.median(windows[:, DISTANCE == 1], 1)[:, None, None]
-    height, around = windows[:, 2, 2], np.sort(windows[:, DISTANCE > 0], 1)
-    detail = (around[:, -2] - around[:, 1] - RANGE_OF_NOISE).clip(0)
-    spill = -np.median(windows[:, DISTANCE > 1], 1)
-    high_neighbours = np.sum(windows[:, (DISTANCE > 0) & (DISTANCE < 2)] > height[:, None] / 2, 1)
-    is_lone = (spill < MOST_SPILL * height) & (high_neighbours <= 1)  # two faults may meet by chance
-    likely, sure = (is_lone & (height > SPIKE + margin * detail) for margin in (LIKELY_MARGIN, SURE_MARGIN))
-    faulty = np.zeros(channel.shape, bool)
-    faulty[candidates] = likely if 2 * sure.sum() > likely.sum() else sure
-    return faulty
 
 
 def fill_smoothly(plane: Tensor, seen: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ that is the usual likelihood with σ = 1. So one model serves pictures of any no
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyro
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_eavae.batching import subsample_rows
+from pyro_eavae.batching import in_chunks, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.distributions.helpers import quantile
@@ -21,9 +22,9 @@ from pyro_eavae.errors import EavaeError
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.guides.wiener import NormalWithFactors, OrthogonalDecoder, ScaleHead
 from pyro_eavae.observations import Observations
-from pyro_eavae.restoration.patches import SIDE, Patches, taper
 from pyro_eavae.restoration.planes import NoisyFrame
 from pyro_eavae.restoration.spectrum import covariance_power
+from pyro_eavae.restoration.tiling import SIDE, Patches, patch_means, spaced, taper
 
 PATCHES, FEWEST_PATCHES, HELD_OUT = 50_000, 256, 1000
 CANDIDATES_PER_PATCH, FEWEST_PER_FRAME = 3, 400
@@ -51,13 +52,12 @@ def _random_patches(frame: NoisyFrame, count: float) -> Tensor:
     """Whitened, and without their levels. Complete ones are preferred; holes get the smooth fill and fresh noise."""
     samples = []
     for plane, seen, spectrum in zip(*frame.planes(), frame.noise.spectra):
-        rows, columns = (length - SIDE + 1 for length in plane.shape)
-        wanted = min(math.ceil(count / len(frame.noise.spectra)), rows * columns)
-        places = torch.randint(rows * columns, (CANDIDATES_PER_PATCH * wanted,))
-        corners = places // columns * plane.shape[1] + places % columns
-        holes = (~Patches(corners, plane.shape).of(seen)).sum(1)
-        patches = Patches(corners[holes.argsort(stable=True)[:wanted]], plane.shape)
-        x = (patches.of(plane) - patches.levels(plane)) @ covariance_power(spectrum, -1 / 2)
+        levels = patch_means(plane)
+        wanted = min(math.ceil(count / len(frame.noise.spectra)), len(levels))
+        numbers = torch.randint(len(levels), (CANDIDATES_PER_PATCH * wanted,))
+        holes = (~Patches(numbers, plane.shape[1]).of(seen)).sum(1)
+        patches = Patches(numbers[holes.argsort(stable=True)[:wanted]], plane.shape[1])
+        x = (patches.of(plane) - levels[patches.numbers, None]) @ covariance_power(spectrum, -1 / 2)
         samples.append(x + torch.randn_like(x) * ~patches.of(seen))
     return torch.cat(samples)
 
@@ -95,45 +95,53 @@ def start_from_the_powers(vae: EAVAE, x: Tensor) -> None:
 
 def posterior_of(vae: EAVAE, plane: Tensor, seen: Tensor, spectrum: np.ndarray) -> Moments:
     """The clean plane's mean and variance (H, W). A patch counts more at a pixel the surer it is of it."""
-    patches = Patches.covering(plane.shape, STRIDE)
-    patches = Patches(patches.corners[patches.of(seen).any(1)], plane.shape)
-    levels = patches.levels(plane)
-    mean, variance = _for_patches(vae, patches.of(plane) - levels, patches.of(seen), spectrum, draws=False)
-    weight = taper(SIDE).flatten() / variance.clamp(min=LEAST_VARIANCE).square()
-    total = patches.add_up(weight) + FILL_WEIGHT
-    blended = (patches.add_up(weight * (mean + levels)) + FILL_WEIGHT * plane) / total
-    return blended, (patches.add_up(weight * variance) + FILL_WEIGHT) / total
+    window, sums = taper(SIDE).flatten().to(plane), FILL_WEIGHT * torch.stack([plane, *2 * [torch.ones_like(plane)]])
+    for patches, mean, variance in _by_patch(vae, plane, seen, spectrum, draws=False):
+        weight = window / variance.clamp(min=LEAST_VARIANCE).square()
+        for total, values in zip(sums, (weight * mean, weight * variance, weight)):
+            patches.add_to(total, values)
+    return sums[0] / sums[2], sums[1] / sums[2]
 
 
 def deviation_of(vae: EAVAE, plane: Tensor, seen: Tensor, spectrum: np.ndarray) -> Moments:
     """A random departure (H, W) from the posterior mean, and its variance. Patches are drawn independently."""
-    patches = Patches.covering(plane.shape, SIDE // 2)
-    x = patches.of(plane) - patches.levels(plane)
-    deviation, variance = _for_patches(vae, x, patches.of(seen), spectrum, draws=True)
-    weight = taper(SIDE).flatten() / variance.clamp(min=LEAST_VARIANCE)
-    return patches.add_up(weight * deviation), patches.add_up(weight.square() * variance)
+    window, sums = taper(SIDE).flatten().to(plane), plane.new_zeros(2, *plane.shape)
+    for patches, deviation, variance in _by_patch(vae, plane, seen, spectrum, draws=True):
+        weight = window / variance.clamp(min=LEAST_VARIANCE)
+        patches.add_to(sums[0], weight * deviation)
+        patches.add_to(sums[1], weight.square() * variance)
+    return sums[0], sums[1]
 
 
-@torch.no_grad()
-@pyro.validation_enabled(False)
-def _for_patches(vae: EAVAE, x: Tensor, seen: Tensor, spectrum: np.ndarray, draws: bool) -> Moments:
-    """The posterior mean of patches (N, SIDE²), or a draw's departure from it, and the variance of each pixel.
+def _by_patch(
+    vae: EAVAE, plane: Tensor, seen: Tensor, spectrum: np.ndarray, draws: bool
+) -> Iterator[tuple[Patches, Tensor, Tensor]]:
+    """Chunks of patches, with their posterior mean, or a draw's departure from it, and the variance of each pixel.
 
     The mean is that at the median scales. Averaging over the scales costs more, and restores no better.
     """
-    whitening = covariance_power(spectrum, -1 / 2).to(vae.device)
-    filters = vae.decoder.weight.T @ covariance_power(spectrum, 1 / 2).to(vae.device)  # type: ignore[operator]
-    holes, order = (~seen).sum(1).sort(stable=True)  # patches with as many holes are taken together
-    chunks = [*order[holes == 0].split(PATCHES_AT_ONCE), *order[holes > 0].split(HOLED_PATCHES_AT_ONCE)]
-    values, variances = torch.empty_like(x), torch.empty_like(x)
-    for rows in filter(len, chunks):
-        images, mask = (each[rows].view(-1, 1, SIDE, SIDE).to(vae.device) for each in (x, seen))
-        guide = vae.encoder(Observations(images, None if mask.all() else mask), vae.generative, whitening)
-        s = guide.s and (guide.s.sample() if draws else quantile(guide.s, images.new_tensor(0.5)))
+    whitening, colouring = (covariance_power(spectrum, power).to(plane) for power in (-1 / 2, 1 / 2))
+    filters, levels = vae.decoder.weight.detach().T @ colouring, patch_means(plane)  # type: ignore[operator]
+
+    @torch.no_grad()
+    @pyro.validation_enabled(False)
+    def infer(numbers: Tensor, has_holes: bool, rows: slice) -> tuple[Patches, Tensor, Tensor]:
+        patches, level = Patches(numbers[rows], plane.shape[1]), levels[numbers[rows], None]
+        x = (patches.of(plane) - level).view(-1, 1, SIDE, SIDE)
+        batch = Observations(x, patches.of(seen).view_as(x) if has_holes else None)
+        guide = vae.encoder(batch, vae.parts.generative, whitening)
+        s = guide.s and (guide.s.sample() if draws else quantile(guide.s, x.new_full((), 0.5)))
         z, gains = guide.z(s), torch.as_tensor(vae.scale.gains(s))
-        values[rows] = (gains * (z.sample() - z.mean if draws else z.mean) @ filters).cpu()
-        variances[rows] = _pixel_variance(z, gains, filters).cpu()
-    return values, variances
+        values = gains * (z.sample() - z.mean) @ filters if draws else gains * z.mean @ filters + level
+        return patches, values, _pixel_variance(z, gains, filters)
+
+    height, width = (length - SIDE + 1 for length in plane.shape)
+    rows, columns = (torch.tensor(spaced(each, SIDE // 2 if draws else STRIDE)) for each in (height, width))
+    numbers = (rows[:, None] * width + columns).flatten().to(plane.device)
+    missing, order = patch_means((~seen).float(), rim=0)[numbers].sort(stable=True)  # like numbers of holes go together
+    whole, holed = numbers[order[missing == 0]], numbers[order[(missing > 0) & ((missing < 1) | draws)]]
+    yield from in_chunks(partial(infer, whole, False), len(whole), SIDE**2, plane.device, PATCHES_AT_ONCE)
+    yield from in_chunks(partial(infer, holed, True), len(holed), SIDE**4, plane.device, HOLED_PATCHES_AT_ONCE)
 
 
 def _pixel_variance(z: Distribution, gains: Tensor, filters: Tensor) -> Tensor:

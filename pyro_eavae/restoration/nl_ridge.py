@@ -7,15 +7,17 @@ the noisy values, and its covariance is that same matrix.
 Correlated noise changes only C, which is then taken from partly whitened patches.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import conv2d
 
-from pyro_eavae.batching import chunk_size
-from pyro_eavae.restoration.patches import SIDE, spaced, taper
+from pyro_eavae.batching import in_chunks
 from pyro_eavae.restoration.spectrum import WHITE, covariance_power
+from pyro_eavae.restoration.tiling import SIDE, Patches, spaced, taper
 
 NOISY_SHARE = 0.5  # of the picture that is searched: the pilot alone has lost the faintest detail
 SEARCHED_PLANES = 3
@@ -53,50 +55,63 @@ def refine(noisy: Tensor, pilot: Tensor, spectra: np.ndarray, grouping: Grouping
 
 def similar_patches(planes: Tensor, grouping: Grouping) -> Tensor:
     """Groups (N, members) of patches, numbered along the rows. Together they cover the planes (P, H, W)."""
-    patches = (planes - planes.mean((1, 2), keepdim=True)).permute(1, 2, 0)
-    patches = patches.unfold(0, grouping.side, 1).unfold(1, grouping.side, 1)
+    side, members, stride, radius, _ = grouping
+    patches = (planes - planes.mean((1, 2), keepdim=True)).permute(1, 2, 0).unfold(0, side, 1).unfold(1, side, 1)
     height, width = patches.shape[:2]
-    numbers = torch.arange(height * width).view(height, width)
-    members = min(grouping.members, min(height, grouping.radius) * min(width, grouping.radius))
+    members = min(members, min(height, radius) * min(width, radius))
+    rows, columns = (torch.tensor(spaced(length, stride)) for length in (height, width))
+    windows = [_within_radius(block, radius) for block in columns.split(SEARCHED_TOGETHER)]
+    barrier = torch.full((len(columns), width), torch.inf)  # added to distances, it keeps each search in its window
+    for block, window in zip(barrier.split(SEARCHED_TOGETHER), windows):
+        block[:, window] = 0
+    barrier, columns = barrier.to(planes.device), columns.to(planes.device)
+
+    def search(band: Tensor, norms: Tensor, references: Tensor, blocks: slice) -> Tensor:
+        """Among the patches of a band (columns, rows, values), for those `references` that lie in some blocks."""
+        near = slice(windows[blocks][0].start, windows[blocks][-1].stop)
+        chosen = slice(blocks.start * SEARCHED_TOGETHER, blocks.stop * SEARCHED_TOGETHER)
+        candidates, first = band[near].flatten(0, 1), near.start * band.shape[1]
+        places = references[chosen].flatten() - first
+        distances = torch.addmm(norms[near].flatten(), candidates[places], candidates.T, alpha=-2)
+        distances.scatter_(1, places[:, None], -torch.inf)  # even among ties, a patch is in its group
+        if band.is_cpu:  # it takes one block at a time, and NumPy selects faster
+            return torch.from_numpy(np.argpartition(distances.numpy(), members - 1)[:, :members] + first)
+        distances.view(-1, references.shape[1], *norms[near].shape).add_(barrier[chosen, None, near, None])
+        return distances.topk(members, largest=False, sorted=False).indices + first
+
     groups = []
-    for rows in spaced(height, grouping.stride).split(SEARCHED_TOGETHER):
-        near_rows = _within_radius(rows, grouping.radius)
-        # Column by column, so that each search window is one stretch of memory.
-        band = patches[near_rows].transpose(0, 1).contiguous().flatten(2)
-        band_numbers = numbers[near_rows].T.contiguous()
-        norms = band.square().sum(-1)
-        for columns in spaced(width, grouping.stride).split(SEARCHED_TOGETHER):
-            near = _within_radius(columns, grouping.radius)
-            candidates = band[near].flatten(0, 1)
-            references = ((columns[:, None] - near.start) * band.shape[1] + rows - near_rows.start).view(-1, 1)
-            distances = torch.addmm(norms[near].flatten(), candidates[references[:, 0]], candidates.T, alpha=-2)
-            distances.scatter_(1, references, -torch.inf)  # even among ties, a patch is in its own group
-            nearest = torch.from_numpy(np.argpartition(distances.numpy(), members - 1)[:, :members])
-            groups.append(band_numbers[near].flatten()[nearest])
+    for block, on_device in zip(rows.split(SEARCHED_TOGETHER), rows.to(planes.device).split(SEARCHED_TOGETHER)):
+        near = _within_radius(block, radius)
+        band = patches[near].transpose(0, 1).contiguous().flatten(2)  # so that each window is one stretch of memory
+        tall = band.shape[1]
+        work = partial(search, band, band.square().sum(-1), columns[:, None] * tall + on_device - near.start)
+        found = torch.cat(list(in_chunks(work, len(windows), SEARCHED_TOGETHER**2 * width * tall, planes.device, 1)))
+        groups.append((found % tall + near.start) * width + found // tall)
     return torch.cat(groups)
 
 
 def _filter(
     noisy: Tensor, pilot: Tensor, spectrum: np.ndarray, groups: Tensor, grouping: Grouping
 ) -> tuple[Tensor, Tensor]:
-    side, members = grouping.side, groups.shape[1]
-    noisy_patches, pilot_patches = _all_patches(noisy, side), _all_patches(pilot, side)
-    if (spectrum != WHITE).any():
-        pilot_patches = (pilot_patches - pilot_patches.mean()) @ _partial_whitening(spectrum, side)
-    means = torch.zeros_like(noisy_patches)
-    variances, weights = torch.zeros(2, len(means))
-    for chunk in groups.split(chunk_size(members * side**2, most=GROUPS_AT_ONCE)):
-        rows = chunk.flatten()
-        readings = noisy_patches.index_select(0, rows).unflatten(0, chunk.shape)
-        guesses = pilot_patches.index_select(0, rows).unflatten(0, chunk.shape)
-        wiener = _wiener_matrix(guesses, grouping.boost)
+    side, members, window = grouping.side, groups.shape[1], taper(grouping.side).to(noisy)
+    whitening = None if (spectrum == WHITE).all() else _partial_whitening(spectrum, side).to(noisy)
+    pilot = pilot - pilot.mean()
+
+    def estimate(rows: slice) -> tuple[Patches, Tensor, Tensor]:
+        patches = Patches(groups[rows], noisy.shape[1], side)
+        readings, guesses = patches.of(noisy), patches.of(pilot)
+        wiener = _wiener_matrix(guesses if whitening is None else guesses @ whitening, grouping.boost)
         level = readings.mean((1, 2), keepdim=True)
-        estimates = (wiener @ readings.sub_(level)).add_(level)
         weight = 1 / wiener.square().sum(-1).clamp(min=1 / members)  # the less noise an estimate lets through, the more
-        means.index_add_(0, rows, estimates.mul_(weight[..., None]).flatten(0, 1))
-        variances.index_add_(0, rows, (wiener.diagonal(dim1=1, dim2=2) * weight).flatten())
-        weights.index_add_(0, rows, weight.flatten())
-    mean, variance, total = (_blend(each, noisy.shape, side) for each in (means, variances[:, None], weights[:, None]))
+        means = (wiener @ readings.sub_(level)).add_(level).mul_(weight[..., None]).mul_(window.flatten())
+        return patches, means, torch.stack([wiener.diagonal(dim1=1, dim2=2) * weight, weight])
+
+    # A patch has one variance and one weight, so these are added up by patch, and spread over its pixels at the end.
+    mean, sums = torch.zeros_like(noisy), noisy.new_zeros(2, 1, *(length - side + 1 for length in noisy.shape))
+    for patches, means, others in in_chunks(estimate, len(groups), members * side**2, noisy.device, GROUPS_AT_ONCE):
+        patches.add_to(mean, means)
+        sums.view(2, -1).index_add_(1, patches.numbers.flatten(), others.flatten(1))
+    variance, total = conv2d(sums, window[None, None], padding=side - 1)[:, 0]
     return mean / total, variance.clamp(min=0) / total
 
 
@@ -108,27 +123,14 @@ def _partial_whitening(spectrum: np.ndarray, side: int) -> Tensor:
     return axes * gains @ axes.T * (BELIEVED_SHARE / (gains.square() * variances).mean()).sqrt()
 
 
-def _blend(patches: Tensor, shape: tuple[int, ...], side: int) -> Tensor:
-    """The tapered sum of a patch at every position, given as (positions, side²), or (positions, 1) if each is flat."""
-    height, width = shape[0] - side + 1, shape[1] - side + 1
-    layers = patches.T.contiguous().view(-1, height, width).expand(side**2, -1, -1)
-    total = patches.new_zeros(shape)
-    for (row, column), layer, weight in zip(np.ndindex(side, side), layers, taper(side).flatten().tolist()):
-        total[row : row + height, column : column + width].add_(layer, alpha=weight)
-    return total
-
-
 def _wiener_matrix(guesses: Tensor, boost: float) -> Tensor:
     """C (C + I)⁻¹ for groups (N, members, side²) of the pilot's patches."""
     guesses = guesses - guesses.mean((1, 2), keepdim=True)
     noisy_covariance = (guesses @ guesses.mT).mul_(boost / guesses.shape[-1])
     diagonal = noisy_covariance.diagonal(dim1=1, dim2=2)
     diagonal += 1 + ROUNDING_GUARD * diagonal.sum(1, keepdim=True)
-    return torch.eye(guesses.shape[1]) - torch.cholesky_inverse(torch.linalg.cholesky(noisy_covariance))
-
-
-def _all_patches(plane: Tensor, side: int) -> Tensor:
-    return plane.unfold(0, side, 1).unfold(1, side, 1).reshape(-1, side**2)
+    identity = torch.eye(guesses.shape[1], device=guesses.device)
+    return identity - torch.cholesky_inverse(torch.linalg.cholesky_ex(noisy_covariance).L)
 
 
 def _within_radius(positions: Tensor, radius: int) -> slice:

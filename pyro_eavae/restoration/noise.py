@@ -25,6 +25,8 @@ class Noise:
     """One channel's noise, in the picture's units: its variance is `variance + slope · (value − level)`.
 
     The picture's values run from `least` to `most`. Either end may be where the sensor or the file clipped them.
+    In a drawing or a page of text, noise shows only in the gaps between the strokes, if it shows at all. Where it
+    `is_absent`, the variance is that of rounding.
     """
 
     variance: float
@@ -34,11 +36,13 @@ class Noise:
     most: float
     clips_below: bool = False
     clips_above: bool = False
+    is_from_gaps: bool = False
+    is_absent: bool = False
 
     @classmethod
     def blank(cls, value: float) -> "Noise":
         """Of a channel that has one value. Its variance is arbitrary."""
-        return cls(1.0, 0.0, value, value, value)
+        return cls(1.0, 0.0, value, value, value, is_absent=True)
 
     @property
     def sd(self) -> float:
@@ -63,7 +67,7 @@ class Noise:
     def is_saturated(self, pixels: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Where the sensor was full, and not just pushed there by noise. `mean` is the restored picture."""
         nearly_full = self.most - NEAR_SATURATION * np.sqrt(self.variance_at(np.array(self.most)))
-        return (pixels == self.limits[1]) & (mean >= nearly_full)
+        return (pixels == self.limits[1]) & (mean >= nearly_full) & (not self.is_absent)
 
     def times(self, factor: float) -> "Noise":
         """With its variance multiplied by `factor`, at every brightness."""

@@ -10,8 +10,8 @@ from scipy.ndimage import gaussian_filter, zoom
 from torch.nn.functional import avg_pool2d
 
 from pyro_eavae.restoration.noise import Noise
-from pyro_eavae.restoration.patches import SIDE
 from pyro_eavae.restoration.planes import NoisyFrame
+from pyro_eavae.restoration.tiling import SIDE
 
 # In photons for each pixel: below the first a remedy applies in full, and above the second not at all.
 BINNING_RANGE, TWICING_RANGE = (0.2, 1.0), (1.0, 4.0)
@@ -57,19 +57,19 @@ def add_back_residual(pixels: np.ndarray, seen: np.ndarray, noise: Noise, mean: 
     mean[:] = twiced.clip(*noise.limits)
     if noise.clips_below:  # the light that clipping adds is taken from the rest
         mean[:] = noise.least + (mean - noise.least) * (twiced.mean() - noise.least) / (mean.mean() - noise.least)
-    std[:] = np.sqrt(std**2 + dimness * noise.variance_at(mean) * _own_share(width))
+    std[:] = np.sqrt(std**2 + dimness * noise.variance_at(mean) * _central_weight(width))
 
 
 def _best_width(pixels: np.ndarray, weight: np.ndarray) -> float:
     """The Gaussian blur that best predicts each pixel from the others: leave-one-out cross-validation."""
     errors = []
     for width in BLUR_WIDTHS:
-        total, share = (gaussian_filter(x, width) - _own_share(width) * x for x in (weight * pixels, weight))
+        total, share = (gaussian_filter(x, width) - _central_weight(width) * x for x in (weight * pixels, weight))
         errors.append(np.sum(weight * (total / share.clip(1e-6) - pixels) ** 2))
     return float(BLUR_WIDTHS[np.argmin(errors)])
 
 
-def _own_share(width: float) -> float:
+def _central_weight(width: float) -> float:
     """The weight that a Gaussian blur gives to the pixel itself."""
     return 1 / (2 * np.pi * width**2)
 

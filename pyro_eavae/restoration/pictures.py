@@ -1,4 +1,4 @@
-"""What a user hands to `restore`: files, folders and arrays, with their masks. Each is read whole, in its own units."""
+"""What a user hands to `restore`: files, folders and arrays, with their masks. Each is read whole, in its units."""
 
 import math
 import os
@@ -11,15 +11,18 @@ import numpy as np
 from PIL import Image
 
 from pyro_eavae.data.formats.frames import VALUE_LIMIT, Frame, Layout, Stack
-from pyro_eavae.data.formats.io import explained, read_stacks
+from pyro_eavae.data.formats.io import read_stacks, reading
 from pyro_eavae.data.inputs import stack_of
 from pyro_eavae.data.pictures import find_files
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.restoration.missing import hot_and_dead
-from pyro_eavae.restoration.patches import SIDE
-from pyro_eavae.restoration.planes import Camera, FrameNoise, NoisyFrame, measure_noise, stabilised
+from pyro_eavae.restoration.planes import TOO_FEW, Camera, FrameNoise, NoisyFrame, measure_noise, stabilised
+from pyro_eavae.restoration.spikes import find_spikes
+from pyro_eavae.restoration.tiling import SIDE
 
 ENOUGH_FOR_NOISE = 128**2  # pixels: smaller frames of a stack share one estimate
+FEWEST_FOR_NOISE = 24**2
+# The steps of log roughness within which frames count as alike. The second is divided by √pixels.
+LIKE_NOISE, ROUGHNESS_ERROR = 0.2, 8
 MASK_RULE = "a mask is True, or white, where a pixel was seen"
 
 
@@ -55,7 +58,7 @@ class Picture:
         for its_seen, frame in zip(seen, frames):
             if frame.missing is not None:
                 its_seen &= ~frame.missing
-        frames = [replace(frame, pixels=own) for frame, own in zip(frames, pixels)]  # one copy is enough
+        frames = [replace(frame, pixels=view) for frame, view in zip(frames, pixels)]  # one copy is enough
         # A palette, alpha or a rotation makes the frames differ from what the file stores.
         layout = stack.layout if stack.layout.frame_shape == pixels.shape[1:] else Layout.interleaved(*pixels.shape)
         return cls(f"{name}[{stack.key}]" if stack.key else name, pixels, seen, layout, frames)
@@ -72,33 +75,38 @@ class Picture:
             raise EavaeError(f"Its shape is {self.layout.shape}, and that of its mask is {mask.shape}.")
         return replace(self, seen=self.seen & seen, masked_share=1 - float(seen.mean()))
 
-    def without_faulty_pixels(self, noises: Sequence[FrameNoise]) -> "Picture":
-        """A pixel that is hot or dead in one channel is missing in all, so that they can be restored together."""
-        faulty = np.zeros_like(self.seen[:, :1])
-        for found, (pixels, seen, noise) in zip(faulty, self.noisy_frames(noises)):
-            for readings, its_seen in zip(stabilised(pixels, seen, noise.channels).numpy(), seen):
-                found |= hot_and_dead(readings) & its_seen
-        return replace(self, seen=self.seen & ~faulty, faulty=int(faulty.sum()))
+    def spikes(self, noises: Sequence[FrameNoise]) -> tuple[np.ndarray, np.ndarray]:
+        """As `find_spikes`, for (F, C, H, W). One channel speaks for all, so that they can be restored together."""
+        found = np.zeros((2, *self.seen[:, :1].shape), bool)
+        for number, (pixels, seen, noise) in enumerate(self.noisy_frames(noises)):
+            for readings, channel in zip(stabilised(pixels, seen, noise.channels).numpy(), noise.channels):
+                if not (channel.is_absent or channel.is_from_gaps):  # in a drawing, a lone pixel is a dot
+                    found[:, number, 0] |= find_spikes(readings)
+        return found[0] & self.seen, found[1] & self.seen
 
     def noises(self, camera: Camera | None) -> list[FrameNoise]:
-        """Of each frame."""
+        """Of each frame. Small frames share an estimate, but only with those that are about as rough."""
         count, _, height, width = self.pixels.shape
         if not self.seen.any():
             raise EavaeError(f"Every pixel is missing ({MASK_RULE}).")
-        groups = max(1, count // math.ceil(ENOUGH_FOR_NOISE / (height * width)))
-        noises = []
-        for pixels, seen in zip(np.array_split(self.pixels, groups), np.array_split(self.seen, groups)):
-            noises += [measure_noise(pixels, seen, camera)] * len(pixels)
-        if all(noise.is_blank for noise in noises):
+        if camera is None and self.seen.any(1).sum() < FEWEST_FOR_NOISE:
+            raise EavaeError(TOO_FEW)
+        together = math.ceil(ENOUGH_FOR_NOISE / (height * width))
+        grades = _roughness_grades(self.pixels, self.seen) if together > 1 else np.zeros(count)
+        noises = {}
+        for alike in (np.flatnonzero(grades == grade) for grade in np.unique(grades)):
+            for group in np.array_split(alike, max(1, len(alike) // together)):
+                noises |= dict.fromkeys(group, measure_noise(self.pixels[group], self.seen[group], camera))
+        if all(noise.is_blank for noise in noises.values()):
             raise EavaeError("It is blank: every pixel has the same value, so there is nothing to restore.")
-        return noises
+        return [noises[number] for number in range(count)]
 
     def noisy_frames(self, noises: Sequence[FrameNoise]) -> list[NoisyFrame]:
         return [NoisyFrame(*parts) for parts in zip(self.pixels, self.seen, noises)]
 
 
 @dataclass(frozen=True)
-class Source:
+class Input:
     """One file or array. `relative` is the path of its output. It is read twice, so that only one need be in memory."""
 
     content: Any
@@ -111,7 +119,7 @@ class Source:
             pictures = [Picture.of(self.name, stack) for stack in read_stacks(self.content)]
         else:
             is_colour_first = getattr(self.content, "shape", ())[:-2] == (3,)  # as torch has it
-            with explained():
+            with reading():
                 pictures = [Picture.of(self.name, stack_of(self.content, 3 if is_colour_first else None))]
         if np.ma.is_masked(self.content):
             pictures = [picture.masked(~np.ma.getmaskarray(self.content)) for picture in pictures]
@@ -120,11 +128,21 @@ class Source:
         return [picture.masked(_read_mask(self.mask, picture)) for picture in pictures]
 
 
+def _roughness_grades(pixels: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """A whole number for each frame, which changes where the finest detail of a channel does by more than chance."""
+    grades, (height, width) = [], pixels.shape[2:]
+    for frame, its_seen in zip(pixels, seen):
+        finest = np.abs(np.diff(np.diff(np.where(its_seen, frame, np.nan), axis=1), axis=2))
+        grades.append([np.log(np.median(each[each > 0])) if (each > 0).any() else 0 for each in finest])
+    steps = (grades - np.median(grades, 0)) / max(LIKE_NOISE, ROUGHNESS_ERROR / (height * width) ** 0.5)
+    return np.unique(steps.round() + 0, axis=0, return_inverse=True)[1]
+
+
 def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def find_sources(pictures: Any, masks: Any, out: Path | None) -> list[Source]:
+def find_inputs(pictures: Any, masks: Any, out: Path | None) -> list[Input]:
     """In the order given. A folder's files are in the order of their names."""
     items = [pictures] if _is_single(pictures) else list(pictures)
     if not items:
@@ -149,7 +167,7 @@ def find_sources(pictures: Any, masks: Any, out: Path | None) -> list[Source]:
         masks = [masks] * len(found)
     if len(masks := list(masks)) != len(found):
         raise UsageError(f"There are {len(found)} pictures and {len(masks)} masks. Give None for one that has none.")
-    return [Source(*each, mask) for each, mask in zip(found, masks)]
+    return [Input(*each, mask) for each, mask in zip(found, masks)]
 
 
 def path_below(root: Sequence[str], file: PurePath) -> Path:
@@ -180,11 +198,11 @@ def _read_mask(mask: Any, picture: Picture) -> np.ndarray:
         values = np.asarray(mask)
         return _two_valued(values, values != 0)
     try:
-        with explained():
+        with reading():
             stacks = read_stacks(mask) if is_path(mask) else [stack_of(mask)]
             frames = next(list(stack.frames()) for stack in stacks)
     except EavaeError as error:
-        raise EavaeError(f"Its mask, {mask}, is of no use. {error}") from None
+        raise EavaeError(f"Its mask is of no use. {error}") from None
     seen = np.stack([_seen_in(frame) for frame in frames])
     if (seen == seen[:, :1]).all():
         return seen[0, 0] if len(seen) == 1 else seen[:, 0]

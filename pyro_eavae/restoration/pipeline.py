@@ -11,11 +11,11 @@ from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.restoration import nl_ridge, photons
 from pyro_eavae.restoration.missing import widen_with_depth
 from pyro_eavae.restoration.model import Moments, deviation_of, posterior_of
-from pyro_eavae.restoration.patches import Index, tiles
 from pyro_eavae.restoration.planes import NoisyFrame
 from pyro_eavae.restoration.spectrum import WHITE
+from pyro_eavae.restoration.tiling import Index, tiles
 
-# The second pass takes its pilot for the truth, so its own variance is too small. These were chosen so that nine
+# The second pass takes its pilot for the truth, so its variance is too small. These were chosen so that nine
 # clean pixels in ten lay in the 90% interval, on the embedded photographs with simulated noise.
 FIRST_PASS_SHARE, FIRST_PASS_SHARE_IF_CORRELATED, WIDENING = 0.1, 0.25, 1.6
 KEPT_SHARE = 0.01  # of the variance of a patch's constant cosine: noise that is coarser than a patch stays
@@ -24,31 +24,33 @@ BEYOND_PATCHES = 4  # the depth in a hole from which patches see little
 Progress = Callable[[int], object]  # is told how many more pixels are done
 
 
-def restore_frame(vae: EAVAE, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
-    """The mean and sd (C, H, W), in the frame's units."""
+def restore_frame(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+    """The mean and sd (C, H, W), in the frame's units. What was seen without noise stays as it is."""
     mean, std = _with_binning(vae, frame, second_pass, progress)
     for pixels, seen, noise, its_mean, its_std in zip(frame.pixels, frame.seen, frame.noise.channels, mean, std):
         if noise.is_blank or not seen.any():
             its_mean[:], its_std[:] = (noise.level, 0) if seen.any() else (np.nan, np.nan)
-        else:
-            photons.add_back_residual(pixels, seen, noise, its_mean, its_std)
-            widen_with_depth(its_std, its_mean, ~seen, BEYOND_PATCHES)
-            widen_with_depth(its_std, its_mean, noise.is_saturated(pixels, its_mean), 1)
+            continue
+        if noise.is_absent:
+            its_mean[seen], its_std[seen] = pixels[seen], noise.sd
+        photons.add_back_residual(pixels, seen, noise, its_mean, its_std)
+        widen_with_depth(its_std, its_mean, ~seen, BEYOND_PATCHES)
+        widen_with_depth(its_std, its_mean, noise.is_saturated(pixels, its_mean), 1)
     return mean, std
 
 
-def standard_draw(vae: EAVAE, frame: NoisyFrame) -> np.ndarray:
+def standard_draw(vae: EAVAE | None, frame: NoisyFrame) -> np.ndarray:
     """A field (C, H, W) of mean 0 and sd 1, whose pixels are correlated as in the model's posterior."""
     field = torch.zeros(frame.pixels.shape)
-    for tile, deviation, variance in _by_tile(frame, partial(_by_plane, deviation_of, vae)):
+    for tile, deviation, variance in _by_tile(vae, frame, partial(_by_plane, deviation_of)):
         field[tile] = deviation / variance.sqrt()
     return field.nan_to_num(0).numpy()
 
 
-def _with_binning(vae: EAVAE, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
     """Where a pixel has about one photon or less, the frame is also restored at half its resolution, and so on."""
     mean, std = np.zeros((2, *frame.pixels.shape), np.result_type(frame.pixels.dtype, np.float32))
-    for tile, centres, variances in _by_tile(frame, partial(_two_passes, vae, second_pass)):
+    for tile, centres, variances in _by_tile(vae, frame, partial(_two_passes, second_pass)):
         for channel, noise in enumerate(frame.noise.channels):
             centre, sd = centres[channel].double().numpy(), variances[channel].sqrt().numpy()
             mean[tile][channel] = noise.unstabilise(centre).clip(*noise.limits)  # what lies beyond is unknown
@@ -59,10 +61,10 @@ def _with_binning(vae: EAVAE, frame: NoisyFrame, second_pass: bool, progress: Pr
     return photons.blended(frame, (mean, std), _with_binning(vae, photons.binned(frame), second_pass, lambda _: None))
 
 
-def _two_passes(vae: EAVAE, second_pass: bool, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:
+def _two_passes(second_pass: bool, vae: EAVAE, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:
     mean, first_variance = _by_plane(posterior_of, vae, noisy, seen, spectra)
     is_white = (spectra == WHITE).all()
-    kept = 0 if is_white else KEPT_SHARE * torch.tensor(spectra[:, :1, None]).float()
+    kept = 0 if is_white else KEPT_SHARE * torch.tensor(spectra[:, :1, None]).to(noisy)
     if not second_pass:
         return mean, first_variance + kept
     # Correlated noise has fewer independent values in a patch, and a third round would fit it.
@@ -73,14 +75,15 @@ def _two_passes(vae: EAVAE, second_pass: bool, noisy: Tensor, seen: Tensor, spec
     return mean, variance.where(seen, variance.maximum(first_variance)) + kept
 
 
-def _by_tile(frame: NoisyFrame, work: Callable[..., Moments]) -> Iterator[tuple[Index, Tensor, Tensor]]:
-    """`work` gives the moments of a tile's planes. This yields where each tile lies, and those of its channels."""
-    if frame.is_blank:
+def _by_tile(vae: EAVAE | None, frame: NoisyFrame, work: Callable[..., Moments]) -> Iterator[tuple[Index, *Moments]]:
+    """`work` gives the moments of a tile's planes, on the model's device. This yields the tile, and its channels'."""
+    if vae is None or not frame.needs_model:
         return
     (planes, seen), mixing = frame.planes(), frame.noise.mixing
     for tile, around, inside in tiles(*planes.shape[1:]):
-        mean, variance = work(planes[around].contiguous(), seen[around], frame.noise.spectra)
-        yield tile, torch.tensordot(mixing, mean[inside], 1), torch.tensordot(mixing.square(), variance[inside], 1)
+        on_device = (each[around].contiguous().to(vae.device) for each in (planes, seen))
+        mean, variance = (each[inside].cpu() for each in work(vae, *on_device, frame.noise.spectra))
+        yield tile, torch.tensordot(mixing, mean, 1), torch.tensordot(mixing.square(), variance, 1)
 
 
 def _by_plane(work: Callable[..., Moments], vae: EAVAE, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:

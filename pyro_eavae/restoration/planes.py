@@ -15,7 +15,6 @@ from pyro_eavae.restoration.missing import fill_smoothly
 from pyro_eavae.restoration.noise import FEWEST_PHOTONS, Noise
 from pyro_eavae.restoration.spectrum import LOW, LOWEST, MIDDLE, WHITE, Spectrum, measure_spectrum
 
-FEWEST_FOR_NOISE = 24**2  # pixels
 WIDEST_RANGE = 1e6  # in sds of the noise, which float32 must still resolve
 SAMPLED_ROWS = 256
 BLANK = 1e-5  # of the strongest plane's largest value: any less is rounding
@@ -27,6 +26,7 @@ UNEVEN_CHROMA = 2  # chroma noise's variance over that in the flattest patches, 
 CLEAR_RISE = 2  # of the middle band over the finest, which white counts of few photons keep near 1
 LEAST_VARIANCE = 1e-4
 WRONG_SD = 1.3  # the factor between a stated sd and the measured one
+TOO_FEW = "It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma."
 TEXTURE_OR_NOISE = (
     "even its flattest places are coarser than white noise, and that was kept as texture (if it is noise, give its "
     "sd as --sigma)"
@@ -44,7 +44,7 @@ class Camera(NamedTuple):
         variance = self.gain * (noise.level - self.offset) + self.read_noise**2
         if variance <= 0:
             raise EavaeError(f"Its mean is {noise.level:g}, which leaves no light above the offset of {self.offset:g}.")
-        return replace(noise, variance=variance, slope=self.gain)
+        return replace(noise, variance=variance, slope=self.gain, is_absent=False)
 
 
 class FrameNoise(NamedTuple):
@@ -63,6 +63,10 @@ class FrameNoise(NamedTuple):
     def is_blank(self) -> bool:
         return all(channel.is_blank for channel in self.channels)
 
+    @property
+    def is_absent(self) -> bool:
+        return all(channel.is_absent for channel in self.channels)
+
 
 class NoisyFrame(NamedTuple):
     """`pixels` and `seen` are (C, H, W)."""
@@ -72,8 +76,10 @@ class NoisyFrame(NamedTuple):
     noise: FrameNoise
 
     @property
-    def is_blank(self) -> bool:
-        return self.noise.is_blank or not self.seen.any()
+    def needs_model(self) -> bool:
+        """Whether there is noise to remove, or a hole to fill from what was seen."""
+        is_done = self.noise.is_blank or (self.noise.is_absent and self.seen.all())
+        return bool(self.seen.any() and not is_done)
 
     def planes(self) -> tuple[Tensor, Tensor]:
         """The planes (P, H, W), with their holes filled smoothly, and where they were seen."""
@@ -96,9 +102,9 @@ def measure_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -
     """The noise that frames (F, C, H, W) share. It is white, unless they show that it is not."""
     by_channel = list(zip(pixels.swapaxes(0, 1), seen.swapaxes(0, 1)))
     measured = [_channel_noise(*channel, camera) for channel in by_channel]
-    if all(noise.is_blank for noise in measured):
-        return FrameNoise(measured, torch.eye(len(measured)), np.stack([WHITE] * len(measured)), [])
     channels = [camera.applied_to(noise) if camera and not noise.is_blank else noise for noise in measured]
+    if all(noise.is_absent or noise.is_from_gaps for noise in measured):  # no patch would show the noise alone
+        return _as_white(channels, torch.eye(len(channels)), [], _disagreement(channels, measured))
     axes, spectra = _spectra_of_planes(pixels, seen, channels)
     if any(noise.photons_at(np.array(noise.level)) < FEWEST_PHOTONS for noise in channels):
         # So few photons show only coarse detail. Correlated noise then counts as white noise of its coarse power.
@@ -131,9 +137,9 @@ def _channel_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) 
     noise, was_measured = estimate_noise(pixels, seen)
     if noise.is_blank:
         return noise
-    if not was_measured or seen.sum() < FEWEST_FOR_NOISE:
+    if not was_measured:
         if camera is None:
-            raise EavaeError("It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma.")
+            raise EavaeError(TOO_FEW)
         noise = camera.applied_to(noise)
     sd = (camera.applied_to(noise) if camera else noise).sd
     if noise.most - noise.least > WIDEST_RANGE * min(sd, usual_range(pixels[seen])):
@@ -186,7 +192,8 @@ def _as_white(channels: list[Noise], axes: Tensor, spectra: Sequence[Spectrum], 
 
 
 def _disagreement(assumed: Sequence[Noise], measured: Sequence[Noise]) -> list[str]:
-    stated, found = np.median([(ours.sd, theirs.sd) for ours, theirs in zip(assumed, measured) if not ours.is_blank], 0)
+    sds = [(ours.sd, theirs.sd) for ours, theirs in zip(assumed, measured) if not ours.is_blank]
+    stated, found = np.median(sds or [(1, 1)], 0)
     if 1 / WRONG_SD < stated / found < WRONG_SD:
         return []
-    return [f"the stated noise has an sd of {stated:.3g}, but it measures {found:.3g} in the picture's own units"]
+    return [f"the stated noise has an sd of {stated:.3g}, but it measures {found:.3g} in the picture's units"]

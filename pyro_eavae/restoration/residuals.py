@@ -18,7 +18,7 @@ CLEAR_OF_CLIPPING = 2  # sds
 CORRELATION_LENGTH = 4  # pixels that are this far apart count as independent, whatever the spectrum
 NEARBY_FREQUENCIES, NEAR_A_HARMONIC, JPEG_BLOCK = 15, 1.5, 8  # the first two in steps of the periodogram
 NORMAL_MEDIAN = 0.6745  # of |ε|
-NOTABLE_SHARE, MOSTLY_CONSTANT = 0.005, 0.9
+NOTABLE_SHARE = 0.005
 UNFAMILIAR_CONTRAST = 10
 SAMPLED_ROWS = 64
 
@@ -94,7 +94,7 @@ def check_residuals(frames: Sequence[NoisyFrame], mean: np.ndarray, std: np.ndar
 
 
 def warnings_about(
-    picture: Picture, noises: Sequence[FrameNoise], mean: np.ndarray, checks: dict[str, float], vae: EAVAE
+    picture: Picture, noises: Sequence[FrameNoise], mean: np.ndarray, checks: dict[str, float], vae: EAVAE | None
 ) -> list[str]:
     found = [check.meaning for name, check in CHECKS.items() if checks[name] < check.least or checks[name] > check.most]
     found += next((noise.warnings for noise in noises if noise.warnings), [])
@@ -109,10 +109,9 @@ def warnings_about(
     ]
     if (share := np.mean(saturated)) > NOTABLE_SHARE:
         found.append(f"{share:.1%} of it is saturated, and may be far brighter than the mean")
-    is_constant = np.mean(picture.pixels[..., 1:] == picture.pixels[..., :-1]) > MOSTLY_CONSTANT
-    if is_constant and np.isnan(checks["size"]) and not any(noise.channels[0].slope > 0 for noise in noises):
-        found.append("it is constant almost everywhere, so its edges may have been taken for noise")
-    if not picture.seen.all() and _contrast(mean, noises) > UNFAMILIAR_CONTRAST * _usual_contrast(vae):
+    if all(noise.is_absent for noise in noises):
+        found.append("no noise was found in it, so what was seen is unchanged (if it has noise, give --sigma)")
+    if vae and not picture.seen.all() and _contrast(mean, noises) > UNFAMILIAR_CONTRAST * _usual_contrast(vae):
         found.append("the model learned from far noisier pictures, so it fills holes badly (restore this one alone)")
     return found
 
@@ -125,7 +124,7 @@ def _residual_of(pixels: np.ndarray, seen: np.ndarray, mean: np.ndarray, std: np
     seen, mean, std = seen[window], np.nan_to_num(mean[window]).astype(np.float64), std[window]
     noisy, sd = np.where(seen, pixels[window], mean), np.sqrt(noise.variance_at(mean))
     is_clear = (mean - CLEAR_OF_CLIPPING * sd > noise.limits[0]) & (mean + CLEAR_OF_CLIPPING * sd < noise.limits[1])
-    is_bright = (noise.photons_at(mean) >= FEWEST_PHOTONS) & (sd > 0)
+    is_bright = (noise.photons_at(mean) >= FEWEST_PHOTONS) & (sd > 0) & (not noise.is_absent)
     usable = seen & is_clear & is_bright & (maximum_filter(noisy, 3) > minimum_filter(noisy, 3))
     sd = np.where(usable, sd, np.inf)
     return Residual(noisy, (noisy - mean) / sd, np.square(std / sd).clip(max=1), usable)

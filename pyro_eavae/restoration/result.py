@@ -1,17 +1,19 @@
 """A restored picture."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from pyro_eavae.devices import seeded
+from pyro_eavae.devices import seeded, torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.pictures import Picture
 from pyro_eavae.restoration.pipeline import Progress, restore_frame, standard_draw
 from pyro_eavae.restoration.planes import FrameNoise
 from pyro_eavae.restoration.residuals import check_residuals, warnings_about
+from pyro_eavae.restoration.spikes import respect_readings
 from pyro_eavae.runs.run import Run
 
 BEARABLE_ROUNDING = 0.1  # the share by which rounding may add to the expected squared error: 0.4 dB
@@ -29,8 +31,9 @@ class Restored(NamedTuple):
     def needs_floats(self) -> bool:
         """Whether rounding to the values that the file can store would lose a real share of the gain."""
         rounding_variance = max(frame.step for frame in self.picture.frames) ** 2 / 12
-        is_measured = self.picture.seen & (self.std > 0)
-        return bool(rounding_variance > BEARABLE_ROUNDING * np.mean(np.square(self.std), where=is_measured))
+        is_noisy = np.array([[not channel.is_absent for channel in noise.channels] for noise in self.noises])
+        used = self.picture.seen & is_noisy[..., None, None]
+        return bool(used.any() and rounding_variance > BEARABLE_ROUNDING * np.mean(np.square(self.std), where=used))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +44,9 @@ class Restoration:
     ----------
     name : str
         The file's path, or "picture 0" for the first array.
-    run : Run
-        The model that restored it. Pass it to `restore` as `run` to restore more pictures without training.
+    run : Run or None
+        The model that restored it. Pass it to `restore` as `run` to restore more pictures without training. None is
+        trained if no picture has noise or holes.
     checks : dict of str to float, optional
         Measures of what was removed: its "size", and the "stripes" and the strongest "wave" in it. Noise gives about 1.
     doubts : list of str, optional
@@ -63,7 +67,7 @@ class Restoration:
     """
 
     name: str
-    run: Run = field(repr=False)
+    run: Run | None = field(repr=False)
     checks: dict[str, float] = field(default_factory=dict, repr=False)
     doubts: list[str] = field(default_factory=list)
     error: str | None = None
@@ -94,9 +98,10 @@ class Restoration:
     @property
     def sigma(self) -> float:
         """The noise's sd at the picture's mean level, as the median over its frames and channels."""
-        sds = [noise.sd for frame in self.noise for noise in frame if not noise.is_blank]
-        return float(np.median(sds)) if sds else np.nan
+        sds = [noise.sd for frame in self.noise for noise in frame if not noise.is_absent]
+        return float(np.median(sds or 0)) if self._restored else np.nan
 
+    @torch_defaults()
     def draws(self, count: int = 1, seed: int = 0) -> np.ndarray:
         """Draw clean pictures that the noisy one could have come from.
 
@@ -128,22 +133,26 @@ class Restoration:
         if count < 1 or seed < 0:
             raise UsageError(f"count must be at least 1, and seed at least 0 (got {count} and {seed}).")
         picture, noises, mean, std = self.restored
-        frames = picture.noisy_frames(noises)
+        frames, vae = picture.noisy_frames(noises), self.run and self.run.vae
         with seeded(seed):
-            fields = (np.stack([standard_draw(self.run.vae, frame) for frame in frames]) for _ in range(count))
+            fields = (np.stack([standard_draw(vae, frame) for frame in frames]) for _ in range(count))
             return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
 
 
 def restore_picture(
-    picture: Picture, noises: list[FrameNoise], run: Run, second_pass: bool, progress: Progress
+    picture: Picture, noises: list[FrameNoise], run: Run | None, second_pass: bool, progress: Progress
 ) -> Restoration:
-    picture = picture.without_faulty_pixels(noises)
+    (suspect, real), was_seen, vae = picture.spikes(noises), picture.seen, run and run.vae
+    picture = replace(picture, seen=was_seen & ~suspect, faulty=int((suspect & ~real).any(1).sum()))
     frames = picture.noisy_frames(noises)
-    mean, std = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
+    mean, std = both = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
     for number, frame in enumerate(frames):
-        mean[number], std[number] = restore_frame(run.vae, frame, second_pass, progress)
+        mean[number], std[number] = restore_frame(vae, frame, second_pass, progress)
+        for at, noise in zip(product([number], range(mean.shape[1])), frame.noise.channels):
+            readings = np.where(was_seen[at], picture.pixels[at], mean[at])
+            respect_readings(readings, suspect[at], real[at], noise, frame.noise.is_white, both[:, *at])
     checks = check_residuals(frames, mean, std)
-    warnings = warnings_about(picture, noises, mean, checks, run.vae)
+    warnings = warnings_about(picture, noises, mean, checks, vae)
     for stored, its_mean, its_std in zip(picture.frames, mean, std):
         if stored.missing is not None:  # outside the measured field there is nothing to guess
             np.copyto(its_mean, stored.pixels, where=stored.missing)

@@ -15,7 +15,7 @@ from scipy.ndimage import uniform_filter
 from torch import Tensor
 
 from pyro_eavae.models.guides.wiener import cosine_basis, frequencies
-from pyro_eavae.restoration.patches import SIDE
+from pyro_eavae.restoration.tiling import SIDE
 
 COSINES = cosine_basis(SIDE).float()
 FREQUENCY = np.hypot(*frequencies(SIDE).numpy().T)

@@ -57,7 +57,7 @@ def test_the_guide_is_exact_under_correlated_noise(missing):
     vae, x = small_model("vae-normal"), 3 * torch.randn(1, 1, SIDE, SIDE)
     seen = torch.rand_like(x) >= missing
     axes, sds = torch.linalg.qr(torch.randn(UNITS, UNITS)).Q, torch.linspace(0.2, 2, UNITS)
-    guide = vae.encoder(Observations(x, seen), vae.generative, axes / sds @ axes.T).z(None)
+    guide = vae.encoder(Observations(x, seen), vae.parts.generative, axes / sds @ axes.T).z(None)
     root = (axes * sds @ axes.T)[seen.flatten()].double()
     filters, noise = root @ vae.decoder.weight.double(), root @ root.T
     gain = filters.T @ torch.linalg.inv(filters @ filters.T + noise)

@@ -122,11 +122,31 @@ def test_hot_and_dead_pixels_are_missing(first, again, rng):
     assert first.restored.picture.faulty == 0
 
 
-@pytest.mark.parametrize("width", [0.6, 1])
-@pytest.mark.parametrize("height", [12, 100])
-def test_beads_are_not_hot_pixels(again, rng, width, height):
-    centres = np.zeros((96, 96))
-    centres[8::16, 8::16] = 1
-    beads = gaussian_filter(centres, width)
-    result = again(rng.normal(height * SIGMA * beads / beads.max(), SIGMA))
-    assert np.quantile(result.mean[centres > 0], 0.1) > 0.6 * height * SIGMA
+def spots(width, height):
+    """36 of them, on a background of 100, in sds of the noise."""
+    offsets = (np.arange(96) % 16 - 8.0) ** 2
+    return 100 + height * SIGMA * np.exp(-np.add.outer(offsets, offsets) / (2 * width**2))
+
+
+CENTRES = np.s_[8::16, 8::16]
+
+
+@pytest.mark.parametrize(("width", "height"), [(0.5, 10), (0.5, 20), (0.5, 100), (0.6, 12), (0.7, 8), (1, 12)])
+def test_small_real_spots_are_kept(again, rng, width, height):
+    result = again(rng.normal(spots(width, height), SIGMA))
+    assert np.quantile(result.mean[CENTRES] - 100, 0.1) > 0.6 * height * SIGMA
+
+
+@pytest.mark.parametrize(("width", "height"), [(0.01, 8), (0.01, 100), (0.4, 20)])
+def test_the_interval_of_a_pixel_that_may_be_hot_or_real_holds_both(again, rng, width, height):
+    result = again(rng.normal(clean := spots(width, height), SIGMA))
+    assert covered(result, clean)[CENTRES].mean() > 0.85
+    assert covered(result, 100)[CENTRES].mean() > 0.8
+
+
+def test_hot_pixels_among_stars_are_filled(again, rng):
+    noisy = rng.normal(spots(0.5, 30), SIGMA)
+    noisy[16::32, 16::32] += 30 * SIGMA
+    result = again(noisy)
+    assert np.abs(result.mean[16::32, 16::32] - 100).max() < SIGMA
+    assert result.mean[CENTRES].min() > 25 * SIGMA

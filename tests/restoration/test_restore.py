@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
+from PIL import Image, ImageDraw
 from restoration.pictures import CLEAN, NOISY, SIGMA, as_bytes, covered, error
 from scipy.ndimage import gaussian_filter
 
 import pyro_eavae as ea
-from pyro_eavae.restoration import patches
+from pyro_eavae.restoration import tiling
 
 COLOUR = skimage.data.astronaut()[60:124, 160:240].astype(float)
 any_doubts = pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
@@ -34,9 +35,10 @@ def test_the_run_is_a_run_like_any_other(first):
     run = ea.load(first.run.path)
     assert type(run.vae) is ea.EAVAE
     assert np.array_equal(ea.restore([NOISY], run=first.run.path)[0].mean, first.mean)
-    assert run.load_data().test.equal(first.run.load_data().test)
-    assert "log p(x)" in repr(ea.ppc(run, images=4, replicates=4, temperatures=1))
-    assert "verdict" in ea.audit(run, images=5, draws=8, nuts_images=0).facts
+    assert sum(file.stat().st_size for file in run.path.iterdir()) < 500_000  # the patches would take 9 MB
+    with pytest.raises(ea.EavaeError, match="keep"):
+        run.load_data()
+    assert "log p(x)" in repr(ea.ppc(first.run, images=4, replicates=4, temperatures=1))
     with pytest.raises(ea.EavaeError, match="detector"):
         ea.score(run, [as_bytes(CLEAN)])
 
@@ -102,7 +104,7 @@ def test_doubt_grows_into_a_large_hole(again):
 
 
 def test_tiles_leave_no_seam(first, again, monkeypatch):
-    monkeypatch.setattr(patches, "TILE", 80)
+    monkeypatch.setattr(tiling, "TILE", 80)
     tiled = again(NOISY)
     assert not np.array_equal(tiled.mean, first.mean)
     seam = np.s_[78:82]
@@ -135,6 +137,54 @@ def test_a_stack_is_restored_frame_by_frame(first, again, rng):
 
 
 @any_doubts
+@pytest.mark.parametrize("sds", [[10, 10, 10, 25], [6, 9, 13, 20, 30]])
+def test_each_frame_of_a_stack_has_the_noise_that_it_shows(again, rng, sds):
+    clean = CLEAN[20:84, 40:104]
+    result = again(np.stack([rng.normal(clean, sd) for sd in sds]))
+    assert [frame[0].sd for frame in result.noise] == pytest.approx(sds, rel=0.15)
+    assert covered(result, clean).mean((1, 2)).min() > 0.8
+
+
+def page(paper, ink, mode="L"):
+    """Lines of small print, without a margin."""
+    draw = ImageDraw.Draw(image := Image.new("L", (120, 100), paper))
+    draw.fontmode = mode
+    for row in range(9):
+        draw.text((0, 11 * row), f"Row {row}: 12.5 mg, in 1,000 of 3 samples"[row:], fill=ink)
+    return np.asarray(image)
+
+
+@pytest.mark.parametrize(
+    "clean", [page(230, 20), page(0, 255, "1"), page(255, 0) / 255, skimage.data.shepp_logan_phantom()[::3, ::3]]
+)
+def test_a_picture_without_noise_comes_back_as_it_is(again, clean):
+    with pytest.warns(ea.EavaeWarning, match="no noise was found"):
+        results = [*ea.restore([clean]), again(clean)]
+    for result in results:
+        assert np.array_equal(result.mean, clean)
+        assert result.std.max() < 0.002 * np.ptp(clean)
+        assert result.sigma == 0
+    assert results[0].run is None
+
+
+@any_doubts
+def test_a_clean_pages_hole_is_filled_and_the_rest_stays():
+    clean, seen = page(230, 20), np.ones((100, 120), bool)
+    seen[40:46, 50:56] = False
+    (result,) = ea.restore([clean * seen], masks=seen, steps=100)
+    assert np.array_equal(result.mean[seen], clean[seen])
+    assert covered(result, clean)[~seen].mean() > 0.6
+
+
+@any_doubts
+@pytest.mark.parametrize("sd", [2, 10])
+def test_print_is_not_taken_for_noise(again, rng, sd):
+    result = again(rng.normal(clean := page(200, 30), sd))
+    assert result.sigma == pytest.approx(sd, rel=0.2)
+    assert error(result.mean, clean) < sd
+
+
+@any_doubts
 @pytest.mark.parametrize("shape", [(10, 10), (10, 150), (150, 11)])
 def test_any_shape(again, shape):
     window = np.s_[: shape[0], : shape[1]]
@@ -148,7 +198,7 @@ def test_any_shape(again, shape):
         (lambda rng: NOISY + 6 * np.sin(np.add.outer(*2 * [np.arange(len(NOISY))])), {}, "regular wave"),
         (lambda rng: NOISY, {"masks": np.quantile(CLEAN, 0.3) > CLEAN}, "probably inverted"),
         (lambda rng: NOISY + rng.normal(0, 10, (len(CLEAN), 1)), {}, "stripes"),
-        (lambda rng: np.pad(np.ones((30, 30)), 25), {}, "constant almost everywhere"),
+        (lambda rng: np.pad(np.ones((30, 30)), 25), {}, "no noise was found"),
         (lambda rng: NOISY, {"sigma": SIGMA / 255}, "stated noise"),
         (lambda rng: NOISY, {"sigma": 2 * SIGMA}, "not of the size"),
         (lambda rng: np.where(rng.random(CLEAN.shape) < 0.01, np.nan, CLEAN), {}, "fills holes badly"),

@@ -69,7 +69,7 @@ def test_files_come_back_as_they_came(cli, first, rng):
     assert (scan.ImageType[0], scan.PatientID, set(scan.pixel_array[:5].flat)) == ("DERIVED", "someone", {4000})
     assert scan.SOPInstanceUID != pydicom.dcmread("in/IM001").SOPInstanceUID
     page = Path("in/clean/report.html").read_text(encoding="utf-8")
-    assert page.count("<img") == 40
+    assert page.count("<img") == 41
     assert "broken.png" in json.loads(Path("in/clean/results.json").read_text())["skipped"][0]
 
 
@@ -130,13 +130,40 @@ def test_a_result_is_replaced_by_a_different_one_only_on_request(first):
     np.save("a.npy", SMALL_NOISY)
     np.save("b.npy", SMALL_NOISY.T)
     ea.restore("a.npy", run=first.run, out="out")
-    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    before = {path: path.read_bytes() for path in Path("out").glob("*.*")}
     for pictures, options in (("b.npy", {}), ("a.npy", {"sigma": 5}), (NOISY, {"run": None})):
         with pytest.raises(ea.EavaeError, match="--overwrite"):
             ea.restore(pictures, **{"run": first.run, "out": "out", **options})
-    assert before == {path: path.read_bytes() for path in Path("out").iterdir()}
+    assert before == {path: path.read_bytes() for path in Path("out").glob("*.*")}
     ea.restore("a.npy", run=first.run, out="out", sigma=5, overwrite=True)
     assert Path("out/a.npy").read_bytes() != before[Path("out/a.npy")]
+
+
+def test_the_outputs_name_no_folder_of_this_machine(cli, first, tmp_path):
+    Path("in/sub").mkdir(parents=True)
+    np.save("in/sub/a.npy", SMALL_NOISY)
+    Path("in/broken.npz").write_bytes(b"PK")
+    cli("restore", Path("in").absolute(), "--out", tmp_path / "out", "--run", first.run.path, "--figure-format", "pdf")
+    for name in ("report.html", "results.json"):
+        text = (tmp_path / "out" / name).read_text(encoding="utf-8")
+        assert "sub/a.npy" in text
+        assert "broken.npz" in text
+        assert str(tmp_path.parent) not in text
+    assert (tmp_path / "out/figures/checks-size.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_four_channels_are_all_restored(first, rng):
+    clean = np.stack([SMALL, SMALL[::-1], SMALL[:, ::-1], 255 - SMALL]) + 100
+    tifffile.imwrite("a.tif", rng.normal(clean, SIGMA).astype("u2"), photometric="rgb")  # its default
+    ea.restore("a.tif", run=first.run, out="out")
+    assert max(map(error, tifffile.imread("out/a.tif"), clean)) < 0.6 * SIGMA
+    assert tifffile.imread("out/a.sd.tif").shape == clean.shape
+
+
+def test_a_clean_file_stays_in_its_format(cli):
+    Image.fromarray(clean := np.pad(np.full((30, 30), 200, "u1"), 25)).save("a.png")
+    assert "no noise was found" in cli("restore", "a.png", "--out", "out")
+    assert np.array_equal(Image.open("out/a.png"), clean)
 
 
 def test_two_commands_cannot_write_one_folder(first):

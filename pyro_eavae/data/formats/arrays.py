@@ -77,13 +77,13 @@ def read(file: Path, channels: int | None, key: str | None = None) -> Iterator[S
         yield stack if len(keys) == 1 else replace(stack, key=each, is_alone=False)
 
 
-def write(path: Path, revision: Revision) -> list[str]:
+def write(path: Path, revision: Revision) -> None:
     """An `.npz` keeps those of its other arrays that are no pictures, such as labels, unless it is of sds."""
     arrays = [stack.layout.stored(stack.values()) for stack in revision.stacks]
     if revision.original.suffix.lower() != ".npz":
         with path.open("wb") as stream:
             np.save(stream, arrays[0])
-        return []
+        return
     named = {f"{key}.npy": array for key, array in zip(keys_to_read(revision.original), arrays)}
     pictures = {f"{key}.npy" for key in picture_keys(revision.original)}
     with ZipFile(revision.original) as original, ZipFile(path, "w") as archive:
@@ -93,7 +93,6 @@ def write(path: Path, revision: Revision) -> list[str]:
                     np.save(member, named[entry.filename])
             elif revision.kind != "sd" and entry.filename not in pictures:
                 archive.writestr(copy(entry), original.read(entry))
-    return []
 
 
 def metadata(_file: Path) -> Metadata:

@@ -12,12 +12,13 @@ from typing import Any
 import imagecodecs
 import numpy as np
 import pydicom
-from pydicom import Dataset, uid
+from pydicom import DataElement, Dataset, uid
 from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder, pack_bits, pixel_array
 from pydicom.pixels.decoders.base import DecodeRunner
 from scipy.spatial import KDTree
 
 from pyro_eavae.data.formats.frames import Frame, Layout, Metadata, Revision, Stack
+from pyro_eavae.data.formats.metadata import is_plain
 from pyro_eavae.errors import EavaeError
 
 DICOM_LIMIT = 2**30  # of bytes, and of pixels
@@ -34,7 +35,13 @@ JPEG_LS = (uid.JPEGLSLossless, uid.JPEGLSNearLossless)
 JPEG_2000 = (uid.JPEG2000Lossless, uid.JPEG2000, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
 LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 MAYBE_LOSSY = (uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
-OF_THE_OLD_PIXELS = re.compile("(Smallest|Largest).*PixelValue.*|IconImageSequence|ExtendedOffsetTable.*")
+# These describe the old pixels, or the old instance: its creation, its signatures and its place in a concatenation.
+OF_THE_OLD_IMAGE = re.compile(
+    "(Smallest|Largest).*PixelValue.*|ExtendedOffsetTable.*|Instance(Creat|Coercion).*|SOP(InstanceStatus|Authoriz).*"
+    "|.*Concatenation.*|(IconImage|Histogram|DigitalSignatures|MACParameters|EncryptedAttributes)Sequence"
+)
+TABLES = re.compile(".*(LUT|LookupTable)Data|ICCProfile")  # the only binary values that are carried
+OVERLAY_GROUPS = range(0x6000, 0x6020, 2)
 GEOMETRY = re.compile("(Imager)?PixelSpacing|SliceThickness|SpacingBetweenSlices|FrameTime|Image.*Patient")
 SERIES_NUMBER_OFFSET = 1000
 LONGEST_DESCRIPTION = 64
@@ -50,24 +57,23 @@ def read(file: Path, _channels: int | None) -> Iterator[Stack]:
     yield Stack(layout, partial(_frame, dataset))
 
 
-def write(path: Path, revision: Revision) -> list[str]:
-    """The pixels go back through the file's own rescale, table or palette, so every attribute still holds."""
+def write(path: Path, revision: Revision) -> None:
+    """The pixels go back through the file's rescale, table or palette, so every attribute still holds."""
     dataset = _read_dataset(revision.original)
     stored = np.stack([_encode(dataset, number, frame) for number, frame in enumerate(revision.stacks[0].frames())])
     content = pack_bits(stored.ravel()) if dataset.BitsAllocated == 1 else stored.transpose(0, 2, 3, 1).tobytes()
     keyword = _pixel_keyword(dataset)
     _record_lossy_compression(dataset, ratio=len(content) / len(dataset[keyword].value))
     _mark_as_derived(dataset, hashlib.sha256(content).hexdigest(), revision.recipe)
-    kept: Any = {element.tag: element for element in dataset if not OF_THE_OLD_PIXELS.fullmatch(element.keyword)}
-    derived = Dataset(kept)  # free of the encoding that it was read in
-    delattr(derived, keyword)
+    dataset.walk(_drop_unless_carried)
+    derived = Dataset(dict(dataset.items()))  # free of the encoding that it was read in
+    derived.pop(keyword, None)
     setattr(derived, keyword, content)
     if dataset.SamplesPerPixel == 3:
         derived.PhotometricInterpretation, derived.PlanarConfiguration = "RGB", 0
     derived.ensure_file_meta()
     derived.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     derived.save_as(path, enforce_file_format=True)
-    return ["colours that its palette lacks"] if dataset.PhotometricInterpretation == "PALETTE COLOR" else []
 
 
 def metadata(file: Path) -> Metadata:
@@ -77,7 +83,7 @@ def metadata(file: Path) -> Metadata:
     notes = {element.keyword: np.array(element.value, float).tolist() for element in reversed(found)}
     rows, columns = notes.get("PixelSpacing") or notes.get("ImagerPixelSpacing") or (0, 0)
     dpi = (MM_PER_INCH / columns, MM_PER_INCH / rows) if rows and columns else None
-    return Metadata(dpi, dataset.get("ICCProfile"), notes=notes, lost=("its DICOM attributes, but for the geometry",))
+    return Metadata(notes, dpi, icc_profile=dataset.get("ICCProfile"))
 
 
 def _read_dataset(file: Path) -> Dataset:
@@ -223,8 +229,8 @@ def _rescale(dataset: Dataset, number: int) -> tuple[float, float]:
     """A frame's slope and intercept. An enhanced file keeps them in functional groups, for each frame or for all."""
     if dataset.SamplesPerPixel > 1:
         return 1, 0
-    own = (dataset.get("PerFrameFunctionalGroupsSequence") or [])[number : number + 1]
-    groups = [*own, *(dataset.get("SharedFunctionalGroupsSequence") or [])]
+    of_frame = (dataset.get("PerFrameFunctionalGroupsSequence") or [])[number : number + 1]
+    groups = [*of_frame, *(dataset.get("SharedFunctionalGroupsSequence") or [])]
     holder = next((item for group in groups for item in group.get("PixelValueTransformationSequence") or []), dataset)
     slope = holder.get("RescaleSlope") or dataset.get("DoseGridScaling") or 1
     return float(slope), float(holder.get("RescaleIntercept") or 0)
@@ -240,6 +246,14 @@ def _padding(dataset: Dataset, stored: np.ndarray) -> Any:
     if stored.dtype.kind in "iu":  # writers mix up the signed and the unsigned form of these 16 bits
         bounds = bounds.astype(f"{stored.dtype.kind}2")
     return np.isnan(stored) if np.isnan(bounds).any() else (stored >= bounds.min()) & (stored <= bounds.max())
+
+
+def _drop_unless_carried(holder: Dataset, element: DataElement) -> None:
+    """Makers keep thumbnails in private elements, so only those that are plain stay."""
+    may_be_picture = element.VR != "SQ" and (element.is_private or isinstance(element.value, bytes))
+    is_bulk = may_be_picture and not is_plain(element.value) and not TABLES.fullmatch(element.keyword)
+    if is_bulk or element.tag.group in OVERLAY_GROUPS or OF_THE_OLD_IMAGE.fullmatch(element.keyword):
+        del holder[element.tag]
 
 
 def _record_lossy_compression(dataset: Dataset, ratio: float) -> None:

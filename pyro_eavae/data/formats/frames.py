@@ -1,4 +1,4 @@
-"""What every reader gives and every writer takes: stacks of frames, in the file's own units."""
+"""What every reader gives and every writer takes: stacks of frames, in the file's units."""
 
 import math
 from collections.abc import Callable
@@ -14,8 +14,8 @@ PIXEL_LIMIT = 64_000_000
 VALUE_LIMIT = 4 * PIXEL_LIMIT  # over all channels
 MOST_FRAMES = 10**8
 
-# What is written: pixels in the file's own type, the same as floats, or their standard deviations.
-Kind = Literal["own", "float", "sd"]
+# What is written: pixels of the same type as the file's, pixels as floats, or their standard deviations.
+Kind = Literal["same", "float", "sd"]
 
 # EXIF's and TIFF's orientation codes: those that exchange rows and columns, and the axes that each then reverses.
 TRANSPOSING = (5, 6, 7, 8)
@@ -47,7 +47,7 @@ class Frame:
     patient
         Who is shown, in a DICOM file.
     is_read_otherwise
-        Whether the releases that wrote run folders of formats 1 and 2 saw other pixels in this file.
+        Whether a lookup table, a palette's byte order or a mark for no data makes the values differ from those shown.
     """
 
     pixels: np.ndarray
@@ -129,6 +129,13 @@ class Layout:
         kept = {axis: size for axis, size in sizes if size != 1 or axis in "YX"}
         return cls(tuple(kept.values()), "".join(kept))
 
+    def planar(self, channels: int) -> "Layout":
+        """The same frames, with a page for each of so many channels."""
+        if self.axes.endswith("YX") and "S" not in self.axes and channels == self.frame_shape[0]:
+            return self
+        sizes = [(self.axes[axis], self.shape[axis]) for axis in self._frame_axes] + [("C", channels)] * (channels > 1)
+        return Layout((*(size for _, size in sizes), *self.frame_shape[1:]), "".join(axis for axis, _ in sizes) + "YX")
+
     @property
     def count(self) -> int:
         return math.prod(self.shape[axis] for axis in self._frame_axes)
@@ -205,13 +212,13 @@ class Revision(NamedTuple):
 
 
 class Metadata(NamedTuple):
-    """What a TIFF can say of a picture from another format. `notes` are what it has no tag for."""
+    """What a TIFF can say of a picture from another format. Only the first two go into an sd file."""
 
+    geometry: dict[str, Any] = {}
     dpi: tuple[float, float] | None = None
+    texts: dict[str, str] = {}
     icc_profile: bytes | None = None
     exif: Any = None
-    notes: dict[str, Any] | None = None
-    lost: tuple[str, ...] = ()
 
 
 def check_size(channels: int, height: int, width: int) -> None:

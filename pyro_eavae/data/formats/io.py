@@ -35,40 +35,41 @@ START_BYTES = 512
 
 
 def read_stacks(file: str | Path, channels: int | None = None, key: str | None = None) -> Iterator[Stack]:
-    """A file's frames in its own units. Use each stack before asking for the next.
+    """A file's frames in its units. Use each stack before asking for the next.
 
     `channels` is the count to expect of a bare array, and `key` picks one of the arrays of an `.npz`.
     """
-    with explained():
+    with reading():
         file = Path(file)
         stacks = _format_of(file).read(file, channels) if key is None else arrays.read(file, channels, key)
         is_empty = True
         for stack in stacks:
             is_empty = is_empty and not len(stack)
-            yield replace(stack, frame=explained()(stack.frame))
+            yield replace(stack, frame=reading()(stack.frame))
         if is_empty:
             raise EavaeError("It holds no pictures.")
 
 
-def write_like(
-    path: Path, original: str | Path, values: Sequence[np.ndarray], kind: Kind = "own", recipe: str = ""
-) -> list[str]:
-    """Write new pixels with everything that describes those of `original`, and name what could not be carried.
+def write_restored(path: Path, original: str | Path, values: Sequence[np.ndarray], kind: Kind, recipe: str) -> None:
+    """Write new pixels with what describes those of `original`.
 
     `values` has an array (F, C, H, W) for each stack of `read_stacks(original)`, upright and in the units that were
-    read. For the `kind` "own" they are rounded to the file's type. Floats, and sds, go into a TIFF if the format
+    read. For the `kind` "same" they are rounded to the file's type. Floats, and sds, go into a TIFF if the format
     cannot hold them. `recipe` is any text that is the same for all files of one job, and differs between jobs.
     """
     stacks = [_revised(stack, new, kind) for stack, new in zip(read_stacks(original), values, strict=True)]
-    revision, module = Revision(Path(original), stacks, kind, recipe), _format_of(original)
+    revision, module = Revision(Path(original), stacks, kind, recipe + kind), _format_of(original)
     try:
-        if kind == "own" or suffix_of(original) in ARRAY_SUFFIXES or module is _module("tiff"):
-            return module.write(path, revision)
-        return _module("tiff").write_floats(path, revision, module.metadata(Path(original)))
+        if module.__name__.endswith("tiff"):
+            _module("tiff_writing").write(path, revision)
+        elif kind == "same" or suffix_of(original) in ARRAY_SUFFIXES:
+            module.write(path, revision)
+        else:
+            _module("tiff_writing").write_floats(path, revision, module.metadata(Path(original)))
     except (EavaeError, OSError):
         raise
     except Exception as error:  # encoders refuse odd files in too many ways to list
-        raise EavaeError(f"It cannot be written in its own format ({error}). Save it as TIFF first.") from error
+        raise EavaeError(f"It cannot be written in its format ({error}). Save it as TIFF first.") from error
 
 
 def output_names(names: Sequence[Path]) -> list[dict[Kind, Path]]:
@@ -78,7 +79,7 @@ def output_names(names: Sequence[Path]) -> list[dict[Kind, Path]]:
         suffix = suffix_of(name)
         floats = name if suffix in ARRAY_SUFFIXES | TIFF_SUFFIXES else name.with_name(f"{stem}.tif")
         sds = name.with_name(f"{stem}.sd{name.suffix if suffix in ARRAY_SUFFIXES else '.tif'}")
-        return {"own": name, "float": floats, "sd": sds}
+        return {"same": name, "float": floats, "sd": sds}
 
     short = [outputs(name, name.stem if suffix_of(name) in READABLE else name.name) for name in names]
     claims = Counter(str(path).lower() for each in short for path in set(each.values()))
@@ -87,7 +88,7 @@ def output_names(names: Sequence[Path]) -> list[dict[Kind, Path]]:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def reading() -> Iterator[None]:
     """Put a library's failure to read into our words."""
     try:
         yield
@@ -140,7 +141,7 @@ def _with_pixels(frame: Frame, values: np.ndarray, kind: Kind) -> Frame:
     dtype = frame.pixels.dtype
     if kind == "sd":  # a mark for missing data may need more than 32 bits
         dtype = np.dtype("f4") if frame.missing is None else np.result_type(dtype, "f4")
-        return replace(frame, pixels=values.astype(dtype), is_inverted=False)
+        return replace(frame, pixels=values.astype(dtype), is_inverted=False, alpha=None)
     if frame.missing is not None:
         values = np.where(frame.missing, frame.pixels, values)
     if kind == "float":

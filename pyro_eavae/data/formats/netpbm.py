@@ -31,17 +31,16 @@ def read(file: Path, _channels: int | None) -> Iterator[Stack]:
     yield Stack(layout, frame)
 
 
-def write(path: Path, revision: Revision) -> list[str]:
+def write(path: Path, revision: Revision) -> None:
     """Always in the binary form, under the original's header and comments."""
     header, (stack,) = _header(revision.original), revision.stacks
     values = stack.layout.stored(stack.values())
     magic = b"P5" if int(header[1]) in GREY else b"P6"
     path.write_bytes(magic + header[0][2:] + values.astype(values.dtype.newbyteorder(">")).tobytes())
-    return []
 
 
 def metadata(file: Path) -> Metadata:
-    return Metadata(notes={"header": _header(file)[0].decode("latin-1")})
+    return Metadata(texts={"header": _header(file)[0].decode("latin-1")})
 
 
 def _header(file: Path) -> re.Match[bytes]:

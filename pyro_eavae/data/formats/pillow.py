@@ -1,6 +1,6 @@
 """PNG, JPEG, BMP, WebP, GIF and PBM files, and Pillow's images."""
 
-import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from io import BytesIO
@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageSequence
-from PIL.PngImagePlugin import PngStream
+from PIL.PngImagePlugin import PngInfo, putchunk
 
 from pyro_eavae.data.formats.frames import PIXEL_LIMIT, Frame, Layout, Metadata, Revision, Stack, check_size
+from pyro_eavae.data.formats.metadata import is_plain, plain_exif
 from pyro_eavae.errors import EavaeError
 
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM")  # and no other: EPS, for one, runs a program
@@ -22,13 +23,11 @@ SAVE_OPTIONS: dict[str, dict[str, Any]] = {
 }
 SHALLOW_GREY = {"1": 255, "L;2": 85, "L;4": 17}  # what Pillow multiplies a PNG's values by, but not its transparent one
 GIF_COLOURS = 256
-PNG_SIGNATURE_BYTES, PNG_TYPE, JFIF_END = 8, slice(24, 26), 20
-# These say how the old pixels were encoded. Everything else describes the picture, and is copied.
-ENCODING_CHUNKS = {b"tRNS", b"hIST", b"acTL", b"fcTL", b"fdAT", b"iDOT"}
-COLOUR_TYPE_CHUNKS = {b"bKGD", b"sBIT"}  # true only while the depth and colour type stay
-ENCODING_SEGMENTS = (b"Adobe", b"MPF\0")
-TIMING_INFO = {"duration", "loop", "default_image"}
-ENCODING_INFO = {"transparency", "background", "blend", "disposal"}
+PNG_SIGNATURE_BYTES = 8
+# Beside text and EXIF, only these chunks are carried. They say where the pixels are, and what their values mean.
+GEOMETRY_CHUNKS = {b"oFFs", b"sCAL", b"pCAL"}
+PICTURE_CHUNKS = {*GEOMETRY_CHUNKS, b"pHYs", b"sTER", b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP"}
+OF_THE_OLD_FILE = re.compile("xmp|raw profile|signature|thumb", re.IGNORECASE)  # as the names of texts
 
 
 def read(file: Path, _channels: int | None) -> Iterator[Stack]:
@@ -66,37 +65,29 @@ def image_frame(image: Image.Image) -> Frame:
     return _frame_of(np.asarray(image)).upright(orientation)
 
 
-def write(path: Path, revision: Revision) -> list[str]:
-    frames = revision.stacks[0].frames()
+def write(path: Path, revision: Revision) -> None:
+    frames, kept = revision.stacks[0].frames(), metadata(revision.original)
     with _open(revision.original) as original:
-        name = "JPEG" if original.format == "MPO" else original.format
-        lost = ["its CMYK inks (it is now RGB)"] if original.mode == "CMYK" else []
-        lost += ["the further images of an MPO file"] if original.format == "MPO" else []
-        if name == "JPEG":
-            content = _with_jpeg_segments(_encoded(frames, name, {}), original)
-        elif name == "PNG":
-            timing = {key: value for key, value in _info(original).items() if key in TIMING_INFO}
-            content = _with_png_chunks(_encoded(frames, name, timing), revision.original.read_bytes())
-        else:
-            content = _encoded(frames, name, _info(original))
+        name, options = "JPEG" if original.format == "MPO" else original.format, _timing(original)
+    if name == "PNG":
+        content = _with_png_chunks(_encoded(frames, name, options), revision.original.read_bytes(), kept)
+    else:
+        comment = kept.texts.get("comment", "").encode("latin-1")
+        described = {"dpi": kept.dpi, "icc_profile": kept.icc_profile, "exif": kept.exif, "comment": comment}
+        content = _encoded(frames, name, options | {key: value for key, value in described.items() if value})
     path.write_bytes(content)
-    if name == "GIF" and any(not _image(frame.pixels).getcolors(GIF_COLOURS) for frame in frames):
-        lost.append(f"more than {GIF_COLOURS} colours in a frame")
-    with _open(path) as written:
-        return lost + (["repeated frames (they were joined)"] if _frame_count(written) < len(frames) else [])
 
 
 def metadata(file: Path) -> Metadata:
     with _open(file) as image:
-        exif, info = image.getexif(), _info(image)
+        exif, info = plain_exif(image.getexif()), dict(image.info)
+        texts = image.text if image.format == "PNG" else {"comment": info.get("comment", b"").decode("latin-1")}
+        chunks = _png_chunks(file.read_bytes()) if image.format == "PNG" else ()
+        geometry = {name.decode(): data.decode("latin-1") for name, data in chunks if name in GEOMETRY_CHUNKS}
+        geometry |= _timing(image) | ({"gamma": info["gamma"]} if "gamma" in info else {})
         profile = None if image.mode == "CMYK" else info.get("icc_profile")
-        for chunk in _png_chunks(file.read_bytes()) if image.format == "PNG" else ():
-            name = chunk[4:8].decode("latin-1")
-            if not hasattr(PngStream, f"chunk_{name}"):  # Pillow passes over offsets, scales and calibrations
-                info[name] = chunk[8:-4]
-    others = {key: value for key, value in info.items() if key not in ("exif", "icc_profile")}
-    as_text = json.dumps(others, default=lambda value: value.decode("latin-1") if isinstance(value, bytes) else None)
-    return Metadata(info.get("dpi"), profile, exif, json.loads(as_text))
+    texts = {key: text for key, text in texts.items() if text and is_plain(text) and not OF_THE_OLD_FILE.search(key)}
+    return Metadata(geometry, info.get("dpi"), texts, profile, exif)
 
 
 def _open(file: Path) -> Any:
@@ -132,14 +123,13 @@ def _deep_png_frame(file: Path, image: Image.Image) -> Frame:
     return _frame_of(imagecodecs.png_decode(file.read_bytes())).upright(_orientation(image))
 
 
-def _info(image: Any) -> dict[str, Any]:
-    """What Pillow knows of a file, with a duration for each frame of an animation."""
-    image.load()
-    info = {key: value for key, value in image.info.items() if key not in ENCODING_INFO}
-    if _frame_count(image) > 1:
-        durations = [frame.copy().info.get("duration", 0) for frame in ImageSequence.Iterator(image)]
-        info["duration"] = durations[1:] if info.get("default_image") else durations
-    return info
+def _timing(image: Any) -> dict[str, Any]:
+    """Of an animation, as Pillow's options for saving one."""
+    if _frame_count(image) == 1:
+        return {}
+    timing = {key: image.info[key] for key in ("loop", "default_image") if key in image.info}
+    durations = [frame.copy().info.get("duration", 0) for frame in ImageSequence.Iterator(image)]
+    return timing | {"duration": durations[1:] if timing.get("default_image") else durations}
 
 
 def _image(samples: np.ndarray) -> Image.Image:
@@ -175,29 +165,22 @@ def _encoded(frames: list[Frame], name: str, options: dict[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def _with_png_chunks(content: bytes, original: bytes) -> bytes:
-    """Copy the ancillary chunks, whose type starts in lower case: gamma, colour profile, pixel size, EXIF, text."""
-    header, *rest = _png_chunks(content)
-    dropped = ENCODING_CHUNKS if content[PNG_TYPE] == original[PNG_TYPE] else ENCODING_CHUNKS | COLOUR_TYPE_CHUNKS
-    kept = [chunk for chunk in _png_chunks(original) if chunk[4:5].islower() and chunk[4:8] not in dropped]
-    return b"".join([content[:PNG_SIGNATURE_BYTES], header, *kept, *rest])
+def _with_png_chunks(content: bytes, original: bytes, kept: Metadata) -> bytes:
+    """Pillow would write few of these chunks, and imagecodecs none."""
+    texts, stream, (header, *rest) = PngInfo(), BytesIO(), _png_chunks(content)
+    for key, text in kept.texts.items():
+        texts.add_text(key, text)
+    exif = [(b"eXIf", kept.exif.tobytes().removeprefix(b"Exif\0\0"))] if kept.exif else []
+    copied = [chunk for chunk in _png_chunks(original) if chunk[0] in PICTURE_CHUNKS]
+    for name, data, *_ in (header, *copied, *exif, *texts.chunks, *rest):
+        putchunk(stream, name, data)
+    return content[:PNG_SIGNATURE_BYTES] + stream.getvalue()
 
 
-def _png_chunks(content: bytes) -> Iterator[bytes]:
-    """A chunk is its length, type, data and checksum. All but the data have four bytes."""
-    start = PNG_SIGNATURE_BYTES
-    while start < len(content):
-        end = start + 12 + int.from_bytes(content[start : start + 4])
-        yield content[start:end]
-        start = len(content) if content[start + 4 : start + 8] == b"IEND" else end
-
-
-def _with_jpeg_segments(content: bytes, original: Any) -> bytes:
-    """Put the original's segments in place of Pillow's JFIF header: pixel size, EXIF, colour profile, XMP, IPTC."""
-    dropped = (*ENCODING_SEGMENTS, b"ICC_PROFILE") if original.mode == "CMYK" else ENCODING_SEGMENTS
-    segments = []
-    for name, data in original.applist:
-        if not data.startswith(dropped):
-            marker = 0xFFFE if name == "COM" else 0xFFE0 + int(name.removeprefix("APP"))
-            segments.append(marker.to_bytes(2) + (len(data) + 2).to_bytes(2) + data)
-    return b"".join([content[:2], *segments, content[JFIF_END:]])
+def _png_chunks(content: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The type and data of each. A chunk is its length, type, data and checksum, of which three have four bytes."""
+    start, name = PNG_SIGNATURE_BYTES, b""
+    while start < len(content) and name != b"IEND":
+        end, name = start + 12 + int.from_bytes(content[start : start + 4]), content[start + 4 : start + 8]
+        yield name, content[start + 8 : end - 4]
+        start = end

@@ -20,7 +20,7 @@ from pydicom.pixels import pack_bits
 
 from pyro_eavae.data.contents import parts_of
 from pyro_eavae.data.formats.arrays import array_layout
-from pyro_eavae.data.formats.io import read_stacks, write_like
+from pyro_eavae.data.formats.io import read_stacks, write_restored
 from pyro_eavae.data.pictures import find_files
 from pyro_eavae.data.preparation import Scaling
 
@@ -172,10 +172,10 @@ TIFFS = {
         lambda path: tifffile.imwrite(path, np.dstack(BYTES[:4]), photometric="rgb", extrasamples=["unspecified"]),
         BYTES[:4] / 255,
     ),
-    "alpha": (
-        lambda path: tifffile.imwrite(path, np.dstack(BANDS[:4]), photometric="rgb", extrasamples=["unassalpha"]),
-        BANDS[:3] / 65535 * (BANDS[3] / 65535),
-    ),
+    "four channels first": (lambda path: tifffile.imwrite(path, BANDS[:4], photometric="rgb"), BANDS[:4] / 65535),
+    "four channels last": (lambda path: tifffile.imwrite(path, np.dstack(BANDS[:4])), BANDS[:4] / 65535),
+    "four channels in OME": (lambda path: tifffile.imwrite(path, np.dstack(BANDS[:4]), ome=True), BANDS[:4] / 65535),
+    "alpha": (lambda path: Image.fromarray(np.dstack(BYTES[:4])).save(path), BYTES[:3] / 255 * (BYTES[3] / 255)),
     "premultiplied": (
         lambda path: tifffile.imwrite(path, np.dstack(BANDS[:4]), photometric="rgb", extrasamples=["assocalpha"]),
         BANDS[:3] / 65535,
@@ -421,7 +421,7 @@ def test_a_dicoms_table_is_read_and_inverted_in_any_byte_order(table, syntax):
         dataset.ModalityLUTSequence = [holder]
     dataset.file_meta.TransferSyntaxUID = syntax
     assert_reads(save(dataset), entries[BYTES[0]] / 65535)
-    write_like(Path("b.dcm"), "a.dcm", [raw("a.dcm") - 300.0])
+    write_restored(Path("b.dcm"), "a.dcm", [raw("a.dcm") - 300.0], "same", "")
     assert_reads("b.dcm", entries[BYTES[0] - 1] / 65535)
 
 

@@ -18,39 +18,31 @@ Index = tuple[slice, slice, slice]
 
 
 class Patches:
-    """Squares of a plane (H, W), whose top left pixels are `corners` (N,), counted along the rows."""
+    """Squares of a plane that is `width` wide. `numbers` (...) count the places where a square fits, along the rows."""
 
-    def __init__(self, corners: Tensor, shape: tuple[int, ...]) -> None:
-        self.corners, self.shape = corners, shape
-        steps = torch.arange(SIDE)
-        self.pixels = corners[:, None] + (steps[:, None] * shape[1] + steps).flatten()
-
-    @classmethod
-    def covering(cls, shape: tuple[int, ...], stride: int) -> "Patches":
-        rows, columns = (spaced(length - SIDE + 1, stride) for length in shape)
-        return cls((rows[:, None] * shape[1] + columns).flatten(), shape)
+    def __init__(self, numbers: Tensor, width: int, side: int = SIDE) -> None:
+        corners, steps = numbers + numbers // (width - side + 1) * (side - 1), torch.arange(side, device=numbers.device)
+        self.numbers, self.pixels = numbers, corners[..., None] + (steps[:, None] * width + steps).flatten()
 
     def of(self, plane: Tensor) -> Tensor:
-        """(N, SIDE²)."""
+        """(..., side²)."""
         return plane.take(self.pixels)
 
-    def levels(self, plane: Tensor) -> Tensor:
-        """(N, 1). The rim leaves the patch's own mean to the model, which needs it when pixels are missing."""
-        size = SIDE + 2 * RIM
-        across = avg_pool2d(plane[None], (1, size), 1, (0, RIM), count_include_pad=False)
-        means = avg_pool2d(across, (size, 1), 1, (RIM, 0), count_include_pad=False)[0]
-        return means[self.corners // self.shape[1], self.corners % self.shape[1], None]
+    def add_to(self, plane: Tensor, values: Tensor) -> None:
+        plane.view(-1).scatter_add_(0, self.pixels.flatten(), values.flatten())
 
-    def add_up(self, values: Tensor) -> Tensor:
-        """The plane in which each pixel is the sum of the patches' `values` that fall on it."""
-        total = values.new_zeros(self.shape[0] * self.shape[1])
-        return total.scatter_add_(0, self.pixels.flatten(), values.flatten()).view(self.shape)
+
+def patch_means(plane: Tensor, rim: int = RIM) -> Tensor:
+    """By each patch's number. The rim leaves the patch's exact mean to the model, which needs it to fill holes."""
+    size = SIDE + 2 * rim
+    across = avg_pool2d(plane[None], (1, size), 1, (0, rim), count_include_pad=False)
+    return avg_pool2d(across, (size, 1), 1, (rim, 0), count_include_pad=False).flatten()
 
 
 def tiles(height: int, width: int) -> Iterator[tuple[Index, Index, Index]]:
     """Large pictures are restored piece by piece, which bounds the memory.
 
-    A tile is three indices into planes (P, H, W): its own pixels, those with margins, and the first within the second.
+    A tile is three indices into planes (P, H, W): its pixels, those with margins, and the first within the second.
     """
     edges = [np.linspace(0, length, math.ceil(length / TILE) + 1).round().astype(int) for length in (height, width)]
     for (top, bottom), (left, right) in product(*map(pairwise, edges)):
@@ -60,9 +52,9 @@ def tiles(height: int, width: int) -> Iterator[tuple[Index, Index, Index]]:
         yield np.s_[:, top:bottom, left:right], with_margins, within_margins
 
 
-def spaced(count: int, stride: int) -> Tensor:
+def spaced(count: int, stride: int) -> list[int]:
     """Every `stride`-th of `count` positions, and the last."""
-    return torch.tensor(sorted({*range(0, count, stride), count - 1}))
+    return sorted({*range(0, count, stride), count - 1})
 
 
 def taper(side: int) -> Tensor:
