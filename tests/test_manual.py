@@ -1,13 +1,16 @@
-"""The notebooks, and every program and command in the manual, run as written at a small size."""
+"""The notebooks, and every program and command in the manual, run as written at a small size, with right results."""
 
 import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import manual_results
 import nbclient
 import nbformat
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import skimage.data
@@ -60,8 +63,11 @@ def blocks_of(text):
 
 
 @pytest.fixture
-def follow(cli, own_run, folder, monkeypatch, no_figures):
-    """Does what a page says, in a folder that has the files and runs which the manual assumes."""
+def follow(cli, own_run, folder, monkeypatch, no_figures, capsys):
+    """Does what a page says, in a folder that has the files and runs which the manual assumes.
+
+    It returns the page's variables, and what was printed.
+    """
     checked = Settings.checked.__func__
 
     def capped(cls, **values):
@@ -83,10 +89,14 @@ def follow(cli, own_run, folder, monkeypatch, no_figures):
         if "runs/photos" in text and "--out runs/photos" not in text.replace("--resume --out", ""):
             data = ea.load_data("photos")
             ea.fit(ea.build("gamma-laplace", data), data, out="runs/photos")
-        names = {"__name__": "manual"}
+        names, printed = {"__name__": "manual"}, ""
         with pyro.get_param_store().scope():
             for block in blocks_of(text):
-                exec(block, names) if isinstance(block, str) else cli(*block)
+                if isinstance(block, str):
+                    exec(block, names)
+                else:
+                    printed += cli(*block)
+        return SimpleNamespace(**{"text": text} | names), printed + capsys.readouterr().out
 
     monkeypatch.setattr(Settings, "checked", classmethod(capped))
     monkeypatch.setattr("pyro_eavae.api.launch.joblib.cpu_count", lambda: 1)  # a worker would not see the caps
@@ -99,7 +109,21 @@ def follow(cli, own_run, folder, monkeypatch, no_figures):
     "page", [page for page in PAGES if list(blocks_of(page.read_text(encoding="utf-8")))], ids=lambda page: page.stem
 )
 def test_a_page_can_be_followed(page, follow):
-    follow(page.read_text(encoding="utf-8"))
+    variables, printed = follow(text := page.read_text(encoding="utf-8"))
+    assert not re.search(r"\b(nan|inf)\b", printed)
+    for command in blocks_of(text):
+        assert isinstance(command, str) or "--out" not in command or Path(command[command.index("--out") + 1]).exists()
+    for metrics in Path().rglob("metrics.csv"):
+        assert np.isfinite(pd.read_csv(metrics)["val_loss"]).all()
+    if check := getattr(manual_results, page.stem.replace("-", "_"), None):
+        check(variables, printed)
+
+
+def test_no_check_has_lost_its_page():
+    checks = {
+        name for name, value in vars(manual_results).items() if getattr(value, "__module__", "") == "manual_results"
+    }
+    assert checks - {"results_in"} <= {page.stem.replace("-", "_") for page in PAGES}
 
 
 @pytest.mark.parametrize(

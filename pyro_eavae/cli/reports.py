@@ -80,7 +80,6 @@ def ppc(folders: Sequence[Path], out: Path | None, root: str | None, device: str
 def audit(folder: Path, out: Path | None, root: str | None, device: str, **options: Any) -> None:
     """Compare a run's guide with MCMC on the model."""
     out = out or _default_out("audit-refined" if options["refine"] else "audit", [folder])
-    del options["figure_format"]
     print_report(ea.audit(_open([folder], root, device)[0], out, **options), out)
 
 

@@ -234,11 +234,8 @@ class Pictures(PerRunPanel):
         axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label=meaning, ticks=[-1, 0, 1])
         named = range(0, len(names), math.ceil(len(names) / MOST_NAMED_COLUMNS))
         axes.set_yticks(named, [f"{names[row]!s:.{LABEL_WIDTH}}" for row in named], size="x-small")
-        axes.set_xticks(
-            _middles(len(vectors), groups),
-            [textwrap.fill(name, GROUP_WIDTH, break_long_words=False) for name in groups],
-            size="small",
-        )
+        wrapped = [textwrap.fill(name, GROUP_WIDTH, break_long_words=False) for name in groups]
+        axes.set_xticks(_middles(len(vectors), groups), wrapped, size="small")
         for border in np.linspace(0, len(vectors), len(groups) + 1)[1:-1]:
             axes.axvline(border - 0.5, color="black", linewidth=1)
         axes.set_xlabel(label_of(values))

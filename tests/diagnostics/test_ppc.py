@@ -124,7 +124,7 @@ def test_only_the_scale_gives_the_spread_of_contrast_and_neither_goes_below_sigm
     rows = saved["observed_data"]["image"].values.tolist()
     assert np.array_equal(saved["observed_data"]["x"], twin.load_data().test[rows])
     assert set(rows) < set(plain["image"].values)
-    assert "az.loo" in saved["log_likelihood"].attrs["note"]
+    assert "az.loo" in saved["conditional_log_likelihood"].attrs["note"]
 
 
 def test_the_null_space_is_measured(photos):
