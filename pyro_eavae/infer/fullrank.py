@@ -30,8 +30,8 @@ MOST_ITERATIONS = 12  # of Gauss-Newton
 ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to gain less
 
 MOST_EPOCHS = 12  # passes over the points, in the second stage
-STEPS = 16  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
-LEARNING_RATE, LONGEST_STEP = 0.4, 4.0  # a higher rate amplifies rounding on a rough posterior. The step is in sds
+STEPS = 3  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
+LEARNING_RATE, LONGEST_STEP = 0.6, 4.0  # a higher rate amplifies rounding on a rough posterior. The step is in sds
 SMOOTHING = 2.5  # the factor by which one epoch spreads its points
 MEAN_TOLERANCE, LOG_SD_TOLERANCE = 1.0, 0.4  # epochs stop when no mean, in sds, and no sd needs a larger correction
 
@@ -146,7 +146,7 @@ def _epoch(density: LogDensity, start: Gaussian, points: Tensor) -> tuple[Gaussi
     """
     shift = torch.zeros_like(start.mean)  # of the mean, in sds
     shifts, pairs, values, gradients = [], [], [], []
-    for some in points.tensor_split(min(STEPS, len(points))):
+    for some in points.tensor_split(STEPS):
         pairs.append(reparam.for_every_observation(torch.cat([some, -some]), density.x))
         shifts.append(shift.expand_as(pairs[-1]))
         value, gradient = density.with_gradient(start.noise(pairs[-1] + shift))

@@ -222,28 +222,32 @@ class Particles:
 
     def log_density(self, nodes: Nodes) -> Tensor:
         """Of each observation's own sites, with their scales and masks, (particles, N)."""
-        total = self.program.x.new_zeros(self.count, len(self.program.x))
-        for name, node in nodes.items():
-            if self.program.sites[name].is_local:
-                total = total + self.per_observation(name, scaled_and_masked(node, node["fn"].log_prob(node["value"])))
-        return total
+        terms = [
+            self.per_observation(name, scaled_and_masked(node, node["fn"].log_prob(node["value"])))
+            for name, node in nodes.items()
+            if self.program.sites[name].is_local
+        ]
+        return sum(terms[1:], terms[0]) if terms else self.program.x.new_zeros(self.count, len(self.program.x))
 
     def per_observation(self, name: str, terms: Tensor) -> Tensor:
         """Add up a local site's terms over its other plates, (particles, N)."""
-        return self.read(name, terms, event=()).reshape(self.count, len(self.program.x), -1).sum(-1)
+        terms = self.read(name, terms, event=())
+        return terms.flatten(2).sum(-1) if terms.dim() > 2 else terms
 
     def read(self, name: str, value: Tensor, event: tuple[int, ...] | None = None) -> Tensor:
-        """From a trace's layout to ours."""
+        """From a trace's layout to ours. They are mostly the same."""
         site = self.program.sites[name]
-        batch, event = site.batch_of(len(self.program.x)), site.event if event is None else event
-        value = value.expand((*self._particle_shape(name), *batch, *event)).reshape(self.count, *batch, *event)
-        return value if site.observation_axis is None else value.movedim(1 + site.observation_axis, 1)
+        shape = (*site.batch_of(len(self.program.x)), *(site.event if event is None else event))
+        if value.shape != (self.count, *shape):
+            value = value.expand((*self._particle_shape(name), *shape)).reshape(self.count, *shape)
+        return value.movedim(1 + site.observation_axis, 1) if site.observation_axis else value
 
     def write(self, name: str, value: Tensor) -> Tensor:
         """From our layout to a trace's."""
         axis = self.program.sites[name].observation_axis
-        value = value if axis is None else value.movedim(1, 1 + axis)
-        return value.reshape((*self._particle_shape(name), *value.shape[1:]))
+        value = value.movedim(1, 1 + axis) if axis else value
+        shape = (*self._particle_shape(name), *value.shape[1:])
+        return value if value.shape == shape else value.reshape(shape)
 
     def fixed_values(self) -> Draws:
         """Those of `program.fixed`, as one draw has them in a trace."""
