@@ -8,7 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from filelock import FileLock
-from helpers import SHORT_LOOPS, digits, write_idx_set, write_scenes
+from helpers import digits, write_idx_set, write_scenes
 from hypothesis import settings
 from PIL import Image
 
@@ -50,13 +50,6 @@ def isolated(monkeypatch, tmp_path):
 def no_figures(monkeypatch):
     """Drawing is most of the time of a tiny run's report."""
     monkeypatch.setattr("pyro_eavae.report.page.Section.images", [])
-
-
-@pytest.fixture
-def short_loops(monkeypatch):
-    """For tests of a path, not of its accuracy: a second turn of a loop runs the same code as the hundredth."""
-    for name, value in SHORT_LOOPS.items():
-        monkeypatch.setattr(f"pyro_eavae.{name}", value)
 
 
 @pytest.fixture

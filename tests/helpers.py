@@ -16,12 +16,6 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
 TINY = ["--model", "gamma-laplace", "--size", "6", "--patch-count", "1000", "--batch-size", "32", "--device", "cpu"]
 SCALES, LATENTS = ("gamma", "lognormal", "softlaplace", "vae"), ("laplace", "normal")
-SHORT_LOOPS = {
-    "experiments.evaluation.MOST_IMAGES": 100,
-    "outliers.detector.FIT_PATCHES": 64,
-    "outliers.detector.STRIP_PATCHES": 100,
-    "training.ica.SWEEPS": 2,
-}
 
 
 def run_command(*arguments, **options):
