@@ -66,8 +66,8 @@ def build(
     scale_prior, latent_prior : Distribution or nn.Module, optional
         In place of the named priors: a Pyro distribution, or a module whose `forward()` returns one.
     learn_prior : {"s", "z", "both"}, optional
-        Fit the parameters of these priors too. Under `structured` or `negative-binomial`, vectors always fit those
-        of the named prior of s.
+        Fit the parameters of these priors too. Vectors fit those of the named prior of s anyway, under
+        `negative-binomial`, or under `structured` with the conditional encoder.
     likelihood : str or nn.Module, optional
         `structured`, which is the default for vectors and for your own images; `normal`, `laplace` or `student-t`,
         which are white noise of one σ; `bernoulli`; or for counts `negative-binomial`, `poisson` or `poisson-gain`. Or
@@ -156,6 +156,8 @@ def build(
     can_read_contrast = has_one_scale and encoder_name in ("mean-field", USER_MODULE)
     if reads_contrast and not can_read_contrast:
         raise UsageError("reads_contrast needs a mean-field encoder, and a model with one scale.")
+    # While new networks draw worse than nothing, a learned prior would take s to 0 for good. These infer s at once.
+    starts_near_s = (is_structured and encoder_name == "conditional") or likelihood_name == "negative-binomial"
     sample = _training_sample(data)
     usual_background = {"images": MID_GREY, "vectors": None}.get(data.preparation.kind, 0.0)
     architecture = Architecture.checked(
@@ -184,7 +186,7 @@ def build(
         latent_prior=PriorSpec.of(named_latent_prior),
         latent_guide=latent_name,
         learn_prior=learn_prior,
-        learns_named_scale=is_of_vectors and has_one_scale and likelihood_name in ("structured", "negative-binomial"),
+        learns_named_scale=is_of_vectors and has_one_scale and starts_near_s,
     )
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")

@@ -128,6 +128,12 @@ def test_sigma_chooses_white_noise_and_a_given_prior_of_s_stays_as_it_is():
     assert fit(data, 20, scale_prior=dist.LogNormal(0.0, 1.0)).vae.scale_prior.scale == 1
 
 
+def test_a_users_decoder_is_not_silenced_before_it_has_learned():
+    data = split(planted()[1])
+    vae = fit(data, 300, latents=4, decoder=torch.nn.Linear(3, 12)).vae
+    assert vae.posterior(data.test, refine=False).z_std.mean() < 0.6
+
+
 def test_a_model_that_is_trained_with_holes_fills_them_with_true_error_bars():
     _, x = planted()
     data = split(with_holes(UNITS * x))
