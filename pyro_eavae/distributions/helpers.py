@@ -51,9 +51,8 @@ def centre_of(distribution: Distribution) -> Tensor:
     """The mean or, where there is none, the median."""
     single = elementwise(distribution)
     try:
-        if (mean := distribution.mean).isfinite().all() or not hasattr(single, "loc"):
-            return mean
-        return single.loc.expand_as(mean)
+        mean = distribution.mean
+        return mean.where(mean.isfinite(), single.loc) if hasattr(single, "loc") else mean
     except NotImplementedError:
         pass
     with seeded(0):

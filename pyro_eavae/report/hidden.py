@@ -20,7 +20,11 @@ def hidden_section(results: dict[str, xr.Dataset]) -> Section:
         "hidden",
         "Predicting hidden values",
         results,
-        panels=[Dots("coverage", levels={"right": LEVEL}), Pictures("pictures"), Pictures("sizes")],
+        panels=[
+            Dots("coverage", interval=("low", "high"), levels={"right": LEVEL}),
+            Pictures("pictures"),
+            Pictures("sizes"),
+        ],
         reading="the hidden values of {observations} observations are predicted with an rms error of {rms_error}.",
         notes=["Single values can be covered while their mean is not: the model then takes their errors as unrelated."],
         tabled=["quantity"],

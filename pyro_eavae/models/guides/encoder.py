@@ -23,6 +23,7 @@ from pyro_eavae.models.prior_parts import Prior, Scale
 from pyro_eavae.observations import Observations
 
 NODES, NODES_FOR_SEVERAL_SCALES = 20, 64
+LEAST_WEIGHT = 1e-6  # nodes that weigh less are lost to rounding
 
 
 class Encoding(NamedTuple):
@@ -88,6 +89,7 @@ def _quadrature(event_shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
         levels = even_levels(NODES_FOR_SEVERAL_SCALES, event_shape[0])
         return levels, np.full(len(levels), 1 / len(levels))
     depths, half_weights = np.polynomial.laguerre.laggauss(NODES // 2)
+    depths, half_weights = depths[half_weights > LEAST_WEIGHT], half_weights[half_weights > LEAST_WEIGHT]
     tail = np.exp(-depths) / 2
     return np.concatenate([tail, 1 - tail]), np.tile(half_weights, 2) / 2
 
