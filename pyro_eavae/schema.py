@@ -194,11 +194,11 @@ def as_tensor(values: Any, name: str = "The input") -> Tensor:
                 raise UsageError(f"{name} must hold numbers, and its column {key!r} has {wrong.iloc[0]!r}.")
         values = values.to_numpy("f8", na_value=np.nan)
     try:
-        array = np.ma.asarray(values) if isinstance(values, np.ndarray) else np.ma.asarray(np.asarray(values))
+        array: Any = np.asanyarray(values)
         if array.dtype.kind not in "biufO":
             raise TypeError
-        if array.mask.any() or array.dtype.kind == "O" or array.dtype.char in "HILQg":  # types that torch lacks
-            array = array.astype("f4" if _is_float32(array) else "f8").filled(np.nan)
+        if np.ma.is_masked(array) or array.dtype.kind == "O" or array.dtype.char in "HILQg":  # types that torch lacks
+            array = np.ma.filled(array.astype("f4" if _is_float32(array) else "f8"), np.nan)
         return torch.from_numpy(np.require(np.asarray(array), array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError):
         raise UsageError(f"{name} must be a tensor or an array of real numbers. This is {values!r:.60}.") from None

@@ -20,8 +20,8 @@ def roles_for(source: Source | None) -> dict[str, str]:
     """From an array's name, less any split, to its role. A role that the user gave an array is no other array's."""
     if source is None:
         return ROLES
-    named = {source.labels: "labels", source.group_by: "groups"} | dict.fromkeys(source.covariates, "covariates")
-    named = {without_split(name): role for name, role in named.items() if name}
+    given = {source.labels: "labels", source.group_by: "groups"} | dict.fromkeys(source.covariates, "covariates")
+    named = {without_split(name): role for name, role in given.items() if name}
     usual = {name: "unused" if role in named.values() else role for name, role in ROLES.items()}
     return usual | named | {without_split(name): "ignored" for name in source.ignore}
 

@@ -72,8 +72,8 @@ def split_anew(entries: list[Entry], source: Source, known: dict[int, str]) -> S
     else:
         assigned = splits.assign_splits(fingerprints, groups, stated, known)
         if all(entry.part.annotations for entry in entries) and not source.patches:
-            assigned = splits.with_every_class(assigned, stated, pd.factorize(pd.Series(groups))[0], _classes(entries))
-            assigned = assigned.tolist()
+            numbers = pd.factorize(pd.Series(groups))[0]
+            assigned = splits.with_every_class(assigned, stated, numbers, _classes(entries)).tolist()
     if not splits.fills_every_split(assigned):
         raise EavaeError(
             f"Nothing of {source.name} is left to hold out, once training has every class and all that the model has "

@@ -158,7 +158,7 @@ class Preparer:
         if vectors.shape[-1:] != self.shape or len(vectors.shape) > 2 or not len(vectors):
             raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
         is_alone, coded = len(vectors.shape) == 1, None if known is None else self.schema.covariates_of(known)
-        chunks = [vectors[None]] if is_alone else batches(vectors, chunk_size(self.shape[0]))
+        chunks = [vectors[:][None]] if is_alone else batches(vectors, chunk_size(self.shape[0]))
         for row, x in enumerate(x for chunk in chunks for x in chunk.detach().cpu().float().split(1)):
             item = Prepared(name if is_alone else f"{name}[{row}]", x)
             if x.isinf().any() or x.isnan().all():

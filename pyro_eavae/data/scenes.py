@@ -46,11 +46,13 @@ def patch_data(
     striped = [row for row, layout in enumerate(record.splits) if layout in STRIPS]
     scenes_of = {split: record.rows_of(split) or striped for split in SPLITS[1:]}
     generator = torch.Generator().manual_seed(0)
-    patches, scene_of = {}, {}
+    patches: dict[str, Tensor] = {}
+    scene_of: dict[str, Tensor] = {}
     for split, own in {"train": record.rows_of("train") + striped, **scenes_of}.items():
         if split == "test" and own is not striped and (source.group_by or len(own) >= FEWEST_TO_TILE):
             grids = list(_tiles([scenes[row] for row in own], shape))
-            patches[split], scene_of[split] = torch.cat(grids), [row for row, grid in zip(own, grids) for _ in grid]
+            patches[split] = torch.cat(grids)
+            scene_of[split] = torch.tensor([row for row, grid in zip(own, grids) for _ in grid])
             continue
         patches[split] = torch.empty(counts[split], *shape, dtype=torch.float32)
         # Not NumPy's permutation: an epoch's order with the same seed would sort the patches by scene again.
@@ -74,15 +76,10 @@ def patch_data(
         for split, own in scenes_of.items()
     }
     numbers = group_numbers(groups, {"all": range(len(groups))})["all"]
-    return Data(
-        **patches,
-        preparation=preparation,
-        groups={split: numbers[rows] for split, rows in scenes_of.items()},
-        pictures=pictures,
-        source=source,
-        split_record=record,
-        scenes={split: numbers[rows] for split, rows in scene_of.items()},
-    )
+    by_scene, by_patch = ({split: numbers[rows] for split, rows in each.items()} for each in (scenes_of, scene_of))
+    train, val, test = patches.values()
+    data = Data(train, val, test, preparation, pictures=pictures, source=source, split_record=record)
+    return replace(data, groups=by_scene, scenes=by_patch)
 
 
 def _check_size(shape: Shape, count: int) -> None:

@@ -102,9 +102,9 @@ def load_data(
     >>> ea.load_data("photos", size=6, patch_count=1000)
     Data(photos, shape=(1, 6, 6), train=800, val=200, test=100)
     """
-    options = {"size": size, "patches": patches, "colour": colour, "intensity_range": intensity_range}
+    options: dict[str, Any] = {"size": size, "patches": patches, "colour": colour, "intensity_range": intensity_range}
     covariates, ignore = _as_names(covariates), _as_names(ignore)
-    if isinstance(name, str | os.PathLike):
+    if isinstance(name, str | Path):
         options |= {"patch_count": patch_count, "out_of_range": out_of_range, "substitute": substitute}
         columns = {"group_by": group_by, "covariates": covariates, "labels": labels, "ignore": ignore}
         return load_source(describe_source(name, root, **options, **columns))

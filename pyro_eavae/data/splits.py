@@ -265,10 +265,9 @@ def are_telling(x: Images, fingerprints: np.ndarray, asked: np.ndarray, others: 
     if len(x.shape) > 2:
         return np.isin(fingerprints, distinct[[bool(row.min() < row.max()) for row in rows]])
     sample = subsample(others, COMPARED_ROWS)
-    landmarks = [each.numpy() for each in (sample, sample.nanmedian(0).values)]
-    ends = np.fmin.reduce(landmarks[0]), np.fmax.reduce(landmarks[0])
-    needed = math.log(len(others) / CHANCE)
-    return np.isin(fingerprints, distinct[[_information(row.numpy(), *landmarks, *ends) > needed for row in rows]])
+    usual = np.fmin.reduce(sample.numpy()), sample.nanmedian(0).values.numpy(), np.fmax.reduce(sample.numpy())
+    information = np.array([_information(row.numpy(), sample.numpy(), *usual) for row in rows])
+    return np.isin(fingerprints, distinct[information > math.log(len(others) / CHANCE)])
 
 
 def in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
@@ -321,7 +320,7 @@ def fills_every_split(splits: Iterable[str]) -> bool:
     return taken >= set(SPLITS) or not taken.isdisjoint(STRIPS)
 
 
-def _information(row: np.ndarray, sample: np.ndarray, median: np.ndarray, least: np.ndarray, most: np.ndarray) -> float:
+def _information(row: np.ndarray, sample: np.ndarray, least: np.ndarray, median: np.ndarray, most: np.ndarray) -> float:
     """The surprise, in nats, of the row's values where they differ from those of the most similar other row.
 
     A row that repeats by chance also has near repeats, however its columns depend on each other. One that is at the

@@ -37,7 +37,7 @@ class Table(NamedTuple):
     covariates: Any = None
     labels: Any = None
     groups: Any = None
-    index: pd.Index | None = None
+    row_names: pd.Index | None = None
     stated: Any = "train"
 
 
@@ -104,7 +104,7 @@ def choose_columns(values: Any, covariates: Any, labels: Any, group_by: Any, ign
     named += [name for each in known.values() if is_table(each) for name in each if name in frame and name != "0"]
     modelled = modelled_columns(frame, named, say)
     return Table(
-        modelled, **known, **{role: frame[each] for role, each in names.items() if each}, index=row_names(frame)
+        modelled, **known, **{role: frame[each] for role, each in names.items() if each}, row_names=row_names(frame)
     )
 
 
@@ -114,7 +114,7 @@ def split_table(table: Table, resume: ResumeState, source: Source | None = None)
     schema = resume.schema or Schema.of(table.values)
     x = schema.values_of(table.values, name)
     x = x.detach().cpu().float() if isinstance(x, Tensor) else x
-    index = pd.RangeIndex(len(x)) if table.index is None else table.index
+    index = pd.RangeIndex(len(x)) if table.row_names is None else table.row_names
     if isinstance(x, Tensor) and len(infinite := x.isinf().nonzero()):
         row, column = infinite[0].tolist()
         where = f"row {index[row]}, column {schema.columns[column] if schema.columns else column}"
@@ -139,8 +139,11 @@ def split_table(table: Table, resume: ResumeState, source: Source | None = None)
     else:
         _announce(by_split, schema, given_groups is not None, name)
     group_of = dict(zip(used.tolist(), zip(assigned.tolist(), groups.tolist())))
+    train, val, test = (take_rows(x, rows) for rows in by_split.values())
     return Data(
-        *(take_rows(x, rows) for rows in by_split.values()),
+        train,
+        val,
+        test,
         labels={} if labels is None else {split: labels[rows] for split, rows in by_split.items()},
         covariates={} if covariates is None else _coded(table.covariates, by_split, schema),
         groups=group_numbers([group_of.get(row, row) for row in range(len(x))], by_split),

@@ -209,9 +209,8 @@ def _data(
     train, val, test = (images.in_memory() if fits else images for images in lazy)
     # One class per image; ChestMNIST's 14 findings per image are no classes.
     has_classes = all(classes.size == len(images) for classes, images in zip(labels, stored))
-    numbers, names = {}, ()
-    if has_classes:
-        numbers, names = class_numbers({split: each.ravel()[own] for split, each, own in zip(SPLITS, labels, rows)})
+    by_split = {split: each.ravel()[own] for split, each, own in zip(SPLITS, labels, rows) if has_classes}
+    numbers, names = class_numbers(by_split) if by_split else ({}, ())
     shrunk = zip(SPLITS, lazy) if max(stored[0].shape[2:]) > size else []
     pictures = {split: [partial(images.original, row) for row in range(len(images))] for split, images in shrunk}
     return Data(
