@@ -113,4 +113,7 @@ def corruption(evaluation: Evaluation) -> xr.Dataset:
             result[f"{name}_scale"] = labelled(torch.stack([q.scale.mean() for q in posteriors]), "mean s", dim)
         examples.append(torch.stack(shown))
     result["examples"] = labelled(torch.stack(examples), "one image at each level", "kind", "level", *IMAGE)
-    return result.assign_coords(kind=[label for label, _ in CORRUPTIONS.values()])
+    of_noise = [result[f"{name}_width"] for name in CORRUPTIONS if name != "blur"]
+    result["noise_controls"] = labelled(of_noise, "width", "control", "noise")
+    kinds = [label for label, _ in CORRUPTIONS.values()]
+    return result.assign_coords(kind=kinds, control=kinds[1:])

@@ -141,7 +141,7 @@ EXPERIMENTS = [
         [PICTURES, ALONE, WHOLE],
         [
             Curve("blur_width", levels=PRIOR_SD, marks={"variance 16": 4}),
-            *(Curve(f"{name}_width", levels=PRIOR_SD) for name in ("noise", "noise_alone", "rescaling_alone")),
+            Curve("noise_controls", levels=PRIOR_SD),
             Curve("blur_scale", marks={"variance 16": 4}),
             Curve("noise_scale"),
             Pictures("examples"),

@@ -16,6 +16,7 @@ from pyro_eavae.report.mosaic import mosaic
 from pyro_eavae.report.style import colours
 from pyro_eavae.results import IMAGE, VECTOR
 
+WIDE_RANGE = 40  # a smaller ratio of the ends of a curve is clearer on a linear axis
 FEW_DECADES = 300  # a logarithmic axis with a smaller ratio of its ends needs ticks between the powers of ten
 LEAST_MOSAIC_WIDTH = 400  # pixels
 GROUP_WIDTH, LABEL_WIDTH, AXIS_LABEL_WIDTH = 9, 24, 40  # characters
@@ -98,7 +99,7 @@ class Curve(Panel):
         xs, ys = (np.concatenate(each) for each in zip(*(line.get_data() for line in axes.lines)))
         levels = [float(result.get(source, source)) for source in self.levels.values() for _, result, _ in runs]
         super().finish(axes, runs)
-        if spans_decades(xs):
+        if spans_decades(xs) and xs.max() > WIDE_RANGE * xs[xs > 0].min():
             _make_logarithmic(axes, "x", xs)
         if (ys > 0).any() and spans_decades(np.append(ys, levels)):
             _make_logarithmic(axes, "y", ys)

@@ -23,6 +23,7 @@ from pyro_eavae.report.style import ReportFigure, colours, styled
 from pyro_eavae.results import LEAST_P_VALUE
 
 LARGEST_JSON_ARRAY = 500
+USUAL_LEGEND, LEGEND_ROW = 3, 0.05  # entries, and each further one's share of a figure's height
 QUESTIONS = tomllib.loads(Path(__file__).with_name("questions.toml").read_text("utf-8"))
 # Each format, and the metadata that keep its files free of a date.
 FIGURE_FORMATS = {"svg": {"Date": None, "Creator": "pyro-eavae"}, "pdf": {"CreationDate": None}, "png": {}}
@@ -75,8 +76,9 @@ class Section:
         with styled():
             for name, (panel, runs) in self._plots().items():
                 figure = figures[name] = ReportFigure(layout="constrained")
-                figure.set_figheight(figure.get_figheight() * panel.height(runs[0].result))
-                panel.plot(figure.add_subplot(), runs)
+                panel.plot(axes := figure.add_subplot(), runs)
+                long_legend = max(0, len(axes.get_legend_handles_labels()[1]) - USUAL_LEGEND) * LEGEND_ROW
+                figure.set_figheight(figure.get_figheight() * (panel.height(runs[0].result) + long_legend))
         return figures
 
     def plot(self, name: str, axes: Axes) -> None:
