@@ -19,7 +19,7 @@ LIFT_ERROR = 0.61  # the standard error of that lift, in sds of the surroundings
 CLEAR_LIFT = 3  # standard errors
 EM_STEPS = 20
 SPOT_SD, WHITE_SPOTS = 0.7, 0.403  # the sd of the filter that finds spots, in pixels, and what it leaves of white noise
-CLEAR_SPOT, BEYOND_NOISE, Z_90 = 3.5, 4, 1.645  # sds
+CLEAR_SPOT, BEYOND_NOISE, Z_90 = 3.8, 4, 1.645  # sds
 DISTANCE = np.hypot(*np.mgrid[-2:3, -2:3])  # from the middle of a window of 5×5
 
 
