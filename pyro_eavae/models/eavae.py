@@ -77,7 +77,7 @@ class EAVAE(BaseVAE):
         batch = self._batch(x, mask, covariates)
         with self.once_per_data_set(x):  # a hierarchical prior samples its own sites here
             s_prior, z_prior = self.s_prior(), self.z_prior()
-        with pyro.plate("images", len(x)):
+        with pyro.plate("images", len(x), device=self.device):
             with poutine.scale(scale=beta_s):
                 s = None if s_prior is None else pyro.sample("s", s_prior)
             with poutine.scale(scale=beta_z):
@@ -104,7 +104,7 @@ class EAVAE(BaseVAE):
         with self.once_per_data_set(x):
             for prior in self.parts.priors.values():
                 prior.guide()  # of a hierarchical prior's own sites
-        with pyro.plate("images", len(x)):
+        with pyro.plate("images", len(x), device=self.device):
             with poutine.scale(scale=beta_s):
                 s_guide = self.s_guide(encoding)
                 s = None if s_guide is None else pyro.sample("s", s_guide)
