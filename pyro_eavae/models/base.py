@@ -27,15 +27,6 @@ from pyro_eavae.schema import as_tensor
 ASSIGNABLE = ("scale_prior", "latent_prior", "likelihood", "decoder")
 NOT_ASSIGNABLE = ("architecture", "encoder", "scale", "latent", "regression", "parts", "queries")
 FILLING_ROUNDS = 10
-OLD_NAMES = {  # TEMPORARY
-    **{name: f"parts.{name}" for name in ("priors", "generative")},
-    "observation_model": "parts.likelihood",
-    "own_parts": "parts.user_classes",
-    "is_as_built": "parts.are_as_built",
-    "has_own_code": "parts.has_user_code",
-    "is_standard": "queries.has_builtin_sites",
-    **{name: f"queries.{name}" for name in vars(Queries) if name[0] != "_"},
-}
 
 
 class BaseVAE(nn.Module):
@@ -67,11 +58,6 @@ class BaseVAE(nn.Module):
         for name, builtin in cls._builtin_methods.items():
             if (method := getattr(cls, name)) is not builtin and not hasattr(method, "is_wrapped"):
                 setattr(cls, name, wrapped(method, name, is_users=True))
-
-    def __getattr__(self, name: str) -> Any:  # TEMPORARY
-        if name in OLD_NAMES:
-            return __import__("operator").attrgetter(OLD_NAMES[name])(self)
-        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
