@@ -24,8 +24,9 @@ LEVEL, HALF_WIDTH = 0.9, 1.6449  # the central interval that is judged, and its 
 MOST_COVERAGE_ERROR = 0.05
 SHARE_JUDGED = 0.99  # of a site's elements, so that one stray unit in hundreds does not decide
 LEAST_PRECISION = 1e-6
-# An observation is tested on so many draws, and passes once every latent's coverage is this close to LEVEL.
-TESTS = ((2, 0.05), (16, 0.1))
+# The error in coverage that an observation may have. It grows with the number of latents, as the cost of refining does.
+TOLERANCE_FOR_A_LATENT, LEAST_TOLERANCE, MOST_TOLERANCE = 0.0016, 0.1, 0.25
+TESTS = ((2, 0.5), (16, 1.0))  # a number of draws, and the share of the tolerance within which they pass it
 
 
 class GuideCheck(Settings):
@@ -62,10 +63,11 @@ def needs_refining(program: Program, batch: Observations) -> Tensor:
     is_whole = doubted.clone() if batch.mask is None else batch.mask.flatten(1).all(1).cpu()
     first = VectorisedProgram(program, batch[:1])
     density = LogDensity(first).through_the_guide()
-    for draws, tolerance in TESTS:
+    tolerance = min(max(TOLERANCE_FOR_A_LATENT * density.size, LEAST_TOLERANCE), MOST_TOLERANCE)
+    for draws, share in TESTS:
         test = partial(_worst_error, density, draws)
         for rows, errors in first.chunks(test, batch, draws * first.size, (doubted & is_whole).nonzero()[:, 0]):
-            doubted[rows] = errors.cpu() > tolerance
+            doubted[rows] = errors.cpu() > share * tolerance
     return doubted
 
 
