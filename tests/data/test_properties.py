@@ -32,7 +32,7 @@ def test_shapes(model, shape, count):
         q.s_mean.shape
         == q.s_std.shape
         == q.width.shape
-        == fixed_elbo(VectorisedProgram(vae, vae.observations(x))).shape
+        == fixed_elbo(VectorisedProgram(vae, vae.queries.observations(x))).shape
         == (count,)
     )
     assert vae.reconstruct(x, refine=False).shape == vae.sample(count).shape == x.shape
@@ -61,7 +61,7 @@ def assert_finite(vae, x, refine=False):
         *q.mean.values(),
         *q.std.values(),
         vae.reconstruct(x, refine=False),
-        fixed_elbo(VectorisedProgram(vae, vae.observations(x))),
+        fixed_elbo(VectorisedProgram(vae, vae.queries.observations(x))),
     ):
         assert values.isfinite().all()
     assert (q.z_std > 0).all()

@@ -175,7 +175,7 @@ def test_two_columns_of_integers_are_two_sets_of_classes():
     rows = data.index["test"]
     assert data.covariates["test"].tolist() == np.hstack([np.eye(3)[rows % 3], np.eye(2)[rows % 2]]).tolist()
     vae = ea.build("lognormal-normal", data, latents=3)
-    assert vae.observations(COUNTS[rows], covariates=classes[rows]).covariates.equal(data.covariates["test"])
+    assert vae.queries.observations(COUNTS[rows], covariates=classes[rows]).covariates.equal(data.covariates["test"])
 
 
 def test_classes_called_1_and_2_are_not_taken_for_the_second_and_third():
@@ -188,10 +188,10 @@ def test_timestamps_stay_apart(role):
     table = TABLE[MEASURED].assign(time=1.7e9 + 0.1 * ROWS)
     data = ea.load_data(table, covariates="time" if role == "covariate" else None)
     vae, rows = ea.build("lognormal-normal", data, latents=3), table.loc[data.index["test"]]
-    for batch in (data.observations("test"), vae.observations(rows)):
+    for batch in (data.observations("test"), vae.queries.observations(rows)):
         times = (batch.values if role == "column" else batch.covariates)[:, -1]
         assert times.diff().numpy() == pytest.approx(rows["time"].diff()[1:], abs=1e-4)
-    again = vae.observations(data.test, **data.observations("test").keywords)
+    again = vae.queries.observations(data.test, **data.observations("test").keywords)
     assert again.values.equal(batch.values) and again.keywords.keys() == batch.keywords.keys()
     if role == "column":
         assert vae.impute(rows, count=2)[0, :, -1].numpy() == pytest.approx(rows["time"], abs=1e-4, rel=0)
