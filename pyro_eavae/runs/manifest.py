@@ -49,7 +49,6 @@ class DataRecord(Settings):
     def of(cls, data: Data) -> "DataRecord":
         train, val, test = (len(getattr(data, split)) for split in SPLITS)
         preparation = dict(vars(data.preparation))
-        preparation.pop("is_guessed", None)
         whitening = preparation.pop("whitening")  # it has a file of its own
         return cls(
             **preparation,
@@ -119,8 +118,6 @@ class Manifest(Settings):
         """All that decides the training, but for a user's code. Seeds of one variant differ in `seed` alone."""
         others = {"loss": self.loss, "own parts": sorted(self.own_parts), "parent": self.parent and self.parent.digest}
         return {**dict(self.architecture), **dict(self.plan), **self.data.defining_settings(), **others}
-
-    choices = defining_settings
 
 
 class Provenance(NamedTuple):

@@ -4,6 +4,8 @@ Nothing here imports torch, so a worker that gets no call costs little.
 """
 
 import itertools
+import logging
+import math
 import os
 import secrets
 import signal
@@ -24,8 +26,11 @@ from joblib.parallel import get_active_backend
 
 from pyro_eavae.errors import EavaeError, EavaeWarning, warn
 
+log = logging.getLogger(__name__)
+
 Calls = Mapping[str, Callable[[], object]]
 POLLING_SECONDS = 0.1
+SECONDS_WITHOUT_WORKERS = 60  # time for an adaptive cluster to ask for more
 DIED = "Its process died, perhaps for lack of memory."
 
 _one_call_at_a_time = threading.Lock()  # Dask's workers have several threads, and warnings are caught process-wide
@@ -76,11 +81,18 @@ def _on_dask(client: Any, calls: Calls, jobs: int | None) -> Generator[Outcome, 
     """Not through joblib, which counts Dask's workers only once, and never reports a call whose worker keeps dying."""
     from distributed import KilledWorker
 
-    waiting, running = list(calls), {}
+    waiting, running, last_seen = list(calls), {}, math.inf
+    log.info("Sending the runs to the Dask cluster. They start as its workers do.")
     try:
         while waiting or running:
+            if count := len(client.nthreads()):
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > SECONDS_WITHOUT_WORKERS and not getattr(client.cluster, "requested", 1):
+                raise EavaeError(
+                    "The Dask cluster has lost its workers, and expects no more. Add some, and call again."
+                )
             # Each call carries the data, so few are sent ahead. The spare one asks an adaptive cluster to grow.
-            while waiting and len(running) < (jobs if jobs and jobs > 0 else len(client.nthreads()) + 1):
+            while waiting and len(running) < (jobs if jobs and jobs > 0 else count + 1):
                 name = waiting.pop(0)
                 running[name] = client.submit(_attempt, name, calls[name], pure=False)
             time.sleep(POLLING_SECONDS)

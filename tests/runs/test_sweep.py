@@ -10,6 +10,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import joblib
 import pyro.distributions as dist
@@ -196,20 +197,32 @@ def test_a_cluster_is_waited_for_and_a_call_that_kills_its_workers_costs_only_it
     def calls(prefix, count):
         return {f"{prefix}{n}": partial(note, Path(f"{prefix}{n}").absolute()) for n in range(count)}
 
+    patient = {"distributed.scheduler.allowed-failures": 0, "distributed.deploy.lost-worker-timeout": "300s"}
     settings = {"n_workers": 0, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with (
-        pytest.importorskip("dask").config.set({"distributed.scheduler.allowed-failures": 1}),
+        pytest.importorskip("dask").config.set(patient),
         distributed.Client(**settings) as client,
         joblib.parallel_config(backend="dask", wait_for_workers_timeout=0.1),
     ):
         threading.Timer(0.5, client.cluster.scale, [1]).start()
-        outcomes = list(workers.make_all({"killer": partial(os._exit, 1)} | calls("a", 2), None))
+        outcomes = list(workers.make_all({"killer": lambda: (time.sleep(1), os._exit(1))} | calls("a", 2), None))
         assert {each.name: str(each.error) for each in outcomes if each.error} == {"killer": workers.DIED}
         assert len(noted("a*")) == 2 and os.getpid() not in dict(noted("a*"))
         client.cluster.scale(2)
         client.wait_for_workers(2)
         list(workers.make_all(calls("b", 6), None))
     assert sorted(dict(noted("b*")).values()) == [0, 1]  # these choose the workers' GPUs
+
+
+def test_a_cluster_that_has_lost_its_workers_for_good_is_not_waited_for(monkeypatch):
+    pytest.importorskip("dask.distributed")
+    client = Mock(cluster=Mock(requested=set()), nthreads=Mock(side_effect=[{}, {}, {"a worker": 1}, {}]))
+    client.submit().done.return_value = False
+    monkeypatch.setattr(workers, "get_active_backend", lambda: (Mock(client=client), -1))
+    monkeypatch.setattr(workers, "SECONDS_WITHOUT_WORKERS", 0)
+    with pytest.raises(ea.EavaeError, match="lost its workers"):
+        list(workers.make_all({"a": print}, None))
+    assert client.nthreads.call_count == 4
 
 
 @pytest.mark.slow
