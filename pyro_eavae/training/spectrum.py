@@ -19,6 +19,8 @@ from pyro_eavae.models.structured_images import StructuredImages
 
 WHITE_SHARE, BLEND_SHARE = 0.4, 0.2  # of the run
 MOST_PICTURES, FEWEST_PICTURES = 512, 64
+# Hidden values err more than fitted ones. Without this factor, 90% intervals held 0.83 to 0.89 of validation data.
+MARGIN = 1.2
 
 
 def start_white(vae: EAVAE) -> None:
@@ -43,6 +45,7 @@ def measure_finally(vae: EAVAE, data: Data) -> None:
     """With the best weights, however early the run has stopped."""
     if isinstance(vae.likelihood, StructuredImages):
         vae.likelihood.measure_spectrum(_residuals(vae, data, "train"), _residuals(vae, data, "val"))
+        vae.likelihood.spectrum.mul_(MARGIN)
         vae.likelihood.correlation.fill_(1)
 
 
