@@ -108,4 +108,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for part in options.parts:
         measure = {"density": density, "missing": missing, "counts": counts, "wide": wide}[part]
-        print(pd.DataFrame(measure(options)).round(3).to_string(index=False), flush=True)
+        for row in measure(options):
+            print(pd.DataFrame([row]).round(3).to_string(index=False), flush=True)
