@@ -208,16 +208,17 @@ def numbers_of(report):
 
 SAMPLER = {"images": 5, "draws": 4, "chains": 2, "nuts_images": 0}
 VERBS = {
-    "posterior": lambda run, x: [run.vae.posterior(x, refine=refine).z_std.cpu() for refine in (False, True)],
+    "posterior": lambda run, x: [run.vae.posterior(x[:4], refine=refine).z_std.cpu() for refine in (False, True)],
     "reconstruct": lambda run, x: [run.vae.reconstruct(x, refine=False).cpu()],
     "score": lambda run, x: [ea.score(run, x)["outlier_score"]],
     "encode": lambda run, x: [ea.encode(run, x, refine=False)["z_mean"]],
     "draws": lambda run, x: [run.vae.sample(3).cpu(), run.vae.posterior(x, refine=False).sample(3)["z"].cpu()],
-    "impute": lambda run, x: [run.vae.impute(x[:8], mask=x[:8] > x[:8].median(), count=3).cpu()],
-    "evidence": lambda run, x: [ea.log_likelihood(run.vae, x[:8], temperatures=2).cpu()],
+    "impute": lambda run, x: [run.vae.impute(x[:2], mask=x[:2] > x[:2].median(), count=3).cpu()],
+    "evidence": lambda run, x: [ea.log_likelihood(run.vae, x[:2], temperatures=2).cpu()],
     "ppc": lambda run, _: numbers_of(ea.ppc(run, images=4, replicates=4, temperatures=2)),
     "audit": lambda run, _: numbers_of(ea.audit(run, **SAMPLER)),
     "compare": lambda run, _: numbers_of(ea.compare({"a": run, "b": run}, images=4, temperatures=2)),
+    "analyze": lambda run, _: numbers_of(ea.analyze(run, only=[2, 3])),
 }
 WITHOUT_CHANCE = ("posterior", "reconstruct", "score", "encode")
 
@@ -232,41 +233,42 @@ def as_default_device():
 
 
 @pytest.fixture(scope="module", params=[(1, 8, 8), (6,)], ids=["images", "vectors"])
-def on_both(request, tmp_path_factory):
-    """A run that was made under Pyro's usual idiom, on the device and on the CPU."""
-    x, out = torch.rand(120, *request.param, generator=torch.Generator().manual_seed(0)), tmp_path_factory.mktemp("run")
+def saved_run(request, tmp_path_factory):
+    """A run that was made under Pyro's usual idiom, and its test split."""
+    x, out = torch.rand(90, *request.param, generator=torch.Generator().manual_seed(0)), tmp_path_factory.mktemp("run")
     with as_default_device():
-        data = ea.Data(*x.to(DEVICE).split(40))
+        data = ea.Data(*x.to(DEVICE).split([40, 10, 40]))
         vae = ea.build("lognormal-normal", data, latents=3, hidden=(4,), scale_prior=dist.LogNormal(0.0, 0.5))
-        run = ea.fit(vae, data, steps=2, out=out, keep_data=True)
-        return run, ea.load(out), x[80:]
+        ea.fit(vae, data, steps=2, out=out, keep_data=True)
+    return out, x[50:]
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
 @pytest.mark.parametrize("verb", VERBS)
-def test_a_verb_gives_the_cpus_results_under_a_default_device_and_short_of_memory(on_both, verb):
-    run, on_cpu, x = on_both
-    assert run.vae.device.type == DEVICE
+def test_a_verb_gives_the_cpus_results_under_a_default_device_and_short_of_memory(saved_run, verb):
+    folder, x = saved_run
 
-    def results(run, x):
+    def results(device, x):
         with seeded(0):
-            return VERBS[verb](run, x)
+            return VERBS[verb](ea.load(folder, device), x)
 
-    expected = results(on_cpu, x)
+    expected = results("cpu", x)
     with as_default_device(), pretend.counting() if pretend else nullcontext() as counts:
-        found = results(run, x.to(DEVICE))
+        found = results(DEVICE, x.to(DEVICE))
     if pretend or verb in WITHOUT_CHANCE:
         assert_same(found, expected)
-    if pretend and verb != "draws":  # whose largest tensor is its result
+    # Elsewhere the largest tensor is the weights or the result, which no smaller piece would spare.
+    if pretend and x.dim() > 2 and verb not in ("draws", "analyze"):
         with pretend.out_of_memory(above=counts.largest - 1, times=1) as shortage:
-            assert_same(results(run, x), expected)
+            assert_same(results(DEVICE, x), expected)
         assert shortage.raised
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.errors.EavaeWarning")
 def test_a_run_on_the_device_restores():
     noisy = np.random.default_rng(0).normal(skimage.data.camera()[::6, ::6], 20)
-    (first,) = ea.restore([noisy], steps=3, out="out")
+    with as_default_device():
+        (first,) = ea.restore([noisy], steps=3, out="out")
     (again,) = ea.restore([noisy], run=ea.load("out/run", DEVICE))
     assert again.mean == pytest.approx(first.mean, abs=0.5)
 
