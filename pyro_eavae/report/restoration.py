@@ -30,6 +30,7 @@ CARRIED = (
 )
 CAUTION = "A restored picture is an estimate, and no basis for a diagnosis."
 ABOUT = (READING, CARRIED, CAUTION)
+LABELS: dict[Any, str] = {"size": "size of what was removed"}
 MISSING_COLOUR = (255, 0, 255)
 
 
@@ -78,12 +79,14 @@ class Page:
 
     def report(self, facts: dict[str, Any]) -> Report:
         columns = pd.DataFrame(self.numbers).to_dict("list")
-        table = {name: labelled(np.array(values), str(name), "picture") for name, values in columns.items()}
+        table = {
+            name: labelled(np.array(values), LABELS.get(name, name), "picture") for name, values in columns.items()
+        }
         checks = Section(
             "checks",
             "The noise, and what was removed",
             {"all pictures": xr.Dataset(table, {"picture": self.names})},
-            [Histogram("size", marks={"least for noise": CHECKS["size"].least, "most": CHECKS["size"].most})],
+            [Histogram("size", marks={"least that noise gives": CHECKS["size"].least, "most": CHECKS["size"].most})],
             notes=[
                 f"{name}: noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
             ],

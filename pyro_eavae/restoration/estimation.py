@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.ndimage import maximum_filter, minimum_filter
+from scipy.ndimage import convolve1d, maximum_filter, minimum_filter, uniform_filter
 from scipy.optimize import nnls
 from scipy.stats import norm
 
@@ -28,6 +28,8 @@ LEAST_FLAT_SHARE, FEWEST_FLAT = 0.04, 16
 SQUARE, MOST_SQUARES, QUIETEST_SHARE = 16, 1000, 0.34
 MOST_OVER_GAPS = 2  # blocks with more than this many times the variance in the gaps hold strokes, and not only noise
 WHITE_SHARE = 0.2  # if so many blocks look like noise alone, there is no need to look in the gaps
+PLACE, CLEARLY_MORE = 25, 2  # the side of a place whose noise is checked, and a ratio of variances
+GEOMETRIC_MEAN = 0.3  # of ε² + 0.001
 
 MOST_BINS, BLOCKS_PER_BIN = 24, 150
 MOST_CLIPPED = 0.6  # the share of clipped pixels past which a bin tells too little
@@ -118,6 +120,20 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
     if line.intercept + max(line.slope * (end - level) for end in (least, most)) < floor:
         return replace(noise, is_absent=True), True
     return replace(noise, variance=line.intercept, slope=line.slope), True
+
+
+def variance_beyond(noise: Noise, pixels: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Where a channel (H, W) has white noise well beyond its `noise`, as part of a montage may, the extra variance.
+
+    White noise is as strong in the finest detail as in that twice as coarse. Texture is stronger in the coarser.
+    """
+    assumed, powers = noise.variance_at(mean) + noise.slope**2, []
+    for step in (1, 2):
+        kernel = np.repeat([1, -2, 1], step) / np.sqrt(6 * step)
+        power = convolve1d(convolve1d(pixels, kernel, 0), kernel, 1) ** 2 / assumed
+        powers.append(np.exp(uniform_filter(np.log(power + 1e-3), PLACE)) / GEOMETRIC_MEAN)  # edges hardly move it
+    fine, coarser = powers
+    return assumed * (fine - 1) * ((fine > CLEARLY_MORE) & (coarser < CLEARLY_MORE * fine))
 
 
 def usual_range(values: np.ndarray) -> float:

@@ -131,7 +131,7 @@ def _by_patch(
         batch = Observations(x, patches.of(seen).view_as(x) if has_holes else None)
         guide = vae.encoder(batch, vae.parts.generative, whitening)
         s = guide.s and (guide.s.sample() if draws else quantile(guide.s, x.new_full((), 0.5)))
-        z, gains = guide.z(s), torch.as_tensor(vae.scale.gains(s))
+        z, gains = guide.z(s), torch.as_tensor(vae.scale.gains(s), device=x.device)
         values = gains * (z.sample() - z.mean) @ filters if draws else gains * z.mean @ filters + level
         return patches, values, _pixel_variance(z, gains, filters)
 

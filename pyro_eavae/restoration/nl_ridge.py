@@ -56,7 +56,9 @@ def refine(noisy: Tensor, pilot: Tensor, spectra: np.ndarray, grouping: Grouping
 def similar_patches(planes: Tensor, grouping: Grouping) -> Tensor:
     """Groups (N, members) of patches, numbered along the rows. Together they cover the planes (P, H, W)."""
     side, members, stride, radius, _ = grouping
-    patches = (planes - planes.mean((1, 2), keepdim=True)).permute(1, 2, 0).unfold(0, side, 1).unfold(1, side, 1)
+    planes = planes - planes.mean((1, 2), keepdim=True)
+    patches = planes.permute(1, 2, 0).unfold(0, side, 1).unfold(1, side, 1)
+    norms = planes.square().sum(0).unfold(0, side, 1).sum(-1).unfold(1, side, 1).sum(-1)
     height, width = patches.shape[:2]
     members = min(members, min(height, radius) * min(width, radius))
     rows, columns = (torch.tensor(spaced(length, stride)) for length in (height, width))
@@ -67,10 +69,10 @@ def similar_patches(planes: Tensor, grouping: Grouping) -> Tensor:
     barrier, columns = barrier.to(planes.device), columns.to(planes.device)
 
     def search(band: Tensor, norms: Tensor, references: Tensor, blocks: slice) -> Tensor:
-        """Among the patches of a band (columns, rows, values), for those `references` that lie in some blocks."""
+        """Among the patches of a band (columns, rows, ...), for those `references` that lie in some blocks."""
         near = slice(windows[blocks][0].start, windows[blocks][-1].stop)
         chosen = slice(blocks.start * SEARCHED_TOGETHER, blocks.stop * SEARCHED_TOGETHER)
-        candidates, first = band[near].flatten(0, 1), near.start * band.shape[1]
+        candidates, first = band[near].flatten(2).flatten(0, 1), near.start * band.shape[1]
         places = references[chosen].flatten() - first
         distances = torch.addmm(norms[near].flatten(), candidates[places], candidates.T, alpha=-2)
         distances.scatter_(1, places[:, None], -torch.inf)  # even among ties, a patch is in its group
@@ -82,9 +84,9 @@ def similar_patches(planes: Tensor, grouping: Grouping) -> Tensor:
     groups = []
     for block, on_device in zip(rows.split(SEARCHED_TOGETHER), rows.to(planes.device).split(SEARCHED_TOGETHER)):
         near = _within_radius(block, radius)
-        band = patches[near].transpose(0, 1).contiguous().flatten(2)  # so that each window is one stretch of memory
-        tall = band.shape[1]
-        work = partial(search, band, band.square().sum(-1), columns[:, None] * tall + on_device - near.start)
+        band, tall = patches[near].transpose(0, 1), len(norms[near])
+        band = band.contiguous() if band.is_cpu else band  # its many windows are then each one stretch of memory
+        work = partial(search, band, norms[near].T, columns[:, None] * tall + on_device - near.start)
         found = torch.cat(list(in_chunks(work, len(windows), SEARCHED_TOGETHER**2 * width * tall, planes.device, 1)))
         groups.append((found % tall + near.start) * width + found // tall)
     return torch.cat(groups)

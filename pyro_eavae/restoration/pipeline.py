@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.restoration import nl_ridge, photons
+from pyro_eavae.restoration.estimation import variance_beyond
 from pyro_eavae.restoration.missing import widen_with_depth
 from pyro_eavae.restoration.model import Moments, deviation_of, posterior_of
 from pyro_eavae.restoration.planes import NoisyFrame
@@ -33,6 +34,8 @@ def restore_frame(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progr
             continue
         if noise.is_absent:
             its_mean[seen], its_std[seen] = pixels[seen], noise.sd
+        elif frame.noise.is_white:  # the model has kept that noise as detail
+            its_std[:] = np.sqrt(its_std**2 + variance_beyond(noise, np.where(seen, pixels, its_mean), its_mean))
         photons.add_back_residual(pixels, seen, noise, its_mean, its_std)
         widen_with_depth(its_std, its_mean, ~seen, BEYOND_PATCHES)
         widen_with_depth(its_std, its_mean, noise.is_saturated(pixels, its_mean), 1)

@@ -145,6 +145,13 @@ def test_each_frame_of_a_stack_has_the_noise_that_it_shows(again, rng, sds):
     assert covered(result, clean).mean((1, 2)).min() > 0.8
 
 
+@any_doubts
+def test_the_intervals_hold_in_a_noisier_part(again, rng):
+    result = again(rng.normal(CLEAN, np.where(np.arange(160) < 80, 10, 25)))
+    assert covered(result)[:, 80:].mean() > 0.8
+    assert np.median(result.std[:, :60]) < 10
+
+
 def page(paper, ink, mode="L"):
     """Lines of small print, without a margin."""
     draw = ImageDraw.Draw(image := Image.new("L", (120, 100), paper))
