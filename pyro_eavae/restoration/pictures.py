@@ -119,8 +119,9 @@ class Input:
             pictures = [Picture.of(self.name, stack) for stack in read_stacks(self.content)]
         else:
             is_colour_first = getattr(self.content, "shape", ())[:-2] == (3,)  # as torch has it
+            values = self.content.data if np.ma.is_masked(self.content) else self.content  # in their exact type
             with reading():
-                pictures = [Picture.of(self.name, stack_of(self.content, 3 if is_colour_first else None))]
+                pictures = [Picture.of(self.name, stack_of(values, 3 if is_colour_first else None))]
         if np.ma.is_masked(self.content):
             pictures = [picture.masked(~np.ma.getmaskarray(self.content)) for picture in pictures]
         if self.mask is None:
