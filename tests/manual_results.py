@@ -45,6 +45,15 @@ def figures_and_tables(page, printed):
     assert f"{page.table['observed'].iloc[0]:.2f}" in Path("checks.tex").read_text(encoding="utf-8")
 
 
+def uncertainty_in_a_decision(page, printed):
+    results = page.results.set_index(["model", "pictures", "code"])
+    assert (results.xs("clear", level="pictures")["accuracy"] > 0.7).all()  # chance is 0.2
+    faded = results.xs("faded", level="pictures")["confidence"]
+    assert faded["lognormal-normal", "draws"] < min(faded["lognormal-normal", "mean"], faded["vae-normal", "draws"])
+    assert page.p.columns.tolist() == [f"class {number}" for number in range(5)]
+    assert page.p.mean().idxmax() == "class 0"  # the incoming pictures' own
+
+
 def experiments(page, printed):
     variances = page.report["contrast"].results[page.run.name]["noise_variance"]
     assert variances[0] > 2 * variances[-1]

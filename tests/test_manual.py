@@ -108,8 +108,12 @@ def follow(cli, own_run, folder, monkeypatch, no_figures, capsys):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if list(blocks_of(page.read_text(encoding="utf-8")))], ids=lambda page: page.stem
 )
-def test_a_page_can_be_followed(page, follow):
-    variables, printed = follow(text := page.read_text(encoding="utf-8"))
+def test_a_page_can_be_followed(page, follow, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    if page.stem == "uncertainty-in-a-decision":  # its point needs models that have learned something
+        monkeypatch.setitem(CAPS, "steps", 200)
+        text = text.replace("= 400, 100, 50", "= 100, 30, 30")
+    variables, printed = follow(text)
     assert not re.search(r"\b(nan|inf)\b", printed)
     for command in blocks_of(text):
         assert isinstance(command, str) or "--out" not in command or Path(command[command.index("--out") + 1]).exists()

@@ -193,6 +193,20 @@ def test_what_is_left_is_the_density_in_the_data_subspace():
         assert error == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(5,), (1, 4, 4)])
+def test_the_gain_of_a_structured_likelihood_follows_its_curvature(shape):
+    x = torch.rand(300, *shape)
+    x.flatten(1)[:, 0] = 0.5
+    data = ea.Data(*x.split(100))
+    vae = ea.build("vae-normal", data, latents=2, network="dense", likelihood="structured")
+    (direction,) = basis = null_space(data)
+    blank = vae.queries.blank_distribution()
+    step = 0.02 * blank.stddev.flatten()[0].detach() / (1 if len(shape) == 1 else 10)
+    fall = blank.log_prob(blank.mean) - blank.log_prob(blank.mean + step * direction.reshape(shape))
+    gain, _ = null_space_log_density(vae, data.observations("test", slice(4)), basis)
+    assert gain == pytest.approx(math.log(2 * fall.item() / step**2 / (2 * math.pi)) / 2, abs=0.1)
+
+
 def test_the_noise_is_read_from_the_program():
     class OwnNoise(ea.EAVAE):
         def x_given(self, z, s):
