@@ -25,6 +25,7 @@ MOST_LATENTS_TO_PRECONDITION = 512  # beyond this, a full covariance costs a sam
 MOST_CONFIGURATIONS = 64  # of the discrete sites of one observation
 FEWEST_POINTS, ELBO_POINTS = 16, 64
 MOST_WIDENING = 3.0  # the factor by which one step may widen the Gaussian
+SMALL_GAIN, SMALL_GAIN_OF_A_LATENT = 2.0, 1 / 16  # nats: a step that gains less may be noise
 
 MOST_ITERATIONS = 12  # of Gauss-Newton
 ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to gain less
@@ -101,7 +102,7 @@ def _gauss_newton(density: LogDensity, points: Tensor, best: Gaussian) -> Gaussi
     for iteration in range(MOST_ITERATIONS):
         step = _newton_step(_rows(best, active), _rows(at_best, active), step_size[active])
         # Widening gains few nats, so a guide that is far too narrow must not stop for that reason.
-        goes_on = (step.gain > ROUGH_TOLERANCE) | step.is_widest
+        goes_on = (step.gain > (ROUGH_TOLERANCE if iteration else _small_gain(density))) | step.is_widest
         if iteration:  # the last step needs no trial, unless it is the first: a good guide is better left alone
             _put(best, active, step.gaussian, where=~goes_on)
         if not len(going_on := goes_on.nonzero()[:, 0]):  # the one place where the host waits
@@ -125,17 +126,22 @@ def _natural_gradient_ascent(density: LogDensity, points: Tensor, gaussian: Gaus
             start, _ = _epoch(unsettled, start, SMOOTHING * points[::2])
         visited, derivatives = _epoch(unsettled, start, points)
         # Later epochs are averaged with the earlier ones, since a rough decoder makes each one's estimates noisy.
-        corrected = _newton_step(visited, derivatives, torch.full_like(derivatives.elbo, min(1, 2 / epoch))).gaussian
+        corrected, gain, _ = _newton_step(visited, derivatives, torch.full_like(derivatives.elbo, min(1, 2 / epoch)))
         # No answer is better than a wrong one.
         gaussian.mean[active] = corrected.mean.masked_fill(derivatives.elbo.isinf()[:, None], torch.nan)
         gaussian.factor[active] = corrected.factor
         sd, earlier_sd = corrected.factor.norm(dim=2), visited.factor.norm(dim=2)
         moves, widenings = (corrected.mean - visited.mean) / sd, (sd / earlier_sd).log()
-        active = active[((moves.abs() > slack * MEAN_TOLERANCE) | (widenings.abs() > slack * LOG_SD_TOLERANCE)).any(1)]
+        is_moving = ((moves.abs() > slack * MEAN_TOLERANCE) | (widenings.abs() > slack * LOG_SD_TOLERANCE)).any(1)
+        active = active[is_moving | (gain > _small_gain(density))]  # the gain also sees the correlations change
         if not len(active):
             return gaussian
     warn(f"Refinement did not converge for {len(active)} of {len(density.x)} observations, so it is only rough there.")
     return gaussian
+
+
+def _small_gain(density: LogDensity) -> float:
+    return max(SMALL_GAIN, SMALL_GAIN_OF_A_LATENT * density.size)
 
 
 def _epoch(density: LogDensity, start: Gaussian, points: Tensor) -> tuple[Gaussian, Derivatives]:

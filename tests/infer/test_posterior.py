@@ -70,7 +70,7 @@ def test_any_guide_reports_its_own_moments_and_is_refined_to_the_truth(name):
 
 
 def test_the_elbo_that_score_uses_is_that_of_the_flow():
-    """This flow is the true posterior, so every draw gives log p(x)."""
+    """This flow is the posterior, so every draw gives log p(x)."""
 
     def z_guide(mean):
         base = dist.Normal(torch.zeros_like(mean), 1.0).to_event(1)
