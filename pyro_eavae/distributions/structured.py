@@ -18,7 +18,7 @@ from pyro_eavae.distributions.spectrum import PICTURE, Basis, conditional_mean, 
 GAINS, LOG_GAIN_STEP = 64, 0.15  # a runs from 1 to about 10,000
 WHITES, LOG_WHITE_STEP = 24, math.log(2)  # the least variance plus b runs from that variance to 10⁷ times it
 TAIL = 4.0  # the prior's weight falls as this power of either factor
-VALUES_SUMMED = 2048  # under a mask each b costs a solve, so larger pictures sum fewer of them: the likeliest
+VALUES_SUMMED = 512  # under a mask each b costs a solve, so larger pictures sum fewer of them: the likeliest
 ROUGH, FINE = 10.0, 0.1  # tolerances of a solve: enough to choose b, and enough for a density
 MOST_REMEMBERED = 4096
 

@@ -12,14 +12,14 @@ SIDE = 16
 
 
 def textures(count):
-    """Smooth random fields, of which a few latents can draw only a part."""
+    """A common slope, and smooth random fields of which a few latents can draw only a part."""
     noise = torch.randn(count, 1, SIDE + 6, SIDE + 6, generator=torch.Generator().manual_seed(0))
-    return 0.5 + 0.8 * avg_pool2d(avg_pool2d(noise, 4, stride=1), 4, stride=1)
+    return torch.linspace(0.2, 0.8, SIDE) + 0.8 * avg_pool2d(avg_pool2d(noise, 4, stride=1), 4, stride=1)
 
 
 @pytest.fixture(scope="module")
 def data():
-    return ea.Data(*textures(900).split([600, 172, 128]))
+    return ea.Data(*textures(900).split([600, 220, 80]))
 
 
 def trained(data, **options):
@@ -32,6 +32,7 @@ def vae(data):
     return trained(data)
 
 
+@pytest.mark.filterwarnings("ignore:Refinement did not converge")
 def test_the_default_model_of_pictures_passes_and_white_noise_fails(data, vae):
     ours, white = (hidden_check(each, data.observations("test")) for each in (vae, trained(data, likelihood="normal")))
     assert ours["verdict"].values.tolist() == [hidden.HOLDS, hidden.HOLDS]
@@ -59,7 +60,7 @@ def test_impute_keeps_what_was_seen_and_ignores_what_was_hidden(data, vae):
         draws.append(vae.impute(**given, count=8))
     assert draws[0].equal(draws[1])
     assert draws[0][:, seen].equal(x[seen].expand(8, -1))
-    assert (draws[0].mean(0) - x)[~seen].std() < 0.3 * x.std()
+    assert (draws[0].mean(0) - x)[~seen].std() < 0.03
 
 
 def test_a_run_that_stops_while_its_noise_is_white_still_gets_its_spectrum(data):

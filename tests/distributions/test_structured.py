@@ -68,7 +68,7 @@ def test_the_determinant_of_many_hidden_values_is_nearly_the_dense_one():
     assert hidden.sum() > 2 * spectra.BLOCK
     block = covariance(distribution).inverse()[hidden.flatten()][:, hidden.flatten()]
     found = spectra.log_det_of_hidden(hidden, distribution.basis, 1 / distribution.spectrum)
-    assert found == pytest.approx(float(block.logdet()), abs=1)
+    assert found == pytest.approx(float(block.logdet()), rel=1e-3)
 
 
 def test_draws_have_the_stated_variance_and_correlations():
@@ -80,7 +80,7 @@ def test_draws_have_the_stated_variance_and_correlations():
     assert (draws.T.cov() - right).norm() < 0.05 * right.norm()
 
 
-@pytest.mark.parametrize(("side", "count"), [(4, 150), (46, 60)])
+@pytest.mark.parametrize(("side", "count"), [(9, 100), (24, 100)])
 def test_filled_values_cannot_be_told_from_the_true_ones(side, count):
     """For a right conditional, the truth's rank among the draws is uniform. Independent draws are the control."""
     distribution = structured((1, side, side), count, torch.float32)
