@@ -164,7 +164,7 @@ def test_the_guide_check_is_recorded_and_comes_back_with_the_model():
         run = train(vae, data, steps=steps, learning_rate=0.03, fading=0, out=f"run{steps}")
         loaded = ea.load(run.path)
         assert loaded.settings.guide_check == run.settings.guide_check
-        assert [each.guide_is_accurate for each in (vae, run.vae, loaded.vae)] == [is_accurate] * 3
+        assert [each.queries.guide_is_accurate for each in (vae, run.vae, loaded.vae)] == [is_accurate] * 3
 
 
 def test_vectors_and_covariates_come_back_with_the_run():
