@@ -93,7 +93,7 @@ class Picture:
             raise EavaeError(TOO_FEW)
         together = math.ceil(ENOUGH_FOR_NOISE / (height * width))
         grades = _roughness_grades(self.pixels, self.seen) if together > 1 else np.zeros(count)
-        noises = {}
+        noises: dict[int, FrameNoise] = {}
         for alike in (np.flatnonzero(grades == grade) for grade in np.unique(grades)):
             for group in np.array_split(alike, max(1, len(alike) // together)):
                 noises |= dict.fromkeys(group, measure_noise(self.pixels[group], self.seen[group], camera))

@@ -133,7 +133,7 @@ class Restoration:
         if count < 1 or seed < 0:
             raise UsageError(f"count must be at least 1, and seed at least 0 (got {count} and {seed}).")
         picture, noises, mean, std = self.restored
-        frames, vae = picture.noisy_frames(noises), self.run and self.run.vae
+        frames, vae = picture.noisy_frames(noises), self.run.vae if self.run else None
         with seeded(seed):
             fields = (np.stack([standard_draw(vae, frame) for frame in frames]) for _ in range(count))
             return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
@@ -142,7 +142,7 @@ class Restoration:
 def restore_picture(
     picture: Picture, noises: list[FrameNoise], run: Run | None, second_pass: bool, progress: Progress
 ) -> Restoration:
-    (suspect, real), was_seen, vae = picture.spikes(noises), picture.seen, run and run.vae
+    (suspect, real), was_seen, vae = picture.spikes(noises), picture.seen, run.vae if run else None
     picture = replace(picture, seen=was_seen & ~suspect, faulty=int((suspect & ~real).any(1).sum()))
     frames = picture.noisy_frames(noises)
     mean, std = both = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))

@@ -172,7 +172,7 @@ def _with_png_chunks(content: bytes, original: bytes, kept: Metadata) -> bytes:
         texts.add_text(key, text)
     exif = [(b"eXIf", kept.exif.tobytes().removeprefix(b"Exif\0\0"))] if kept.exif else []
     copied = [chunk for chunk in _png_chunks(original) if chunk[0] in PICTURE_CHUNKS]
-    for name, data, *_ in (header, *copied, *exif, *texts.chunks, *rest):
+    for name, data in (header, *copied, *exif, *(chunk[:2] for chunk in texts.chunks), *rest):
         putchunk(stream, name, data)
     return content[:PNG_SIGNATURE_BYTES] + stream.getvalue()
 
