@@ -39,7 +39,7 @@ class Size(NamedTuple):
 
 
 FULL = Size({}, {}, 64, 1000, 50, {"images": 16, "draws": 100}, 256)
-SMALL = Size({"size": 6, "patch_count": 500}, {"steps": 3}, 8, 4, 2, {"images": 2, "draws": 4, "chains": 2}, 48)
+SMALL = Size({"size": 6, "patch_count": 500}, {"steps": 3}, 8, 4, 2, {"images": 5, "draws": 4, "chains": 2}, 48)
 Row = tuple[str, float, float, str]  # the job, its seconds on the device and on the CPU, and how the results agree
 
 
@@ -53,8 +53,9 @@ def timed(job: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
 
 
 def on_both(job: Callable[[torch.device], Any], device: torch.device) -> tuple[float, float, Any, Any]:
-    """The two times, and the two results."""
-    (seconds, result), (cpu_seconds, cpu_result) = (timed(partial(job, each), each) for each in (device, CPU))
+    """The two times, and the two results. If the device is the CPU, the job runs once."""
+    found = {each: timed(partial(job, each), each) for each in dict.fromkeys([device, CPU])}
+    (seconds, result), (cpu_seconds, cpu_result) = found[device], found[CPU]
     return seconds, cpu_seconds, result, cpu_result
 
 
@@ -63,12 +64,12 @@ def steps(device: torch.device, size: Size) -> Iterator[Row]:
     data = ea.load_data("photos", **size.patches)
     for name, contender in {"our step": ours, "stock Pyro's step": stock_pyro}.items():
         times = []
-        for each in (device, CPU):
+        for each in dict.fromkeys([device, CPU]):
             vae = ea.build("gamma-laplace", data).to(each)
             plan = make_plan(vae, data, **size.training)
             take_steps = contender(vae, plan, data.train[: plan.batch_size].to(each))
             times.append(min(timed(take_steps, each)[0] for _ in range(2 if size is SMALL else 10)) * 1000 / STEPS)
-        yield f"{name}, 1,000 times", times[0], times[1], ""
+        yield f"{name}, 1,000 times", times[0], times[-1], ""
 
 
 def readme(device: torch.device, size: Size, folder: Path) -> Row:
