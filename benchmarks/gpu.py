@@ -39,7 +39,7 @@ class Size(NamedTuple):
 
 
 FULL = Size({}, {}, 64, 1000, 50, {"images": 16, "draws": 100}, 256)
-SMALL = Size({"size": 6, "patch_count": 500}, {"steps": 3}, 8, 4, 2, {"images": 5, "draws": 4, "chains": 2}, 48)
+SMALL = Size({"size": 6, "patch_count": 500}, {"steps": 3}, 8, 4, 2, {"images": 5, "draws": 4, "chains": 2}, 72)
 Row = tuple[str, float, float, str]  # the job, its seconds on the device and on the CPU, and how the results agree
 
 
@@ -96,7 +96,7 @@ def inference(device: torch.device, size: Size, folder: Path) -> Iterator[Row]:
     data = ea.Data(*(crops(max(40, size.scans), size.side, first_row) for first_row in (85, 255, 340)))
     vae = ea.build("lognormal-normal", data, latents=4 if size is SMALL else None)
     ea.fit(vae, data, device=device, out=folder / "scans", detector=False, steps=size.training.get("steps", 900))
-    runs = {each: ea.load(folder / "scans", each) for each in (device, CPU)}
+    runs = {each: ea.load(folder / "scans", each, data=data) for each in (device, CPU)}
 
     seconds, q = timed(lambda: runs[device].vae.posterior(data.test[: size.scans]), device)
     cpu_seconds, on_cpu = timed(lambda: runs[CPU].vae.posterior(data.test[: size.scans_on_cpu]), CPU)

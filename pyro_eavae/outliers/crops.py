@@ -135,5 +135,5 @@ def _fit_size(means: Tensor, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _score(mean: Tensor, centre: Tensor, precision: Tensor) -> Tensor:
     """The patches' mean nll, plus the nll of their mean: each patch of a blurred picture may look usual."""
     offset = mean - centre
-    squared_distance = torch.einsum("...i,...ij,...j->...", offset, precision, offset)
+    squared_distance = (offset[..., :, None] * precision * offset[..., None, :]).sum((-2, -1))
     return (mean[..., -1] + squared_distance / 2).float().double()
