@@ -89,7 +89,12 @@ class Parts:
                 "This model's s is a gain on the rate of counts, and its encoder was chosen for that. Make a new model "
                 "with build(..., likelihood=...)."
             )
-        self.rebuild(self.vae.architecture, **{name: part})
+        updates, changes = {}, {name: part}
+        if name == "likelihood":  # `build` sets these two only for likelihoods of ours
+            updates["learns_named_scale"] = False
+            if self._is_as_built("decoder"):
+                updates["is_smooth"], changes["decoder"] = False, self.vae._built.given.decoder
+        self.rebuild(self.vae.architecture.model_copy(update=updates), **changes)
 
     @torch_defaults()
     def rebuild(self, settings: Architecture, **changes: Any) -> None:

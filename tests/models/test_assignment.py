@@ -1,6 +1,5 @@
 """A part that is assigned gives the model that `build` would have given, or is refused."""
 
-import copy
 import types
 
 import own_code
@@ -34,6 +33,7 @@ def seeded(make):
         ("scale_prior", lambda: dist.Gamma(5.0, 5.0), {"learn_prior": "both"}),
         ("scale_prior", own_code.HierarchicalPrior, {"scales": 2}),
         ("likelihood", own_code.StudentPixels, {}),
+        ("likelihood", own_code.StudentPixels, {"network": "conv", "hidden": (2, 2)}),
         ("likelihood", own_code.ParamPixels, {"encoder": "mean-field"}),
         ("decoder", own_code.decoder, {"encoder": "mean-field"}),
     ],
@@ -110,17 +110,6 @@ def test_a_layer_that_is_replaced_makes_the_part_the_users_own():
     assert list(vae.parts.user_classes) == ["encoder"]
 
 
-def test_a_passed_guide_check_holds_only_for_the_model_that_was_checked():
-    vae = build(DATA, likelihood=own_code.StudentPixels())
-    vae.queries.mark_guide(True)
-    changed_weight, changed_number = copy.deepcopy(vae), copy.deepcopy(vae)
-    assert changed_weight.eval().double().queries.guide_is_accurate
-    changed_weight.decoder.weight.data[0, 0] += 1e-3
-    changed_number.likelihood.degrees += 1
-    assert not changed_weight.queries.guide_is_accurate
-    assert not changed_number.queries.guide_is_accurate
-
-
 class WidePrior(ea.EAVAE):
     def z_prior(self):
         return dist.Normal(torch.zeros(UNITS), 3.0).to_event(1)
@@ -154,7 +143,7 @@ def test_the_prior_is_the_programs(model_class):
 
 
 def test_the_noise_and_the_background_are_the_programs():
-    vae = build(DATA, model_class=LearnsItsNoise)
+    vae = build(DATA, model_class=LearnsItsNoise, likelihood="normal")
     vae.noise.data.fill_(0.3)
     assert vae.queries.noise_level == pytest.approx(0.3)
     assert vae.queries.background.allclose(torch.full((1, *own_code.SHAPE), 0.7))

@@ -58,7 +58,7 @@ def test_the_pages_models_learn_what_they_add_and_the_checks_follow_them(page):
         assert ea.ppc(page[name], images=4, replicates=4, temperatures=2)["ranking"].results
         assert ea.audit(page[name], images=5, draws=4, chains=2, nuts_images=0).facts["verdict"] == "unknown"
     ranking = ea.compare([page["noisy"], page["weighted"]], images=4, temperatures=2)["ranking"]
-    assert len(ranking.results) == 2
+    assert ranking.results["all runs"].sizes["run"] == 2
 
 
 class Regresses(ea.EAVAE):

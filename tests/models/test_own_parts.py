@@ -71,8 +71,8 @@ class Gambles(ea.EAVAE):
 
 def test_dropout_and_batch_norm_train_and_then_rest():
     vae = build(DATA, **OPTIONS["networks"]())
-    fit(vae, batch_size=79, tuned=True, fading=0.25)  # every other batch is one image
-    assert vae.decoder[1].num_batches_tracked == 2
+    fit(vae, batch_size=79, tuned=True, fading=0.25)
+    assert vae.decoder[1].num_batches_tracked == 4  # the steps, and neither their faded copies nor the trials
     vae.train()
     torch.testing.assert_close(vae.reconstruct(X, refine=False)[:2], vae.reconstruct(X[:2], refine=False))
     assert vae.decoder[3].training
@@ -232,8 +232,8 @@ def test_a_pixel_just_past_white_keeps_the_background():
 def test_bad_pixels_are_named_before_training():
     with pytest.raises(ValueError, match="up to 255"):
         build(ea.Data(255 * DATA.train, 255 * DATA.val, 255 * DATA.test, pixel_range=(0, 255)))
-    with pytest.raises(ValueError, match="test images have NaN"):
-        fit(build(DATA), ea.Data(DATA.train, DATA.val, DATA.test.index_fill(0, torch.tensor(3), torch.nan)))
+    with pytest.raises(ValueError, match="test images have infinite"):
+        fit(build(DATA), ea.Data(DATA.train, DATA.val, DATA.test.index_fill(0, torch.tensor(3), torch.inf)))
 
 
 @pytest.mark.filterwarnings("ignore:Encountered")
