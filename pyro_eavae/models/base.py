@@ -32,6 +32,8 @@ FILLING_ROUNDS = 10
 class BaseVAE(nn.Module):
     """`parts` says what a model is made of, and `queries` what its program does. Both serve this package's own code."""
 
+    model: Callable[..., Any]
+    guide: Callable[..., Any]
     x_given: Callable[..., Distribution]
     architecture: Architecture
     encoder: Any
@@ -143,11 +145,11 @@ class BaseVAE(nn.Module):
     @effectful(type="encode")
     def _encode(self, batch: Observations) -> Encoding:
         """An effect, so that inference can answer it from memory while only the particles change."""
-        if batch.mask is not None and not self.encoder.handles_masks:
+        if (mask := batch.mask) is not None and not self.encoder.handles_masks:
             if self.architecture.has_missing:  # the encoder was trained on holes filled in this way
-                batch = replace(batch, values=self.parts.likelihood.filled(batch.values, batch.mask), mask=None)
+                batch = replace(batch, values=self.parts.likelihood.filled(batch.values, mask), mask=None)
             else:
-                batch = replace(batch, values=self._reconstruct_holes(batch.values, batch.mask, batch.covariates))
+                batch = replace(batch, values=self._reconstruct_holes(batch.values, mask, batch.covariates))
         return self.encoder(batch, self.parts.generative)
 
     @torch.no_grad()

@@ -38,7 +38,7 @@ PRIOR_DRAWS = 20_000
 class Queries:
     """A view of a model, which keeps nothing of its own. `infer.protocol` says what inference needs of it."""
 
-    dimension_names = {"s": ("scale",), "z": ("unit",)}  # of the sites, in ArviZ
+    dimension_names: dict[str, tuple[str, ...]] = {"s": ("scale",), "z": ("unit",)}  # of the sites, in ArviZ
 
     def __init__(self, vae: Any) -> None:
         self.vae = vae
