@@ -48,7 +48,7 @@ def test_svi_writes_a_run_and_its_report_under_runs(cli):
     assert "of the prior's on a blank" in output
     assert output.strip().endswith(str(folder / "report.html"))
     results = json.loads((folder / "results.json").read_text())["results"]
-    assert list(results) == ["first-look", "contrast", "filters", "scale", "training"]
+    assert list(results) == ["first-look", "hidden", "contrast", "filters", "scale", "training"]
     assert 0 < results["contrast"]["gamma-laplace"]["top_tenth"] < results["contrast"]["gamma-laplace"]["blank"]
     assert len(list(folder.glob("figures/*.svg"))) == (folder / "report.html").read_text(encoding="utf-8").count("<img")
     assert "gamma-laplace-photos-2" in cli("svi", *TINY, "--epochs", 1)
