@@ -64,7 +64,7 @@ def test_rank_histograms_have_their_telltale_shapes(guide):
 def test_the_audit_tells_guides_apart(guide):
     shift, factor = GUIDES[guide]
     vae, data = linear_model(model_class=distorted(shift, factor))
-    result = audited(vae, data, images=15, draws=120, chains=8, nuts_images=0)
+    result = audited(vae, data, images=15, draws=200, chains=6, nuts_images=0)
     assert set(result["verdict"].values) == {"pass" if guide == "right" else f"z {guide}"}
     assert overall(result) == ("pass" if guide == "right" else "fail")
     kl = 3 * ((factor**2 + shift**2 - 1) / 2 - np.log(factor))
