@@ -70,15 +70,15 @@ def train_with_twin(out: Path, flags: Options, twin: bool, device: str, resume: 
 
         def begin_both() -> RunFolder | None:
             """The twin comes first, so that a run which names a twin has one. It returns the twin's folder."""
-            run, *to_train = (saved,) if saved else _planned(data, options, device)
+            run, vae, settled = (saved, None, data) if saved else _planned(data, options, device)
             found = next((each for each in (place.twin.replacement, place.twin) if each.holds(run.settings.twin)), None)
             if found is None and (twin or run.settings.twin is not None):
                 twins = twin_options(_options_of(saved.settings, data) if saved else options)
                 with place.twin.claimed(resume=False, overwrite=overwrite) as (found, _):
                     begin(found, *_planned(data, twins, device))
                 run = run.with_settings(twin=found.read_manifest().run_id)
-            if not saved:
-                begin(folder, run, *to_train)
+            if vae is not None:
+                begin(folder, run, vae, settled)
             elif run is not saved:
                 folder.write(run.settings, {})
             return found
@@ -108,7 +108,7 @@ def _options_of(saved: Manifest, data: Data) -> Options:
     flags = given(saved.architecture.model_dump(include=OF_THE_MODEL)) | chosen | {"detector": saved.has_detector}
     if flags["likelihood"] == "structured":
         flags.pop("background", None)
-    return from_flags(flags if has_sigma(flags["likelihood"]) else _without(flags, {"sigma", "learn_sigma"}))
+    return from_flags(flags if has_sigma(saved.architecture.likelihood) else _without(flags, {"sigma", "learn_sigma"}))
 
 
 def _finish(folder: Path, data: Data, device: str, options: Options) -> Run:
@@ -116,7 +116,8 @@ def _finish(folder: Path, data: Data, device: str, options: Options) -> Run:
     run = RunFolder(folder).read_provenance()
     vae = saved_model(run.settings)
     vae.provenance = run
-    return fit(vae, data, out=folder, resume=True, device=device, **{"detector": run.settings.has_detector} | options)
+    options = {"detector": run.settings.has_detector} | options
+    return fit(vae, data, out=folder, resume=True, device=device, **options)
 
 
 def _side_by_side(model: partial[Run], twin_folder: RunFolder, data: Data, device: str) -> list[Run]:

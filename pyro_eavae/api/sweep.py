@@ -108,7 +108,7 @@ def sweep(
             stem = _folder_name(name)
             if name in earlier:
                 _require_unchanged(earlier[name], data, its)
-                stem = earlier[name].path.name.rpartition("-seed")[0]
+                stem = Path(str(earlier[name].path)).name.rpartition("-seed")[0]
             for seed in (its.get("seed", 0) + each for each in seeds):
                 planned[out / f"{stem}-seed{seed}"] = its | {"seed": seed}
         failures = _train_missing(data, planned, jobs)

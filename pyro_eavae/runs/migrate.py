@@ -169,7 +169,7 @@ def adapt_model(saved: Manifest, vae: EAVAE) -> Manifest:
     if saved.format_version == 1 and now.encoder == then.encoder != USER_MODULE:
         older += ["latent_guide", "reads_contrast"]
     if (settings := now.model_copy(update={name: getattr(then, name) for name in older})) != now:
-        given = vae._built.given
+        given: Any = vae._built.given  # type: ignore[union-attr]
         guide = settings.latent_guide if "latent_guide" in older else given.latent_guide
         vae.parts.rebuild(settings, likelihood=given.likelihood, decoder=given.decoder, latent_guide=guide)
     if saved.format_version > 1:

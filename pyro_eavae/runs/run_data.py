@@ -8,6 +8,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import scipy.sparse
@@ -125,10 +126,10 @@ def _from_tensors(run: Provenance, kept: Tensors) -> Data:
             parts = tuple(kept[f"{split}:{part}"].numpy() for part in SPARSE_PARTS)
             kept[split] = SparseRows(scipy.sparse.csr_array(parts, (size, *settings.shape)))  # type: ignore[assignment]
     class_names, index = json.loads(kept["names"].numpy().tobytes()) if "names" in kept else ((), {})
-    fields = {split: kept[split] for split in SPLITS} | {part: part_of(kept, part) for part in BY_SPLIT}
-    known = {"like": record.like, "source": record.source, "schema": settings.data_schema}
-    names = {"class_names": tuple(class_names), "index": {split: pd.Index(each) for split, each in index.items()}}
-    return Data(**fields, **known, **names, preparation=run.preparation, split_record=run.split_record)
+    fields: dict[str, Any] = {name: kept[name] if name in SPLITS else part_of(kept, name) for name in SPLITS + BY_SPLIT}
+    fields |= {"like": record.like, "source": record.source, "schema": settings.data_schema}
+    fields |= {"class_names": tuple(class_names), "index": {split: pd.Index(each) for split, each in index.items()}}
+    return Data(**fields, preparation=run.preparation, split_record=run.split_record)
 
 
 def inherited_state(run: Provenance, root: str | Path | None = None) -> ResumeState:

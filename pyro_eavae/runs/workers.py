@@ -55,7 +55,8 @@ def make_all(calls: Calls, jobs: int | None) -> Generator[Outcome, None, None]:
                 for message in outcome.warnings:
                     warn(message)
                 yield outcome
-        if is_alone and pending.pop(first, None):
+        if is_alone and first in pending:
+            del pending[first]
             yield Outcome(first, EavaeError(DIED))
         is_alone = not is_alone
 
@@ -81,7 +82,8 @@ def _on_dask(client: Any, calls: Calls, jobs: int | None) -> Generator[Outcome, 
     """Not through joblib, which counts Dask's workers only once, and never reports a call whose worker keeps dying."""
     from distributed import KilledWorker
 
-    waiting, running, last_seen = list(calls), {}, math.inf
+    waiting, last_seen = list(calls), math.inf
+    running: dict[str, Any] = {}
     log.info("Sending the runs to the Dask cluster. They start as its workers do.")
     try:
         while waiting or running:
