@@ -70,7 +70,8 @@ def posterior(page, printed):
 
 def predictive_checks(page, printed):
     table = page.report["prior"].table.loc[page.run.name]
-    brightest = page.run.load_data().test[page.report["prior"].results[page.run.name]["image"].values].amax((1, 2, 3))
+    rows = page.report["prior"].results[page.run.name]["image"].values.tolist()
+    brightest = page.run.load_data().test[rows].amax((1, 2, 3))
     assert table.loc["brightest pixel", "observed"] == pytest.approx(brightest.mean().item())
 
 

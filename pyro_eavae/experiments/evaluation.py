@@ -49,7 +49,7 @@ class Evaluation:
         is_table = self.is_vectors and vae.queries.measure == "density"
         self.unit = column_moments(data.train)[1] if is_table else torch.ones(())
         self.noise_level = vae.queries.noise_level
-        if is_table:
+        if is_table or vae.architecture.likelihood == "structured":
             self.noise_level = float((likelihood_of(vae, self.some(BLANKS))[1] / self.unit).mean())
 
     def guide(self, x: Tensor | Observations) -> Posterior:

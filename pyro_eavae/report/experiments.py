@@ -214,10 +214,10 @@ EXPERIMENTS = [
         gratings,
         [PICTURES, ALONE, LINEAR, WHITENING, UNIT],
         [
-            Curve("response"),
+            Curve("response", linear=True),
             Curve("variance", levels={"prior": 1}),
-            Curve("tuning"),
-            Curve("by_size"),
+            Curve("tuning", linear=True),
+            Curve("by_size", linear=True),
             Pictures("examples"),
         ],
         "the surround takes away {surround_suppression} of a unit's response, and an orthogonal grating "

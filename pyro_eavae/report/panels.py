@@ -20,7 +20,7 @@ WIDE_RANGE = 40  # a smaller ratio of the ends of a curve is clearer on a linear
 FEW_DECADES = 300  # a logarithmic axis with a smaller ratio of its ends needs ticks between the powers of ten
 LEAST_MOSAIC_WIDTH = 400  # pixels
 GROUP_WIDTH, LABEL_WIDTH, AXIS_LABEL_WIDTH = 9, 24, 40  # characters
-BINS, MOST_NAMED_COLUMNS = 30, 30
+MOST_BINS, MOST_NAMED_COLUMNS = 30, 30
 MOST_DECADES = 8  # of a histogram. Smaller values fall into its first bin
 
 
@@ -84,6 +84,7 @@ class Curve(Panel):
     """Along the last dimension, shaded by `<name>_error` if the result has it."""
 
     from_zero: bool = True
+    linear: bool = False  # whatever its values span
 
     def draw(self, axes: Axes, result: xr.Dataset, run: str, colour: str) -> None:
         values = result[self.name]
@@ -101,7 +102,7 @@ class Curve(Panel):
         super().finish(axes, runs)
         if spans_decades(xs) and xs.max() > WIDE_RANGE * xs[xs > 0].min():
             _make_logarithmic(axes, "x", xs)
-        if (ys > 0).any() and spans_decades(np.append(ys, levels)):
+        if not self.linear and (ys > 0).any() and spans_decades(np.append(ys, levels)):
             _make_logarithmic(axes, "y", ys)
         elif self.from_zero:
             axes.update_datalim([(0, 0)], updatex=False)
@@ -142,12 +143,13 @@ class Histogram(Panel):
         else:
             parts = [(run, result[self.name].values.ravel(), colour) for run, result, colour in runs]
         pooled = np.concatenate([part for _, part, _ in parts]).astype("f8")
+        bins = min(MOST_BINS, math.ceil(2 * math.sqrt(len(pooled))))
         is_log = (self.log or spans_decades(pooled)) and (pooled > 0).any()
         if is_log:
             logs = np.log10(pooled[np.isfinite(pooled) & (pooled > 0)])
-            edges = 10 ** np.histogram_bin_edges(logs.clip(min=logs.max() - MOST_DECADES), BINS)
+            edges = 10 ** np.histogram_bin_edges(logs.clip(min=logs.max() - MOST_DECADES), bins)
         else:
-            edges = np.histogram_bin_edges(pooled[np.isfinite(pooled)], BINS)
+            edges = np.histogram_bin_edges(pooled[np.isfinite(pooled)], bins)
         for name, part, colour in parts:
             counts = np.histogram(part[np.isfinite(part)].astype("f8").clip(edges[0], edges[-1]), edges)[0]
             shares = counts / max(1, counts.sum())
