@@ -8,6 +8,8 @@ Each split is a seeded shuffle of the rows, cut 70/10/20. scikit-learn gets stan
 import argparse
 import resource
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,39 +26,40 @@ MODEL = "lognormal-normal"
 HIDDEN_SHARE = 0.2
 
 
-def tables():
+def tables() -> dict[str, np.ndarray]:
     cancer = datasets.load_breast_cancer().data
     logarithms = np.log(cancer + 1e-3 * (cancer.min(0) == 0))  # six columns hold some zeros
     return {"breast cancer": cancer, "its logarithms": logarithms, "wine": datasets.load_wine().data}
 
 
-def split(x, seed):
+def split(x: np.ndarray, seed: int) -> list[Any]:
     return np.split(x[np.random.default_rng(seed).permutation(len(x))], [len(x) * 7 // 10, len(x) * 8 // 10])
 
 
-def fit(splits, steps=None, **options):
+def fit(splits: list[Any], **options: Any) -> ea.Run:
     data = ea.Data(*splits)
-    return ea.fit(ea.build(MODEL, data, **options), data, steps=steps, detector=False)
+    return ea.fit(ea.build(MODEL, data, **options), data, detector=False)
 
 
-def density(options):
+def density(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """log p(x) against factor analysis; and for the first split, the default posterior against HMC."""
     for name, x in tables().items():
         for seed in range(options.splits):
             train, _, test = splits = split(x, seed)
             run = fit(splits)
             mean, sd = train.mean(0), train.std(0)
-            row = {"table": name, "split": seed, "log p(x)": ea.log_likelihood(run.vae, test, 20).mean().item()}
+            log_p = ea.log_likelihood(run.vae, test, 20).mean().item()
+            row = {"table": name, "split": seed, "log p(x)": log_p}
             for label, factors in ("units", run.vae.architecture.units), ("latents", run.vae.architecture.latents):
                 theirs = FactorAnalysis(factors).fit((train - mean) / sd).score((test - mean) / sd) - np.log(sd).sum()
-                row[f"over FA, by {label}"] = row["log p(x)"] - theirs
+                row[f"over FA, by {label}"] = log_p - theirs
             if seed == 0:
-                audit = ea.audit(run, refine=not run.settings.guide_check.passed, images=30, nuts_images=0)
+                audit = ea.audit(run, refine=not run.vae.queries.guide_is_accurate, images=30, nuts_images=0)
                 print(name, audit, sep="\n", flush=True)
             yield row
 
 
-def missing(options):
+def missing(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """A fifth of the values are hidden, in training too. Errors are in each column's sds."""
     for name, x in tables().items():
         for seed in range(options.splits):
@@ -72,7 +75,7 @@ def missing(options):
             yield row
 
 
-def counts(options):
+def counts(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     x = pd.read_csv(options.counts, index_col=0).select_dtypes("number").to_numpy()
     for seed in range(options.splits):
         _, _, test = splits = split(x, seed)
@@ -83,7 +86,7 @@ def counts(options):
             yield {"likelihood": likelihood, "split": seed, "log p(x)": log_p, "log s against log total": correlation}
 
 
-def wide(options):
+def wide(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Run this alone, since the peak of memory is the process's."""
     random = np.random.default_rng(0)
     for rows in options.rows:

@@ -25,12 +25,12 @@ class ColumnNoise(AddedNoise):
     """
 
     has_sigma = False  # none that a user could give
-    offset: Tensor
-    unit: Tensor
+    offset: nn.Buffer
+    unit: nn.Buffer
 
     def __init__(self, settings: Architecture) -> None:
         super().__init__(settings)
-        (columns,) = settings.shape
+        columns = settings.shape[0]
         del self.log_sigma
         log_sigma = torch.full((columns,), math.log(FIRST_NOISE_SHARE))  # in each column's unit
         self.log_sigma = nn.Parameter(log_sigma) if settings.units < columns else nn.Buffer(log_sigma)

@@ -304,7 +304,7 @@ class NegativeBinomialCounts(PoissonCounts):
     def init_from_data(self, x: Tensor) -> None:
         """Start at a share of the dispersion about the gains alone, since z will explain the rest."""
         super().init_from_data(x)
-        self.usual_log_count += self.linearised(x)[0].mean(0)
+        self.usual_log_count.add_(self.linearised(x)[0].mean(0))
         rates = (self.relative_total(x) * self.level.flatten() * self.per_unit).double()
         excess = (x.flatten(1) * self.per_unit - rates).square().sum(0) - rates.sum(0)
         excess = excess.clamp(min=LEAST_EXCESS * rates.sum(0))

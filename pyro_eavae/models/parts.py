@@ -152,10 +152,10 @@ def named(table: Mapping[str, Entry], name: str, kind: str) -> Entry:
 def _with_priors(settings: Architecture, given: GivenParts) -> tuple[Architecture, Prior | None, Prior]:
     """A prior that was chosen brings the guide family that suits it, unless a family was chosen too."""
     scale, updates = None, dict[str, Any]()
-    if settings.scale_prior is not None:
+    if (named_prior := settings.scale_prior) is not None:
         if is_chosen := given.scale_prior is not None:
             settings = settings.model_copy(update={"learns_named_scale": False})
-        scale = as_part(given.scale_prior if is_chosen else settings.scale_prior.create(), settings.learns("s"))
+        scale = as_part(given.scale_prior if is_chosen else named_prior.create(), settings.learns("s"))
         check_scale_prior(scale.at_medians(), settings.scales)
         suited = families.scale_family_for(scale.at_medians()) if is_chosen else settings.scale_guide
         updates |= {"scale_guide": given.scale_guide or suited}

@@ -97,11 +97,11 @@ def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: flo
     # reads the filters can take such large values.
     unit = found.noise if vae.architecture.encoder == "conditional" else torch.ones_like(found.noise)
     is_centred = vae.architecture.background is None
-    noise.offset += is_centred * found.coefficients[0] * noise.unit
+    noise.offset.add_(is_centred * found.coefficients[0] * noise.unit)
     decoder.get_parameter("bias").copy_((not is_centred) * found.coefficients[0] / (unit * scale))
     if regression is not None and regression.effect is not None:
         regression.effect.weight.copy_((found.coefficients[1:] / (unit * scale)).T)
-    noise.unit *= unit
+    noise.unit.mul_(unit)
     noise.log_sigma.copy_((found.noise / unit).log())
 
     # The guide takes units to be independent, which principal axes are. Others nearly are if all are about as strong.

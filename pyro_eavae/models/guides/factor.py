@@ -23,7 +23,7 @@ def ridge_scores(rows: Tensor, filters: Tensor, seen: Tensor | None, iterations:
 
     Preconditioned conjugate gradients (Hestenes and Stiefel, 1952) need no matrix for each row.
     """
-    gram = filters.T @ filters if seen is None else None
+    gram = filters.T @ filters
     diagonal = 1 + (filters.square().sum(0) if seen is None else seen @ filters.square())
     residual = rows @ filters
     scores, direction = torch.zeros_like(residual), residual / diagonal
