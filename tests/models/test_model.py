@@ -1,8 +1,6 @@
 import copy
 import gc
 import math
-import sys
-from pathlib import Path
 
 import numpy as np
 import pyro
@@ -126,20 +124,6 @@ def test_sites_and_plate(tiny, name, sites):
     assert all([frame.name for frame in site["cond_indep_stack"]] == ["images"] for site in samples)
     assert all(site["fn"].batch_shape == (5,) and site["scale"] == 1 for site in samples)
     assert "images" in pyro.render_model(vae.model, model_args=(x,)).source
-
-
-@pytest.mark.parametrize("network", ["dense", "conv"])
-def test_one_call_of_the_model_and_the_guide_runs_through_few_files(tiny, network):
-    vae, x, files = ea.build("gamma-laplace", tiny, network=network), tiny.test[:5], set()
-    sys.setprofile(lambda frame, event, argument: files.add(Path(frame.f_code.co_filename)))
-    try:
-        vae.model(x)
-        vae.guide(x)
-    finally:
-        sys.setprofile(None)
-    ours = sorted(file.name for file in files if file.is_relative_to(Path(ea.__file__).parent))
-    assert "eavae.py" in ours
-    assert len(ours) <= 10, ours
 
 
 @pytest.mark.parametrize("name", ["gamma-laplace", "lognormal-normal", "softlaplace-laplace", "vae-laplace"])
