@@ -29,12 +29,12 @@ NOISE = 20  # grey levels, in the picture that is restored
 class Size(NamedTuple):
     """What is passed to each job. The CPU refines only `scans_on_cpu` of the scans, and its time is scaled up."""
 
-    patches: dict[str, int]
-    training: dict[str, int]
+    patches: dict[str, Any]
+    training: dict[str, Any]
     side: int
     scans: int
     scans_on_cpu: int
-    audit: dict[str, int]
+    audit: dict[str, Any]
     picture_side: int
 
 
@@ -93,7 +93,8 @@ def crops(count: int, side: int, first_row: int) -> Tensor:
 
 
 def inference(device: torch.device, size: Size, folder: Path) -> Iterator[Row]:
-    data = ea.Data(*(crops(max(40, size.scans), size.side, first_row) for first_row in (85, 255, 340)))
+    train, val, test = (crops(max(40, size.scans), size.side, first_row) for first_row in (85, 255, 340))
+    data = ea.Data(train, val, test)
     vae = ea.build("lognormal-normal", data, latents=4 if size is SMALL else None)
     ea.fit(vae, data, device=device, out=folder / "scans", detector=False, steps=size.training.get("steps", 900))
     runs = {each: ea.load(folder / "scans", each, data=data) for each in (device, CPU)}

@@ -105,7 +105,9 @@ def fit_detector(vae: EAVAE, data: Data) -> dict[str, Tensor]:
     if len(data.shape) == 1 and vae.queries.measure == "density":  # counts have one unit already
         units = column_units(vae, data.observations("train", subsample_rows(len(data.train), ROWS_AT_ONCE)))
     chunks = subsample_rows(len(data.train), FIT_PATCHES if is_of_patches else FIT_IMAGES).split(ROWS_AT_ONCE)
-    features = Features(*join_batches(measure(vae, data.observations("train", rows), units) for rows in chunks))
+    measured = (measure(vae, data.observations("train", rows), units) for rows in chunks)
+    # The regions' errors are not needed here, and for a wide table they are as large as its rows.
+    features = Features(*join_batches(each._replace(region_errors=torch.empty(0)) for each in measured))
     if not (features.statistics.isfinite().all() and features.z_mean.isfinite().all()):
         raise EavaeError("The trained model gives non-finite posteriors. Start again with a lower --learning-rate.")
     density = FeatureDensity.fit(features, larger_fits=0 if is_of_patches else LARGER_FITS)

@@ -1,7 +1,9 @@
 """These need a CUDA device. test_devices.py also runs them on a pretend one."""
 
 import json
+import shutil
 import sys
+import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -217,7 +219,7 @@ VERBS = {
     "evidence": lambda run, x: [ea.log_likelihood(run.vae, x[:2], temperatures=2).cpu()],
     "ppc": lambda run, _: numbers_of(ea.ppc(run, images=4, replicates=4, temperatures=2)),
     "audit": lambda run, _: numbers_of(ea.audit(run, **SAMPLER)),
-    "compare": lambda run, _: numbers_of(ea.compare({"a": run, "b": run}, images=4, temperatures=2)),
+    "compare": lambda run, _: numbers_of(ea.compare({"a": run, "b": run}, images=8, temperatures=2)),
     "analyze": lambda run, _: numbers_of(ea.analyze(run, only=[2, 3])),
 }
 WITHOUT_CHANCE = ("posterior", "reconstruct", "score", "encode")
@@ -249,12 +251,13 @@ def test_a_verb_gives_the_cpus_results_under_a_default_device_and_short_of_memor
     folder, x = saved_run
 
     def results(device, x):
+        copy = shutil.copytree(folder, Path(tempfile.mkdtemp(dir="."), "run"))  # `compare` keeps its results there
         with seeded(0):
-            return VERBS[verb](ea.load(folder, device), x)
+            return VERBS[verb](ea.load(copy, device), x)
 
-    expected = results("cpu", x)
+    expected, on_device = results("cpu", x), x.to(DEVICE)
     with as_default_device(), pretend.counting() if pretend else nullcontext() as counts:
-        found = results(DEVICE, x.to(DEVICE))
+        found = results(DEVICE, on_device)
     if pretend or verb in WITHOUT_CHANCE:
         assert_same(found, expected)
     # Elsewhere the largest tensor is the weights or the result, which no smaller piece would spare.
