@@ -46,7 +46,7 @@ def register_weights(module: nn.Module, prefix: str) -> None:
     # Not `pyro.module`, which would hand SVI a copy of any weight that is not contiguous.
     pyro.get_param_store().set_state({"params": weights, "constraints": dict.fromkeys(weights, constraints.real)})
     for name, weight in weights.items():
-        _announce(name, weight, name=name)
+        _announce(name, weight, name=name, constraint=constraints.real)
 
 
 @effectful(type="param")
