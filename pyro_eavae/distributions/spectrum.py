@@ -9,6 +9,7 @@ from torch import Tensor
 
 PICTURE = (-3, -2, -1)  # the dimensions of channels, rows and columns
 STEPS_BETWEEN_TESTS, MOST_STEPS = 3, 600  # of conjugate gradients. Each test of convergence makes a GPU wait
+PRECONDITIONER_POWER = 0.6  # 1 suits one large hole, and takes five times as many steps for scattered pixels
 BLOCK = 512  # hidden values whose determinant is taken together
 
 
@@ -49,8 +50,8 @@ def conditional_mean(start: Tensor, hidden: Tensor, basis: Basis, variances: Ten
     """`start`, with its hidden values replaced by their mean given the others, under a Normal of mean 0.
 
     That mean minimises the squared Mahalanobis distance. Conjugate gradients (Hestenes and Stiefel, 1952) find it, with
-    the hidden block of the covariance as their preconditioner. A picture stops when its distance falls by less than
-    `tolerance` times its mean square, whatever the other pictures do.
+    the hidden block of a power of the covariance as their preconditioner. A picture stops when its distance falls by
+    less than `tolerance` times its mean square, whatever the other pictures do.
     """
 
     def dot(first: Tensor, second: Tensor) -> Tensor:
@@ -66,11 +67,12 @@ def conditional_mean(start: Tensor, hidden: Tensor, basis: Basis, variances: Ten
     )
     descent = -hidden * basis.pictures(precisions * coefficients)
     change, direction = torch.zeros_like(descent), torch.zeros_like(descent)
+    preconditioner = variances**PRECONDITIONER_POWER
     earlier_product, goes_on = torch.ones_like(distance), distance.isfinite()
     for _ in range(MOST_STEPS // STEPS_BETWEEN_TESTS):
         gain = torch.zeros_like(distance)
         for _ in range(STEPS_BETWEEN_TESTS):
-            preconditioned = basis.scaled(descent, variances).mul_(hidden)
+            preconditioned = basis.scaled(descent, preconditioner).mul_(hidden)
             product = dot(descent, preconditioned)
             direction = preconditioned.addcmul_(direction, (product / earlier_product).nan_to_num(0, 0, 0))
             curved = basis.scaled(direction, precisions).mul_(hidden)
