@@ -3,6 +3,8 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -18,7 +20,7 @@ def counts(rows: int) -> scipy.sparse.csr_array:
     return scipy.sparse.vstack([(3 * block).ceil().astype("f4").tocsr() for block in blocks])
 
 
-def timed(name, work):
+def timed(name: str, work: Callable[[], Any]) -> Any:
     start = time.process_time()
     result = work()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)

@@ -5,7 +5,7 @@ from typing import Any
 
 import lazy_loader
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 # The names in __init__.pyi are imported on first use: torch takes seconds to load, and `eavae --help` does not need it.
 _find, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

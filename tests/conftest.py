@@ -49,7 +49,7 @@ def isolated(monkeypatch, tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing is most of the time of a tiny run's report."""
-    monkeypatch.setattr("pyro_eavae.report.page.Section.images", [])
+    monkeypatch.setattr("pyro_eavae.report.section.Section.images", [])
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def null_space(data: Data) -> Tensor:
     basis = torch.eye(size, dtype=torch.float64)
     # A sample finds the candidates cheaply. All rows must then agree, since a sparse column may vary in only a few.
     for rows in (subsample(data.train, ROWS_PER_DIMENSION * size), data.train):
-        total, products = 0.0, 0.0
+        total, products = basis.new_zeros(len(basis)), basis.new_zeros(len(basis), len(basis))
         for batch in batches(rows):
             projected = ((batch.flatten(1) - mean) / sd).nan_to_num() @ basis.T
             total, products = total + projected.sum(0), products + projected.T @ projected

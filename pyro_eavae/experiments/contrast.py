@@ -98,7 +98,7 @@ def scale_response(evaluation: Evaluation) -> xr.Dataset:
     rows = subsample(evaluation.contrast.argsort(), INTERVALS)
     few = evaluation.batch[rows]
     with seeded(0):
-        q = evaluation.vae.posterior(few.values, **few.keywords)
+        q = evaluation.vae.posterior(few.values, mask=few.mask, covariates=few.covariates)
         low, high = q.sample(INTERVAL_DRAWS)["s"].flatten(1).quantile(torch.tensor([0.05, 0.95]), dim=0)
     return xr.Dataset(
         {

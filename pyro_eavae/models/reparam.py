@@ -1,4 +1,4 @@
-"""A map from noise to s and z under which the true posterior is closer to Normal than under the guide's own map.
+"""A map from noise to s and z under which the model's posterior is closer to Normal than under the guide's own map.
 
 Any map is valid for refinement and for HMC. This one knows our program, so a user's program does not take it.
 """

@@ -17,7 +17,8 @@ from pyro_eavae.outliers.detector import REGION, TEXTURE, Detector
 from pyro_eavae.outliers.features import STATISTICS, TINY, as_images
 from pyro_eavae.outliers.texture import TEXTURE_FEATURES
 from pyro_eavae.report.mosaic import as_png, mosaic
-from pyro_eavae.report.page import Image, Report, Table
+from pyro_eavae.report.page import Report
+from pyro_eavae.report.section import Image, Table
 from pyro_eavae.runs.run import Run
 
 MID_GREY_SDS, NOTABLE_SDS = 4.0, 2.0

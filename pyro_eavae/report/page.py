@@ -24,9 +24,7 @@ from pyro_eavae.files import (
     locked,
     remove_run_report,
 )
-from pyro_eavae.report.section import FIGURE_FORMATS, Image, Section, Table, show, template
-
-__all__ = ["Image", "Report", "Section", "Table", "show"]
+from pyro_eavae.report.section import FIGURE_FORMATS, Image, Section, Table, template
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import NamedTuple
@@ -41,8 +41,8 @@ class Panel:
     """`levels` and `marks` are horizontal and vertical lines, by label: a number, or the name of one in the result."""
 
     name: str
-    levels: dict[str, float | str] = field(default_factory=dict, kw_only=True)
-    marks: dict[str, float | str] = field(default_factory=dict, kw_only=True)
+    levels: Mapping[str, float | str] = field(default_factory=dict, kw_only=True)
+    marks: Mapping[str, float | str] = field(default_factory=dict, kw_only=True)
 
     @property
     def is_per_run(self) -> bool:
@@ -175,7 +175,8 @@ class Dots(Panel):
             places = places + 0.5 * ((index + 0.5) / len(runs) - 0.5)  # side by side, so that none hides another
             axes.plot(places, result[self.name], "o", color=colour, label=run)
             if self.interval:
-                axes.vlines(places, *(result[name] for name in self.interval), color=colour)
+                low, high = (result[name] for name in self.interval)
+                axes.vlines(places, low, high, color=colour)
         axes.update_datalim([(0, 0)], updatex=False)
         slant = {"rotation": 30, "ha": "right"} if len(names) > 3 else {}
         axes.set_xticks(range(len(names)), names, **slant)  # type: ignore[arg-type]
@@ -208,8 +209,8 @@ class Pictures(PerRunPanel):
         values = result[self.name]
         is_vector = values.dims[-1:] == VECTOR
         is_grouped = values.ndim == len(VECTOR if is_vector else IMAGE) + 2 and values.dims[0] in result.coords
-        groups = result[values.dims[0]].values if is_grouped else []
-        (self._draw_vectors if is_vector else self._draw_images)(axes, values, list(groups))
+        groups: list[str] = result[values.dims[0]].values.tolist() if is_grouped else []
+        (self._draw_vectors if is_vector else self._draw_images)(axes, values, groups)
 
     def _draw_images(self, axes: Axes, values: xr.DataArray, groups: list[str]) -> None:
         grid = mosaic(values.values, self.each)

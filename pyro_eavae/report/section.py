@@ -154,7 +154,7 @@ class Section:
     def _plots(self) -> dict[str, tuple[Panel, list[Series]]]:
         """By the figure's name. A panel with room for only one run has a figure for each, numbered from 1."""
         every = [Series(run, result, colour) for (run, result), colour in zip(self.results.items(), colours())]
-        plots = {}
+        plots: dict[str, tuple[Panel, list[Series]]] = {}
         for panel in self.panels:
             runs = [each for each in every if panel.name in each.result]
             if panel.is_per_run and len(every) > 1:
