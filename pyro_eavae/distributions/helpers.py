@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Gamma, Independent, Transform, biject_to, constraints
 
 from pyro_eavae.devices import seeded
+from pyro_eavae.errors import UsageError
 
 ATTRIBUTE_OF_ARGUMENT = {"base_distribution": "base_dist"}
 DRAWS_FOR_A_MEDIAN = 101
@@ -30,6 +31,28 @@ def arguments_of(distribution: Distribution) -> dict[str, Any]:
     if "logits" in names and "probs" in names:  # only one may be given
         names.remove("probs")
     return {name: getattr(distribution, ATTRIBUTE_OF_ARGUMENT.get(name, name), None) for name in names}
+
+
+def tensors_of(distribution: Distribution) -> dict[str, Tensor]:
+    """The tensors among its arguments, and among those of any distribution inside it, such as a mixture's."""
+    arguments = arguments_of(distribution)
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    for inner in (value for value in arguments.values() if isinstance(value, Distribution)):
+        tensors |= tensors_of(inner)
+    return tensors
+
+
+def masked(distribution: Distribution, mask: Tensor | None) -> Distribution:
+    """The distribution of observations, with no density for the values that were not seen."""
+    if mask is None:
+        return distribution
+    if hasattr(distribution, "marginal"):  # a distribution of whole observations, whose values are correlated
+        return distribution.marginal(mask)
+    if isinstance(distribution, Independent):
+        return dist.Independent(masked(distribution.base_dist, mask), distribution.reinterpreted_batch_ndims)
+    if distribution.event_shape:
+        raise UsageError(f"A mask needs a likelihood of single values, and this is a {type(distribution).__name__}.")
+    return dist.MaskedDistribution(distribution, mask)
 
 
 def elementwise(distribution: Distribution) -> Distribution:

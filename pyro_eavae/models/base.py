@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from pyro import poutine
-from pyro.poutine.runtime import effectful
+from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_eavae.distributions.helpers import centre_of
+from pyro_eavae.distributions.helpers import centre_of, map_tensors, tensors_of
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.models import params
-from pyro_eavae.models.assembly import Parts
-from pyro_eavae.models.conditioning import as_covariates
 from pyro_eavae.models.config import Architecture
+from pyro_eavae.models.fingerprint import checksum
 from pyro_eavae.models.guides.encoder import Encoding, marginal_moments
-from pyro_eavae.models.parts import GivenParts, describe_batch
+from pyro_eavae.models.parts import GivenParts, Parts
+from pyro_eavae.models.prior_parts import FixedPrior, Prior
 from pyro_eavae.models.queries import GUIDE_METHODS, MODEL_METHODS, Queries
 from pyro_eavae.models.subclassing import enclosing_batch, wrapped
 from pyro_eavae.observations import Observations
@@ -48,7 +48,7 @@ class BaseVAE(nn.Module):
         super().__init__()
         self.training_size = 1
         self.provenance: Any = None  # what its run knows of the data that it was trained on
-        self._name_in_store = params.name_in_store(self)
+        self._shown_priors: list[tuple[Distribution, int]] = []  # see `_shown`
         self._checked = self._witness = None  # the fingerprint with which the guide passed, and the latest one's draws
         self.parts.put_in(architecture, given or GivenParts())
 
@@ -74,12 +74,10 @@ class BaseVAE(nn.Module):
             self.parts.assign(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_edited_priors()
         for weight in self.parameters():
             vars(weight).pop("unconstrained", None)  # a weak reference, which reading Pyro's store leaves
         return super().__getstate__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_name_in_store": params.name_in_store(self)})
 
     @property
     def parts(self) -> Parts:
@@ -94,12 +92,12 @@ class BaseVAE(nn.Module):
     @property
     def scale_prior(self) -> Distribution | None:
         """The prior of one scale, with its parameters as they now are. It can be assigned before training."""
-        return self.scale.prior() if self.scale.prior else None
+        return self._shown(self.scale.prior) if self.scale.prior else None
 
     @property
     def latent_prior(self) -> Distribution:
         """The prior of z as it was given, with its parameters as they now are. It can be assigned before training."""
-        return self.latent()
+        return self._shown(self.latent)
 
     @property
     def device(self) -> torch.device:
@@ -110,14 +108,30 @@ class BaseVAE(nn.Module):
     def _is_subclass(self) -> bool:
         return BaseVAE not in type(self).__bases__
 
+    def _shown(self, prior: Prior) -> Distribution:
+        """A learned prior is made anew each time, so an edit would be lost. The next call looks for one in the copy."""
+        if isinstance(prior, FixedPrior) or am_i_wrapped():
+            return prior()
+        shown = map_tensors(prior(), torch.clone)
+        self._shown_priors.append((shown, checksum(*tensors_of(shown).values())))
+        return shown
+
+    def _refuse_edited_priors(self) -> None:
+        while self._shown_priors:
+            prior, as_shown = self._shown_priors.pop()
+            if checksum(*tensors_of(prior).values()) != as_shown:
+                raise UsageError(
+                    f"The prior {type(prior).__name__} is computed from the model's weights, so editing it changed "
+                    "nothing. To start from other values, give a whole prior to build, or assign it before training."
+                )
+
     def _checked_batch(self, x: Tensor, mask: Any, covariates: Any) -> Observations:
         params.refuse_loaded_store()
-        settings = self.architecture
-        if x.shape[1:] != settings.shape:
-            raise UsageError(f"The model takes {describe_batch(settings.shape)}, and this batch is {tuple(x.shape)}.")
-        if covariates is not None or settings.covariates:
-            covariates = as_covariates(covariates, settings, len(x))
-        return Observations(x, None if mask is None else as_tensor(mask, "The mask").expand(x.shape), covariates)
+        self._refuse_edited_priors()
+        if x.shape[1:] != self.architecture.shape:
+            raise UsageError(f"The model takes {self.architecture.batch_in_words}, and this batch is {tuple(x.shape)}.")
+        mask = None if mask is None else as_tensor(mask, "The mask").expand(x.shape)
+        return Observations(x, mask, self.architecture.as_covariates(covariates, len(x)))
 
     def _batch(self, x: Tensor, mask: Any, covariates: Any) -> Observations:
         """The arguments of `model`, `guide` or `encode`, on the model's device, with the background in the holes.
@@ -137,10 +151,8 @@ class BaseVAE(nn.Module):
         """Those given to `x_given`, or else those of the batch that a subclass's `model` was called with."""
         if covariates is None and self._is_subclass and (enclosing := enclosing_batch()) is not None:
             covariates = enclosing.covariates
-        if covariates is None and self.regression is None:
-            return None
-        count = 1 if covariates is None else len(covariates)
-        return as_covariates(covariates, self.architecture, count).to(self.device)
+        known = self.architecture.as_covariates(covariates, 1 if covariates is None else len(covariates))
+        return None if known is None else known.to(self.device)
 
     @effectful(type="encode")
     def _encode(self, batch: Observations) -> Encoding:

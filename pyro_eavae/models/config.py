@@ -1,9 +1,11 @@
 """Everything that fixes a model apart from its weights and a user's own code."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
+from torch import Tensor
 
+from pyro_eavae.errors import UsageError
 from pyro_eavae.models.priors import PriorSpec
 from pyro_eavae.schema import Schema
 from pyro_eavae.settings import Settings
@@ -74,6 +76,35 @@ class Architecture(Settings):
     @property
     def has_gain(self) -> bool:
         return is_gain(self.likelihood, self.shape)
+
+    @property
+    def batch_in_words(self) -> str:
+        return f"{'vectors' if len(self.shape) == 1 else 'images'} (N, {', '.join(map(str, self.shape))})"
+
+    def as_covariates(self, given: Any, count: int) -> Tensor | None:
+        """A user's covariates for `count` observations. Only their form is checked, so that a GPU need not wait."""
+        if given is None and not self.covariates:
+            return None
+        expected = f"classes ({count},)" if self.has_classes else f"numbers ({count}, {self.covariates})"
+        if not self.covariates:
+            raise UsageError("The model was built without covariates. Give them to Data, and build it again.")
+        if given is None:
+            raise UsageError(f"The model was built with covariates, and cannot answer without them. Pass {expected}.")
+        is_coded = isinstance(given, Tensor) and given.is_floating_point() != self.has_classes
+        values = given if is_coded else self.data_schema.covariates_of(given)
+        if not self.has_classes and values.dim() == 1:
+            values = values[:, None]
+        if self.has_classes and values.shape == (count,) and not values.is_floating_point():
+            return values.long()
+        if not self.has_classes and values.shape == (count, self.covariates):
+            return values if values.is_floating_point() else values.float()
+        raise UsageError(f"The covariates must be {expected}, and these are {values.dtype} {tuple(values.shape)}.")
+
+    def check_covariate_values(self, covariates: Tensor) -> None:
+        if not covariates.isfinite().all():
+            raise UsageError("The covariates hold NaN or infinite values.")
+        if self.has_classes and (unknown := set(covariates.tolist()) - set(self.classes)):
+            raise UsageError(f"The model was not trained on the class {min(unknown)}. Give measurements as floats.")
 
     def learns(self, site: str) -> bool:
         return self.learn_prior in (site, "both") or (site == "s" and self.learns_named_scale)

@@ -15,15 +15,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_eavae.devices import torch_defaults
+from pyro_eavae.distributions.helpers import masked
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import predictive
-from pyro_eavae.infer.impute import impute
-from pyro_eavae.infer.posterior import reconstruct
+from pyro_eavae.infer.posterior import impute, reconstruct
 from pyro_eavae.models.base import BaseVAE
-from pyro_eavae.models.conditioning import masked
 from pyro_eavae.models.decoders import decode_any
 from pyro_eavae.models.guides.encoder import Encoding, StandaloneEncoder
-from pyro_eavae.models.params import refuse_loaded_store
 from pyro_eavae.models.posterior import Posterior, decode, posterior
 from pyro_eavae.models.queries import GUIDE_METHODS
 
@@ -297,6 +295,8 @@ class EAVAE(BaseVAE):
         >>> vae.impute(data.test[:5], mask=torch.arange(6) < 4, count=20).shape
         torch.Size([20, 5, 1, 6, 6])
         """
+        if count < 1:
+            raise UsageError(f"The number of draws must be at least 1, and it is {count}.")
         draws = impute(self, self.queries.observations(x, mask, covariates), count, refine)
         return self.architecture.data_schema.in_units_of(x, draws)
 
@@ -385,5 +385,6 @@ class EAVAE(BaseVAE):
                 f"as_encoder needs our guide's closed-form moments, and {type(self).__name__} has a guide of its own. "
                 "Use posterior(x, refine=False), or trace the guide to differentiate through its draws."
             )
-        refuse_loaded_store()
-        return StandaloneEncoder(self.encoder, self.parts.generative, self.queries.blank_observations(1))
+        blank = self.queries.blank_observations(1)
+        example = self._checked_batch(blank.values, None, blank.covariates)
+        return StandaloneEncoder(self.encoder, self.parts.generative, example)

@@ -76,6 +76,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 def snapshot(vae: Any, with_fingerprint: bool = False) -> Draws:
     """A copy of the weights on the CPU, for saving."""
+    vae._refuse_edited_priors()
     for site, prior in vae.parts.priors.items():
         if isinstance(prior, FixedPrior) and not prior.spec.own and (now := PriorSpec.of(prior())) != prior.spec:
             name = "scale_prior" if site == "s" else "latent_prior"

@@ -93,9 +93,6 @@ class UserLikelihood(Likelihood):
     def forward(self, signal: Tensor) -> Distribution:
         return self.module(signal)
 
-    def describe(self) -> str:
-        return f"your likelihood {type(self.module).__name__}"
-
 
 class AddedNoise(Likelihood):
     """Noise of sd σ around `mean(signal)`. A subclass gives the family in `forward`, and a `label` for reports.

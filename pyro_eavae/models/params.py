@@ -9,7 +9,6 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
 from typing import Any
 
 import pyro
@@ -25,22 +24,17 @@ from pyro_eavae.errors import UsageError
 
 PARAM_PREFIX = "param:"  # starts the module's name for a weight that `pyro.param` made
 STORE_PREFIX = "eavae-"  # starts the store's name for a model's weights
-PYRO_SUFFIX = "_unconstrained"
 
-_MODELS: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()  # by their names in the store
+_PREFIXES: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()  # of living models, in the store
 _LENT: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()  # what they have put there
 
 
-def name_in_store(module: nn.Module) -> str:
-    """A new name for the module's weights. Those of modules that no longer exist leave the store."""
-    _remove_from_store([name for name in _LENT if name.partition("$$$")[0] not in _MODELS])
-    _MODELS[name := STORE_PREFIX + uuid.uuid4().hex[:12]] = module
-    return name
-
-
 @effectful(type="register_weights")
-def register_weights(module: nn.Module, prefix: str) -> None:
+def register_weights(module: nn.Module) -> None:
     """Without this, stock SVI would train nothing. It is an effect, so that a handler that trains nothing skips it."""
+    prefix = _PREFIXES.setdefault(module, STORE_PREFIX + uuid.uuid4().hex[:12])
+    living = tuple(_PREFIXES.values())
+    _remove_from_store([name for name in _LENT if not name.startswith(living)])
     weights = {f"{prefix}$$${name}": weight for name, weight in module.named_parameters() if weight.requires_grad}
     _LENT.update(weights)
     # Not `pyro.module`, which would hand SVI a copy of any weight that is not contiguous.
@@ -125,13 +119,20 @@ class LocalParams(Messenger):
         return weight
 
 
-def make_self_contained(part: nn.Module, *example: Tensor) -> None:
-    """If a call of this part reaches a weight through Pyro's store, the part keeps that weight from now on."""
-    isolate_pyro_modules(part)
-    with poutine.block(), LocalParams(part):
-        part(*example)
+def try_part(part: nn.Module, failure: str, *example: Tensor) -> Any:
+    """Call a user's module for the first time. Any weight that it reaches through Pyro's store is its own from now on.
+
+    `failure` starts the message, in case the call fails.
+    """
+    isolate_pyro_modules(part.float())  # it was float64 if that was the default when it was made
+    try:
+        with torch.no_grad(), poutine.block(), LocalParams(part):
+            result = part(*example)
+    except Exception as error:  # a user's code can fail in any way
+        raise UsageError(f"{failure}: {error}") from error
     if _has_params(part):
         _keep_from_store(part)
+    return result
 
 
 def isolate_pyro_modules(part: nn.Module) -> None:
@@ -161,21 +162,6 @@ def _open_call(part: nn.Module, _inputs: Any) -> None:
 
 def _close_call(part: nn.Module, _inputs: Any, _output: Any) -> None:
     vars(part)["_open_calls"].pop().close()
-
-
-def constrained_weights(part: nn.Module) -> dict[str, Tensor]:
-    """The weights that train, by the names and in the units that its code gave to `pyro.param` or `PyroParam`."""
-    found = {}
-    for name, weight in part.named_parameters():
-        if not weight.requires_grad:
-            continue
-        if constraint := vars(part).get("param_constraints", {}).get(name):
-            found[name.removeprefix(PARAM_PREFIX)] = transform_to(constraint)(weight)
-        elif name.endswith(PYRO_SUFFIX) and isinstance(part, PyroModule):
-            found[name.removesuffix(PYRO_SUFFIX)] = attrgetter(name.removesuffix(PYRO_SUFFIX))(part)
-        else:
-            found[name] = weight
-    return found
 
 
 def weights_behind(results: list[Tensor]) -> list[Tensor]:

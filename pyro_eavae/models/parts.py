@@ -1,23 +1,24 @@
-"""The tables of named parts, and `make_parts`: the one way in which a part gets into a model."""
+"""The tables of named parts, and how a model holds its parts: `vae.parts`.
 
-import contextlib
-from collections.abc import Callable, Mapping
+A part gets in only through `make_parts`, whether it is passed to `build` or assigned later. So whatever reads the part
+is made to suit it, and the saved settings describe it.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import pyro.distributions as dist
 import torch
-from pyro import poutine
-from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch import nn
 
-from pyro_eavae.devices import seeded
-from pyro_eavae.distributions.summaries import check_latent_prior, check_scale_prior, prior_centre, prior_quantiles
+from pyro_eavae.devices import seeded, torch_defaults
+from pyro_eavae.distributions.summaries import check_prior, prior_centre, prior_quantiles
 from pyro_eavae.errors import UsageError
-from pyro_eavae.infer.protocol import evaluating
-from pyro_eavae.models import likelihoods
+from pyro_eavae.models import likelihoods, validate
 from pyro_eavae.models.column_noise import ColumnNoise
 from pyro_eavae.models.config import FIRST_SIGMA, USER_MODULE, Architecture
-from pyro_eavae.models.decoders import ConvDecoder, LinearDecoder, Regression, takes_covariates
+from pyro_eavae.models.decoders import ConvDecoder, LinearDecoder, Regression
+from pyro_eavae.models.fingerprint import checksum, outline
 from pyro_eavae.models.guides import families
 from pyro_eavae.models.guides.conditional import ConditionalEncoder
 from pyro_eavae.models.guides.encoder import Encoder, Generative
@@ -25,13 +26,11 @@ from pyro_eavae.models.guides.factor import FactorEncoder
 from pyro_eavae.models.guides.mean_field import ConvEncoder, DenseEncoder, MeanFieldEncoder, OwnEncoder
 from pyro_eavae.models.guides.wiener import OrthogonalDecoder, WienerEncoder
 from pyro_eavae.models.likelihoods import Likelihood
-from pyro_eavae.models.params import make_self_contained
 from pyro_eavae.models.prior_parts import ModulePrior, Prior, Scale, as_part
 from pyro_eavae.models.structured_images import StructuredImages
 from pyro_eavae.observations import Observations
 
 Entry = TypeVar("Entry")
-TRIAL_BATCH = 7  # no image has this many channels or so few rows, so a mixed-up dimension shows
 USUAL_SCALE_LEVEL = 0.7  # the quantile of its prior
 
 
@@ -87,6 +86,118 @@ class GivenParts(NamedTuple):
     sample: Observations | None = None  # of the training data, from which some parts start
 
 
+class Built(NamedTuple):
+    """What a model was made from, and its parts as they were then. A trained model has no `checksums`."""
+
+    given: GivenParts
+    outlines: dict[str, list[Any]]
+    checksums: dict[str, int]
+
+
+class Parts:
+    """A view of a model, which keeps nothing of its own."""
+
+    def __init__(self, vae: Any) -> None:
+        self.vae = vae
+
+    @property
+    def priors(self) -> dict[str, Prior]:
+        """The modules that hold the priors, by site."""
+        return {site: part for site, part in (("s", self.vae.scale.prior), ("z", self.vae.latent)) if part}
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The likelihood module, with the methods of ours even if it is a user's."""
+        return as_likelihood(self.vae.likelihood, self.vae.architecture)
+
+    @property
+    def generative(self) -> Generative:
+        """The parts of the generative model, as an encoder is handed them."""
+        return Generative(self.vae.scale, self.vae.latent, self.vae.decoder, self.likelihood, self.vae.regression)
+
+    @property
+    def user_classes(self) -> dict[str, str]:
+        """The parts that are a user's code, by their arguments of `build`. So is one of ours that the user edited."""
+        vae = self.vae
+        found = {"model_class": type(vae).__name__} if vae._is_subclass else {}
+        priors = {"scale_prior": vae.architecture.scale_prior, "latent_prior": vae.architecture.latent_prior}
+        found |= {name: str(spec) for name, spec in priors.items() if spec and spec.own}
+        for name, as_built in vae._built.outlines.items():
+            chosen, part = getattr(vae._built.given, name), getattr(vae, name)
+            if chosen is not None or outline([*part.modules()]) != as_built:
+                found[name] = type(part if chosen is None else chosen).__name__
+        return found
+
+    @property
+    def has_user_code(self) -> bool:
+        return bool(self.user_classes)
+
+    @property
+    def are_as_built(self) -> bool:
+        """Whether nothing has yet trained, loaded or set the networks' weights."""
+        return self._is_as_built("decoder") and self._is_as_built("encoder")
+
+    def _is_as_built(self, name: str) -> bool:
+        return self.vae._built.checksums.get(name) == checksum(getattr(self.vae, name))
+
+    def mark_trained(self) -> None:
+        """From now on no part can be assigned, and the model keeps no sample of the data."""
+        self.vae._built = Built(self.vae._built.given._replace(sample=None), self.vae._built.outlines, {})
+
+    def assign(self, name: str, part: Any) -> None:
+        if self.vae._built.given.sample is None or not self._is_as_built("encoder"):
+            raise UsageError(
+                f"Another {name} needs another encoder, so it can be assigned only between build and training. Make a "
+                f"new model with build(..., {name}=...). To keep the filters, copy the decoder's state_dict into it."
+            )
+        if name == "likelihood" and self.vae.architecture.has_gain:
+            raise UsageError(
+                "This model's s is a gain on the rate of counts, and its encoder was chosen for that. Make a new model "
+                "with build(..., likelihood=...)."
+            )
+        updates, changes = {}, {name: part}
+        if name == "likelihood":  # `build` sets these two only for likelihoods of ours
+            updates["learns_named_scale"] = False
+            if self._is_as_built("decoder"):
+                updates["is_smooth"], changes["decoder"] = False, self.vae._built.given.decoder
+        self.rebuild(self.vae.architecture.model_copy(update=updates), **changes)
+
+    @torch_defaults()
+    def rebuild(self, settings: Architecture, **changes: Any) -> None:
+        """Make the encoder anew, for other settings or parts. If they are refused, the model stays as it was."""
+        vae, given = self.vae, self.vae._built.given._replace(**changes)
+        before, template = vars(vae) | {"_modules": dict(vae._modules)}, next(vae.parameters()).detach().clone()
+        try:
+            vae.to("cpu", torch.float32)  # as new parts are
+            self.put_in(settings, given, kept={"likelihood", "decoder"} - changes.keys())
+            if given.sample is not None:
+                validate.try_program(vae, given.sample)
+        except UsageError:
+            vars(vae).update(before)
+            raise
+        finally:
+            vae.to(template)
+
+    def put_in(self, settings: Architecture, given: GivenParts, kept: Collection[str] = ()) -> None:
+        """The parts that are named in `kept` stay as they are, with any weights that were set in them."""
+        vae = self.vae
+        vae._built = None  # which lets the assignments below through
+        vae.architecture, parts, encoder = make_parts(settings, given)
+        likelihood = parts.likelihood if given.likelihood is None else given.likelihood
+        made = {"likelihood": likelihood, "encoder": encoder, "decoder": parts.decoder}
+        for name in (name for name in made if name not in kept):
+            setattr(vae, name, made[name])
+        vae.scale, vae.latent, vae.regression = parts.scale, parts.latent_prior, parts.regression
+        # A chosen prior is remembered as the module that now holds it, so that it is not made a second time.
+        scale_prior = None if given.scale_prior is None else vae.scale.prior
+        latent_prior = None if given.latent_prior is None else vae.latent
+        vae._built = Built(
+            given._replace(scale_prior=scale_prior, latent_prior=latent_prior),
+            {name: outline([*part.modules()]) for name, part in made.items()},
+            {name: checksum(made[name]) for name in ("encoder", "decoder")},
+        )
+
+
 def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture, Generative, Encoder]:
     """Check the chosen parts, write them into the settings, and make the remaining parts to suit them."""
     with seeded(given.seed):
@@ -97,7 +208,7 @@ def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture,
         if given.likelihood is None:
             likelihood = named(LIKELIHOODS, settings.likelihood, "likelihood")(settings)
         else:
-            _check_likelihood(given.likelihood, settings)
+            validate.check_likelihood(given.likelihood, settings)
             without_sigma = {"likelihood": USER_MODULE, "sigma": FIRST_SIGMA, "learn_sigma": False}
             settings = settings.model_copy(update=without_sigma)
             likelihood = as_likelihood(given.likelihood, settings)
@@ -106,7 +217,7 @@ def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture,
         if (decoder := given.decoder) is None:
             decoder = make_decoder(settings)
         else:
-            _check_decoder(decoder, settings)
+            validate.check_decoder(decoder, settings)
             settings = settings.model_copy(update={"own_decoder": True})
         _check_that_they_fit(settings, latent_prior, decoder)
 
@@ -121,7 +232,7 @@ def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture,
         if given.encoder is None:
             encoder = named(ENCODERS, settings.encoder, "encoder")(settings, generative)
         else:
-            encoder = OwnEncoder(settings, generative, given.encoder, _count_features(given.encoder, settings))
+            encoder = OwnEncoder(settings, generative, given.encoder, validate.count_features(given.encoder, settings))
         if sample is not None and isinstance(encoder, MeanFieldEncoder) and encoder.contrast:
             encoder.contrast.init_from_data(sample.values, likelihood)
     return settings, generative, encoder
@@ -156,7 +267,7 @@ def _with_priors(settings: Architecture, given: GivenParts) -> tuple[Architectur
         if is_chosen := given.scale_prior is not None:
             settings = settings.model_copy(update={"learns_named_scale": False})
         scale = as_part(given.scale_prior if is_chosen else named_prior.create(), settings.learns("s"))
-        check_scale_prior(scale.at_medians(), settings.scales)
+        check_prior(scale.at_medians(), "scale", settings.scales)
         suited = families.scale_family_for(scale.at_medians()) if is_chosen else settings.scale_guide
         updates |= {"scale_guide": given.scale_guide or suited}
         updates |= {"scale_prior": scale.spec} if is_chosen else {}
@@ -165,7 +276,7 @@ def _with_priors(settings: Architecture, given: GivenParts) -> tuple[Architectur
 
     is_chosen = given.latent_prior is not None
     latent = as_part(given.latent_prior if is_chosen else settings.latent_prior.create(), settings.learns("z"))
-    check_latent_prior(latent.at_medians(), settings.units)
+    check_prior(latent.at_medians(), "latent", settings.units)
     if is_chosen:
         suited = families.TILTED if _can_tilt(settings, latent) else families.latent_family_for(latent.at_medians())
         updates |= {"latent_prior": latent.spec, "latent_guide": given.latent_guide or suited}
@@ -193,56 +304,3 @@ def _check_that_they_fit(settings: Architecture, latent_prior: Prior, decoder: n
     named({**families.LATENT_FAMILIES, families.TILTED: None}, settings.latent_guide, "latent guide")
     if settings.latent_guide == families.TILTED and not _can_tilt(settings, latent_prior):
         raise UsageError(f"The guide {families.TILTED} needs a Laplace prior and the conditional encoder.")
-
-
-# A user's modules are tried as soon as they are given, so that the error can say what was expected of them.
-
-
-def _check_decoder(decoder: Any, settings: Architecture) -> None:
-    expected = f"The decoder must map z (N, {settings.units}) to {describe_batch(settings.shape)}"
-    if settings.scale_count:
-        expected += f", since latents={settings.latents} counts the scale"
-    _try(decoder, (settings.units,), settings, expected, lambda output: output.shape[1:] == settings.shape)
-
-
-def _check_likelihood(likelihood: Any, settings: Architecture) -> None:
-    expected = (
-        f"The likelihood must map a signal, shaped as {describe_batch(settings.shape)}, to a Distribution of single "
-        "pixels or values, with that batch shape and no to_event"
-    )
-    _try(likelihood, settings.shape, settings, expected, lambda found: found.batch_shape[1:] == settings.shape)
-
-
-def _count_features(encoder: Any, settings: Architecture) -> int:
-    expected = f"The encoder must map {describe_batch(settings.shape)} to features (N, F)"
-    return _try(encoder, settings.shape, settings, expected, lambda features: features.dim() == 2).shape[1]
-
-
-def _try(module: Any, shape: tuple[int, ...], settings: Architecture, expected: str, is_right: Callable) -> Any:
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"{expected}, and be an instance of nn.Module. This is {module!r:.60}.")
-    example = [torch.zeros(TRIAL_BATCH, *shape)]
-    if settings.covariates and takes_covariates(module):
-        classes, numbers = torch.zeros(TRIAL_BATCH).long(), torch.zeros(TRIAL_BATCH, settings.covariates)
-        example.append(classes if settings.has_classes else numbers)
-    try:
-        with evaluating(module), seeded(0), torch.no_grad(), poutine.block():
-            make_self_contained(module.float(), *example)  # it was float64 if that was the default when it was made
-            result = module(*example)
-    except Exception as error:  # a user's code can fail in any way
-        raise UsageError(f"{expected}. For N = {TRIAL_BATCH} it failed: {error}") from error
-    with contextlib.suppress(AttributeError, TypeError):  # a result of another kind
-        rows = result.batch_shape[:1] if isinstance(result, Distribution) else result.shape[:1]
-        if rows == (TRIAL_BATCH,) and is_right(result) and not getattr(result, "event_shape", ()):
-            return result
-    raise UsageError(f"{expected}. For N = {TRIAL_BATCH} it gave {_in_words(result)}.")
-
-
-def describe_batch(shape: tuple[int, ...]) -> str:
-    return f"{'vectors' if len(shape) == 1 else 'images'} (N, {', '.join(map(str, shape))})"
-
-
-def _in_words(result: Any) -> str:
-    if isinstance(result, Distribution):
-        return f"batch shape {tuple(result.batch_shape)} and event shape {tuple(result.event_shape)}"
-    return f"a tensor {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"

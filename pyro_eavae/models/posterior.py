@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +116,14 @@ class GuideSummary(NamedTuple):
 
 def posterior(vae: BaseVAE, batch: Observations, refine: bool | None = None) -> Posterior:
     inference = generic.posterior(vae, batch, refine)
-    return _with_moments(inference.moments(), partial(_draws, vae, inference, _fingerprints(vae, inference.batch)))
+    as_made = _fingerprints(vae, batch)
+
+    def sample(count: int) -> Draws:
+        if _fingerprints(vae, batch) != as_made:
+            raise UsageError("The data or the weights have changed since this posterior was made. Make it again.")
+        return inference.sample(count)
+
+    return _with_moments(inference.moments(), sample)
 
 
 @torch.no_grad()
@@ -152,12 +158,6 @@ def decode(vae: BaseVAE, z: Tensor, s: Tensor | None = None, covariates: Any = N
 
 def _with_moments(moments: Moments, sampler: Callable[[int], Draws]) -> Posterior:
     return Posterior(generic.means_of(moments), {name: sd for name, (_, sd) in moments.items()}, sampler)
-
-
-def _draws(vae: BaseVAE, inference: generic.Inference, fingerprints: tuple[int, int], count: int) -> Draws:
-    if _fingerprints(vae, inference.batch) != fingerprints:
-        raise UsageError("The data or the weights have changed since this posterior was made. Make it again.")
-    return inference.sample(count)
 
 
 def _fingerprints(vae: BaseVAE, batch: Observations) -> tuple[int, int]:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 
 from pyro_eavae.devices import new_tensors_on
-from pyro_eavae.distributions.helpers import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, requires_grad
+from pyro_eavae.distributions.helpers import DRAWS_FOR_A_MEDIAN, arguments_of, map_tensors, requires_grad, tensors_of
 from pyro_eavae.distributions.summaries import prior_centre, prior_variance
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.params import constrained_weights, make_self_contained
+from pyro_eavae.models.params import try_part
 from pyro_eavae.models.priors import PriorSpec
 
 PriorLike = Distribution | nn.Module
@@ -41,9 +41,10 @@ class Prior(nn.Module):
     def guide(self) -> None:
         """Sample the prior's own latents. Most priors have none."""
 
+    @torch.enable_grad()
     def learned(self) -> dict[str, Tensor]:
-        """The values that training moves."""
-        return {}
+        """The distribution's parameters that training moves."""
+        return {name: value for name, value in tensors_of(self.at_medians()).items() if value.requires_grad}
 
     def hyperparameters(self) -> list[nn.Parameter]:
         """A distribution's own parameters, as opposed to a network's. They need a higher learning rate."""
@@ -88,17 +89,10 @@ class LearnedPrior(Prior):
                 self.fixed[name] = value
 
     def forward(self) -> Distribution:
-        inner = {name: part() for name, part in self.inner.items()}
-        arguments: dict[str, Any] = self.fixed | inner | self._constrained()
+        arguments = self.fixed | {name: part() for name, part in self.inner.items()}
+        arguments |= {name: transform_to(self.constraints[name])(weight) for name, weight in self.free.items()}
+        arguments |= {name: _reflected(weight, self.constraints.get(name)) for name, weight in self.users.items()}
         return self.family(**arguments)
-
-    def learned(self) -> dict[str, Tensor]:
-        inner = {name: value for part in self.inner.values() for name, value in part.learned().items()}  # type: ignore[operator]
-        return inner | self._constrained()
-
-    def _constrained(self) -> dict[str, Tensor]:
-        values = {name: transform_to(self.constraints[name])(weight) for name, weight in self.free.items()}
-        return values | {name: _reflected(weight, self.constraints.get(name)) for name, weight in self.users.items()}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.fixed = map_tensors(self.fixed, fn)
@@ -114,14 +108,11 @@ class ModulePrior(Prior):
         self.locations, self.log_sds = nn.ParameterList(), nn.ParameterList()
         self.anchor = nn.Buffer(torch.empty(0), persistent=False)  # its device is known even without any weight
         self.sites: list[dict[str, Any]] = []
-        self.guided_elsewhere: set[str] = set()
-        try:
-            make_self_contained(module.float())
-            with poutine.block():
-                trace = poutine.util.prune_subsample_sites(poutine.trace(self.forward).get_trace())
-        except Exception as error:  # a user's code can fail in any way
-            expected = "A prior's forward() must take no arguments and return a distribution"
-            raise UsageError(f"{expected}. That of {type(module).__name__} failed: {error}") from error
+        self.is_guided_elsewhere = False  # by a subclass's guide, which then samples all of these sites
+        expected = "A prior's forward() must take no arguments and return a distribution"
+        try_part(module, f"{expected}. That of {type(module).__name__} failed")
+        with poutine.block():
+            trace = poutine.util.prune_subsample_sites(poutine.trace(self.forward).get_trace())
         for name in trace.stochastic_nodes:
             prior, plates = trace.nodes[name]["fn"], trace.nodes[name]["cond_indep_stack"]
             if not prior.support.is_discrete:
@@ -135,24 +126,24 @@ class ModulePrior(Prior):
             return with_components_summed(self.module)
 
     def at_medians(self) -> Distribution:
+        medians = {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}
         with poutine.block():
-            return poutine.condition(self.forward, self._medians())()
+            return poutine.condition(self.forward, medians)()
 
     def guide(self) -> None:
-        guided = [site["name"] not in self.guided_elsewhere for site in self.sites]
-        frames = {frame for site, is_ours in zip(self.sites, guided) if is_ours for frame in site["plates"]}
+        if self.is_guided_elsewhere:
+            return
+        frames = {frame for site in self.sites for frame in site["plates"]}
         plates = {frame.name: pyro.plate(frame.name, frame.size, dim=frame.dim) for frame in frames}
-        for site, is_ours, location, log_sd in zip(self.sites, guided, self.locations, self.log_sds):
-            if is_ours:
-                free = dist.Normal(location, log_sd.exp()).to_event(site["event"])
-                with ExitStack() as stack:
-                    for frame in site["plates"]:
-                        stack.enter_context(plates[frame.name])
-                    pyro.sample(site["name"], dist.TransformedDistribution(free, biject_to(site["support"])))
+        for site, location, log_sd in zip(self.sites, self.locations, self.log_sds):
+            free = dist.Normal(location, log_sd.exp()).to_event(site["event"])
+            with ExitStack() as stack:
+                for frame in site["plates"]:
+                    stack.enter_context(plates[frame.name])
+                pyro.sample(site["name"], dist.TransformedDistribution(free, biject_to(site["support"])))
 
     def learned(self) -> dict[str, Tensor]:
-        medians = {name: value for name, value in self._medians().items() if name not in self.guided_elsewhere}
-        return constrained_weights(self.module) | medians
+        return {} if self.is_guided_elsewhere else super().learned()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to`, also with the distributions that are given as `PyroSample(...)`."""
@@ -164,9 +155,6 @@ class ModulePrior(Prior):
 
     def hyperparameters(self) -> list[nn.Parameter]:
         return [*self.module.parameters(recurse=False), *self.locations, *self.log_sds]
-
-    def _medians(self) -> dict[str, Tensor]:
-        return {site["name"]: biject_to(site["support"])(free) for site, free in zip(self.sites, self.locations)}
 
 
 def with_components_summed(prior: Callable[[], Any]) -> Any:

@@ -22,7 +22,6 @@ from pyro_eavae.infer.predictive import likelihood_at
 from pyro_eavae.infer.protocol import Moments, evaluating
 from pyro_eavae.infer.reparam import Reparameterisation, with_globals_fixed
 from pyro_eavae.infer.traces import VectorisedProgram
-from pyro_eavae.models.conditioning import check_covariate_values
 from pyro_eavae.models.fingerprint import fingerprint
 from pyro_eavae.models.guides.encoder import marginal_moments
 from pyro_eavae.models.likelihoods import Measure
@@ -77,6 +76,7 @@ class Queries:
 
         If a subclass's `model` samples the site from a distribution of its own, it is an `Empirical` one of draws.
         """
+        self.vae._refuse_edited_priors()
         if not self.overrides("model", f"{site}_prior"):
             return self.vae.parts.priors[site].at_medians()
         count = chunk_size(self.blank_observations(1).values.numel(), most=PRIOR_DRAWS)
@@ -128,7 +128,7 @@ class Queries:
         batch = settings.data_schema.observations(x, mask, covariates)
         batch = self.vae._checked_batch(batch.values[:], batch.mask, batch.covariates)
         if batch.covariates is not None:
-            check_covariate_values(batch.covariates, settings)
+            settings.check_covariate_values(batch.covariates)
         return replace(batch, values=batch.values.to(next(self.vae.parameters()).dtype))
 
     def check_values(self, batch: Observations) -> None:

@@ -11,8 +11,8 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_eavae.devices import new_tensors_on
+from pyro_eavae.distributions.helpers import masked
 from pyro_eavae.errors import UsageError
-from pyro_eavae.models.conditioning import masked
 from pyro_eavae.models.params import LocalParams, empty_store, refuse_loaded_store, register_weights
 from pyro_eavae.models.prior_parts import with_components_summed
 from pyro_eavae.observations import Observations
@@ -30,7 +30,7 @@ def wrapped(method: Method, name: str, is_users: bool) -> Method:
             kwargs.pop("labels", None)  # they are for a subclass that asks for them
         if name in ("model", "guide"):
             refuse_loaded_store()
-            register_weights(self, self._name_in_store)
+            register_weights(self)
         with LocalParams(self), new_tensors_on(self.device), empty_store() if is_users else nullcontext():
             return call(self, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What must be known about a `model` and `guide` before they are trained."""
+"""What must be known about a user's modules, and about a `model` and `guide`, before they are trained."""
 
 import math
 import random
@@ -12,7 +12,8 @@ import torch
 from pyro import poutine
 from pyro.infer import TraceEnum_ELBO
 from pyro.infer.enum import get_importance_trace
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import EavaeError, UsageError, warn
@@ -20,14 +21,60 @@ from pyro_eavae.infer.elbo import closed_form_kl
 from pyro_eavae.infer.protocol import Node, Nodes, Program, evaluating
 from pyro_eavae.infer.sites import Site, read_sites, sample_nodes, trace_pair
 from pyro_eavae.models.config import Architecture
-from pyro_eavae.models.params import weights_behind
+from pyro_eavae.models.decoders import takes_covariates
+from pyro_eavae.models.params import try_part, weights_behind
 from pyro_eavae.models.prior_parts import ModulePrior
 from pyro_eavae.observations import Observations
 
 Result = TypeVar("Result")
 TRIAL_SIZE = 3
+TRIAL_BATCH = 7  # for a module: no image has this many channels or so few rows, so a mixed-up dimension shows
 STATE_TRIALS = 8
-BETAS = (1.0, 1.0)  # as training passes them, after the batch
+
+
+def check_decoder(decoder: Any, settings: Architecture) -> None:
+    expected = f"The decoder must map z (N, {settings.units}) to {settings.batch_in_words}"
+    if settings.scale_count:
+        expected += f", since latents={settings.latents} counts the scale"
+    output = _try_module(decoder, (settings.units,), settings, expected)
+    if not isinstance(output, Tensor) or output.shape != (TRIAL_BATCH, *settings.shape):
+        raise _wrong_result(expected, output)
+
+
+def check_likelihood(likelihood: Any, settings: Architecture) -> None:
+    expected = (
+        f"The likelihood must map a signal, shaped as {settings.batch_in_words}, to a Distribution of single "
+        "pixels or values, with that batch shape and no to_event"
+    )
+    found = _try_module(likelihood, settings.shape, settings, expected)
+    if not isinstance(found, Distribution) or found.event_shape or found.batch_shape != (TRIAL_BATCH, *settings.shape):
+        raise _wrong_result(expected, found)
+
+
+def count_features(encoder: Any, settings: Architecture) -> int:
+    expected = f"The encoder must map {settings.batch_in_words} to features (N, F)"
+    features = _try_module(encoder, settings.shape, settings, expected)
+    if not isinstance(features, Tensor) or features.shape[:-1] != (TRIAL_BATCH,):
+        raise _wrong_result(expected, features)
+    return features.shape[1]
+
+
+def _try_module(module: Any, shape: tuple[int, ...], settings: Architecture, expected: str) -> Any:
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"{expected}, and be an instance of nn.Module. This is {module!r:.60}.")
+    example = [torch.zeros(TRIAL_BATCH, *shape)]
+    if settings.covariates and takes_covariates(module):
+        classes, numbers = torch.zeros(TRIAL_BATCH).long(), torch.zeros(TRIAL_BATCH, settings.covariates)
+        example.append(classes if settings.has_classes else numbers)
+    with evaluating(module), seeded(0):
+        return try_part(module, f"{expected}. For N = {TRIAL_BATCH} it failed", *example)
+
+
+def _wrong_result(expected: str, result: Any) -> UsageError:
+    found = f"a tensor {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+    if isinstance(result, Distribution):
+        found = f"batch shape {tuple(result.batch_shape)} and event shape {tuple(result.event_shape)}"
+    return UsageError(f"{expected}. For N = {TRIAL_BATCH} it gave {found}.")
 
 
 def try_program(vae: Any, sample: Observations) -> None:
@@ -38,15 +85,13 @@ def try_program(vae: Any, sample: Observations) -> None:
     batch = sample[:TRIAL_SIZE]
     modules = [prior for prior in vae.parts.priors.values() if isinstance(prior, ModulePrior)]
     for prior in modules:
-        prior.guided_elsewhere = {site["name"] for site in prior.sites}
-    with evaluating(vae), seeded(0), torch.no_grad():
-        guided = set(try_user_code(lambda: trace_pair(vae, batch.values, *BETAS, **batch.keywords))[1].nodes)
+        prior.is_guided_elsewhere = True
+    _, guide = try_user_code(lambda: _nodes(vae, batch))
     for prior in modules:
-        prior.guided_elsewhere &= guided
+        prior.is_guided_elsewhere = any(site["name"] in guide for site in prior.sites)
     if vae.parts.has_user_code:
         check_program(vae, batch)
-    if sampled := sampled_kl_sites(vae, batch):
-        sites = " and ".join(sampled)
+    if sites := " and ".join(sampled_kl_sites(vae, batch)):
         warn(f"The KL of {sites} has no closed form for this prior and guide, so it is sampled. That only adds noise.")
 
 
@@ -99,16 +144,14 @@ def sampled_kl_sites(vae: Program, batch: Observations) -> list[str]:
 
 
 def why_not_mean_field(vae: Program, batch: Observations) -> str | None:
-    """Why `TraceMeanField_ELBO` would give this program a wrong gradient, if it would."""
+    """Why `TraceMeanField_ELBO` might give this program a wrong gradient, if it might."""
     model, guide = _nodes(vae, batch)
     for name, node in guide.items():
         if not node["fn"].has_rsample:
             return f"the guide of {name!r} is not reparameterised"
-    for name in (name for name in guide if name in model):
-        prior_density = model[name]["fn"].log_prob(guide[name]["value"].detach())
-        for other, node in guide.items():
-            if other != name and _uses(node["value"], guide[name]["value"]) and _uses(prior_density, node["value"]):
-                return f"{name!r} depends on {other!r} in the model, and {other!r} on {name!r} in the guide"
+    # Pyro's own rule. With another order, each of two sites might depend on the other on one side.
+    if (order := [name for name in model if name in guide]) != [name for name in guide if name in model]:
+        return f"the guide does not sample its sites in the model's order, which is {', '.join(order)}"
     return None
 
 
@@ -133,7 +176,7 @@ def sites_that_ignore_beta(vae: Program, batch: Observations) -> dict[str, str]:
                     loss(vae.model, vae.guide, batch.values, *betas, **batch.keywords)
             except ValueError:
                 ignoring[name] = f"enumeration of {enumerated[0]!r}"
-    for side, plain, weighted in zip(("model", "guide"), _nodes(vae, batch), _nodes(vae, batch, 2.0, 2.0)):
+    for side, plain, weighted in zip(("model", "guide"), _nodes(vae, batch), _nodes(vae, batch, 2.0)):
         sites = [name for name in ("z", "s") if name in plain]
         ignoring |= {name: side for name in sites if _has_same_scale(plain[name], weighted[name])}
     return ignoring
@@ -185,16 +228,11 @@ def _python_state(vae: Any) -> list[Any]:
     return [random.getstate(), np.asarray(key).tobytes(), position, numbers, generators, list(map(id, vae.buffers()))]
 
 
-def _nodes(vae: Program, batch: Observations, *betas: float) -> tuple[Nodes, Nodes]:
+def _nodes(vae: Program, batch: Observations, beta: float = 1.0) -> tuple[Nodes, Nodes]:
+    """The sites of the model and of the guide, which are passed both βs as training passes them."""
     with evaluating(vae), seeded(0), torch.enable_grad():
-        model, guide = trace_pair(vae, batch.values, *betas, **batch.keywords)
+        model, guide = trace_pair(vae, batch.values, beta, beta, **batch.keywords)
     return sample_nodes(model), sample_nodes(guide)
-
-
-def _uses(result: Tensor, value: Tensor) -> bool:
-    if not (result.requires_grad and value.requires_grad):
-        return False
-    return torch.autograd.grad(result.sum(), value, retain_graph=True, allow_unused=True)[0] is not None
 
 
 def try_user_code(run: Callable[[], Result], subject: str = "The model and guide") -> Result:

@@ -108,6 +108,46 @@ def test_a_prior_that_is_edited_in_place_is_refused_before_training(edit, advice
 
 
 @pytest.mark.parametrize(
+    "use",
+    [
+        lambda vae: ea.fit(vae, DATA, steps=2, detector=False, callback=pytest.fail),
+        lambda vae: vae.posterior(X, refine=False),
+        take_a_stock_step,
+        copy.deepcopy,
+        ea.EAVAE.as_encoder,
+    ],
+)
+@pytest.mark.parametrize(
+    ("options", "edit"),
+    [
+        (lambda: {"learn_prior": "s"}, lambda vae: setattr(vae.scale_prior, "concentration", 20.0)),
+        (lambda: {"learn_prior": "z"}, lambda vae: vae.latent_prior.scale.data.fill_(3)),
+        (lambda: {"scale_prior": own_code.PyroPrior()}, lambda vae: setattr(vae.scale_prior, "rate", torch.ones(()))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+def test_an_edit_of_a_learned_prior_is_refused_and_the_model_is_as_it_was(options, edit, use):
+    vae = build(DATA, "gamma-normal", **options())
+    before = vae.queries.fingerprint()
+    edit(vae)
+    with pytest.raises(ea.EavaeError, match="editing it changed nothing"):
+        use(vae)
+    assert vae.queries.fingerprint() == before
+    vae.posterior(X, refine=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+def test_a_learned_prior_can_be_read_and_differentiated_while_it_trains():
+    vae = build(DATA, "softlaplace-normal", latent_prior=own_code.mixture(), learn_prior="both")
+    scale, latent = vae.scale_prior, vae.latent_prior
+    (scale.log_prob(scale.sample()) + latent.mixture_distribution.probs[0]).backward()
+    assert all(weight.grad is not None for weight in vae.scale.parameters())
+    seen = []
+    ea.fit(vae, DATA, steps=2, check_every=1, detector=False, callback=lambda _: seen.append(vae.scale_prior.loc))
+    assert scale.loc != seen[0] != seen[1]
+
+
+@pytest.mark.parametrize(
     ("part", "edit"),
     [
         ("likelihood", lambda vae: setattr(vae.likelihood, "degrees", 30.0)),

@@ -107,7 +107,7 @@ def test_models_in_one_process_do_not_disturb_each_other(tiny):
 
 def test_a_dropped_model_leaves_the_parameter_store(tiny):
     vae = ea.build("gamma-laplace", tiny)
-    name = vae._name_in_store
+    name = pyro.get_param_store().param_name(vae.decoder.weight).partition("$$$")[0]
     assert any(key.startswith(name) for key in dict(pyro.get_param_store().items()))
     del vae
     gc.collect()
@@ -179,3 +179,11 @@ def test_wrong_names_and_shapes_are_explained(tiny):
         ea.build("gama-laplace", tiny)
     with pytest.raises(ea.EavaeError, match=r"takes images \(N, 1, 6, 6\)"):
         ea.build("gamma-laplace", tiny).posterior(torch.zeros(3, 1, 7, 7), refine=False)
+
+
+@pytest.mark.parametrize("count", [0, -1])
+@pytest.mark.parametrize("mask", [None, torch.arange(6) < 4])
+def test_impute_needs_at_least_one_draw(tiny, mask, count):
+    with pytest.raises(ea.EavaeError, match=f"at least 1, and it is {count}") as raised:
+        ea.build("gamma-laplace", tiny).impute(tiny.test[:2], mask, count, refine=False)
+    assert isinstance(raised.value, ValueError)

@@ -161,6 +161,38 @@ def test_build_says_what_it_expected(options, words):
         build(DATA, **options)
 
 
+class SamplesZFirst(ea.EAVAE):
+    """Its s depends on z, and in our guide z depends on s."""
+
+    def model(self, x, *args, **kwargs):
+        with pyro.plate("images", len(x)):
+            z = pyro.sample("z", self.z_prior())
+            s = pyro.sample("s", dist.LogNormal(z[..., 0], 1.0))
+            pyro.sample("x", self.x_given(z, s), obs=x)
+
+
+def test_sites_in_another_order_are_not_trained_by_the_mean_field_elbo():
+    with pytest.warns(ea.EavaeWarning, match="the model's order, which is z, s. Training takes Pyro's Trace_ELBO"):
+        fit(build(DATA, model_class=SamplesZFirst), steps=1, detector=False)
+
+
+class GuidesTheSpread(ea.EAVAE):
+    def guide(self, x, *args, **kwargs):
+        with self.once_per_data_set(x):
+            pyro.sample("spread", dist.LogNormal(pyro.param("centre", torch.tensor(0.0)), 0.1))
+        super().guide(x, *args, **kwargs)
+
+
+def test_a_run_lists_what_a_hierarchical_prior_learned_unless_a_subclass_guides_it():
+    ours, theirs = (
+        fit(build(DATA, scale_prior=own_code.HierarchicalPrior(), model_class=each), detector=False)
+        for each in (ea.EAVAE, GuidesTheSpread)
+    )
+    assert ours.settings.learned_priors == {"s": {"scale": f"{ours.vae.queries.prior_of('s').scale:.4g}"}}
+    assert not theirs.settings.learned_priors
+    assert theirs.vae.get_parameter("param:centre") != 0
+
+
 @pytest.mark.parametrize("loss", [RenyiELBO(num_particles=3), JitTrace_ELBO()])
 def test_another_elbo_trains_and_validates(loss):
     run, usual = fit(build(DATA), loss=loss, batch_size=70), fit(build(DATA), batch_size=70)

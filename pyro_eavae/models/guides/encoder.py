@@ -14,7 +14,6 @@ from pyro_eavae.distributions.helpers import deep_copy, moments_of, quantile
 from pyro_eavae.infer.posterior import mixture_moments
 from pyro_eavae.infer.protocol import Moments
 from pyro_eavae.infer.reparam import even_levels
-from pyro_eavae.models.conditioning import as_covariates, check_covariate_values
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.decoders import Regression
 from pyro_eavae.models.likelihoods import Likelihood
@@ -68,14 +67,14 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def marginal_moments(encoding: Encoding, like: Tensor) -> Moments:
-    """The means and sds of s and z, with s integrated out by a fixed quadrature in the precision of `like`."""
+def marginal_moments(encoding: Encoding, template: Tensor) -> Moments:
+    """The means and sds of s and z, with s integrated out by a fixed quadrature in the precision of `template`."""
     if encoding.s is None:
         z_guide = encoding.z(None)
         return {"z": (z_guide.mean, z_guide.stddev)}
     levels, weights = _quadrature(encoding.s.event_shape)
-    nodes = quantile(encoding.s, torch.tensor(levels, device=like.device)[:, None]).to(like.dtype)
-    node_weights = torch.tensor(weights).to(like)
+    nodes = quantile(encoding.s, torch.tensor(levels, device=template.device)[:, None]).to(template.dtype)
+    node_weights = torch.tensor(weights).to(template)
     s_moments = moments_of(encoding.s) or mixture_moments(node_weights, nodes, torch.zeros_like(nodes))
     z_guide = encoding.z(nodes)
     z_moments = z_guide.mean, z_guide.stddev
@@ -111,10 +110,9 @@ class StandaloneEncoder(nn.Module):
 
     def forward(self, x: Tensor, covariates: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The guide's z_mean, z_std, s_mean and s_std for a batch, in the module's own dtype."""
-        if covariates is not None or self.regression is not None:
-            covariates = as_covariates(covariates, self.encoder.settings, x.shape[0])
-            if not torch.compiler.is_exporting():  # the check branches on values
-                check_covariate_values(covariates, self.encoder.settings)
+        covariates = self.encoder.settings.as_covariates(covariates, x.shape[0])
+        if covariates is not None and not torch.compiler.is_exporting():  # the check branches on values
+            self.encoder.settings.check_covariate_values(covariates)
         weight = next(self.encoder.parameters())
         if weight.dtype.itemsize < torch.float32.itemsize:  # the tails of the distributions overflow in 16 bits
             state = dict(self.named_parameters()) | dict(self.named_buffers())

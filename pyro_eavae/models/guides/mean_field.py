@@ -44,25 +44,26 @@ class MeanFieldEncoder(Encoder):
 
     def first_layer(self, shown: Tensor, batch: Observations) -> Tensor:
         """The first layer's output. `shown` is the batch's values, normalised."""
-        raise NotImplementedError
+        return self.layers[0](shown.flatten(1))
 
     def forward(self, batch: Observations, generative: Generative) -> Encoding:
-        x, settings = batch.values, self.settings
-        shown, power = self._normalised(batch, generative)
+        x = shown = batch.values
+        settings = self.settings
+        if self.contrast:
+            shown, power = self.contrast(x, generative.likelihood)
+        elif x.dim() == 2 or settings.has_gain:  # such values come in any units
+            shown, _ = generative.likelihood.linearised(x)
         early = late = self.first_layer(shown, batch)
         for layer in list(self.layers)[1:]:
             late = layer(late)
         late = late.flatten(1)
 
-        z_change = s_change = None
+        z_change = s_change = 0
         if self.with_covariates is not None and generative.regression is not None:
             changes = self.with_covariates(torch.cat([late.to(x.dtype), generative.regression(batch.covariates)], -1))
             z_change, s_change = changes.tensor_split([2 * settings.units], -1)
 
-        def read(outputs: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-            return location_and_spread(outputs.to(x.dtype) if change is None else outputs.to(x.dtype) + change)
-
-        mean, sd = read(self.z_head(late), z_change)
+        mean, sd = location_and_spread(self.z_head(late).to(x.dtype) + z_change)
         if self.contrast:
             mean, sd = self.contrast.for_z(mean, sd, power)
         family = LATENT_FAMILIES[settings.latent_guide]
@@ -70,7 +71,8 @@ class MeanFieldEncoder(Encoder):
         if self.s_head is None or generative.scale.prior is None:
             return Encoding(None, lambda _: z_guide)
 
-        location, spread = read(self.s_head(late if self.branch is None else self.branch(early.flatten(1))), s_change)
+        features = late if self.branch is None else self.branch(early.flatten(1))
+        location, spread = location_and_spread(self.s_head(features).to(x.dtype) + s_change)
         if self.contrast:
             location, spread = self.contrast.for_s(location, spread, power)
         elif settings.tempers_scale and settings.scale_guide != "softlaplace":
@@ -79,22 +81,11 @@ class MeanFieldEncoder(Encoder):
         s_guide = scale_guide(settings.scale_guide, location, spread, generative.scale.prior, batch.mask)
         return Encoding(s_guide, lambda _: z_guide)
 
-    def _normalised(self, batch: Observations, generative: Generative) -> tuple[Tensor, Tensor]:
-        """What the network is shown, and the power that divisive normalisation took out of it."""
-        x = batch.values
-        if self.contrast:
-            return self.contrast(x, generative.likelihood)
-        has_any_units = x.dim() == 2 or self.settings.has_gain
-        return generative.likelihood.linearised(x)[0] if has_any_units else x, x.new_ones(())
-
 
 class DenseEncoder(MeanFieldEncoder):
     def __init__(self, settings: Architecture, generative: Generative) -> None:
         layers = dense_layers((math.prod(settings.shape), *settings.hidden))
         super().__init__(settings, generative, layers, list(settings.hidden))
-
-    def first_layer(self, shown: Tensor, batch: Observations) -> Tensor:
-        return self.layers[0](shown.flatten(1))
 
 
 class ConvEncoder(MeanFieldEncoder):

@@ -4,8 +4,6 @@ That is exact for a Normal latent prior, with or without missing pixels, and for
 Any other prior is taken as the Normal of its variance. Within this file, the noise's sd is the unit.
 """
 
-from functools import cached_property
-
 import numpy as np
 import pyro.distributions as dist
 import scipy.fft
@@ -191,8 +189,5 @@ class NormalWithFactors(dist.TorchDistribution):
         return self.loc + self.diagonal.sqrt() * own.normal_() + (shared.normal_() @ self.factors)[..., 0, :]
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self._factorised.log_prob(value.double()).to(value)
-
-    @cached_property
-    def _factorised(self) -> Distribution:
-        return dist.LowRankMultivariateNormal(self.loc.double(), self.factors.double().mT, self.diagonal.double())
+        factorised = dist.LowRankMultivariateNormal(self.loc.double(), self.factors.double().mT, self.diagonal.double())
+        return factorised.log_prob(value.double()).to(value)
