@@ -24,7 +24,7 @@ def hmc_draws(vae: ea.EAVAE, x: Tensor) -> dict[str, Tensor]:
     from pyro_eavae.infer.traces import VectorisedProgram
 
     density = LogDensity(VectorisedProgram(vae, vae.queries.observations(x)))
-    return sample_hmc(preconditioned(density), CHAINS, DRAWS).latents
+    return sample_hmc(preconditioned(density), CHAINS, DRAWS)[0]
 
 
 def coverage(claimed: Tensor, truth: Tensor) -> float:

@@ -1,23 +1,29 @@
-"""The audit: is the guide the right size, measured against the model's posterior as MCMC finds it?"""
+"""The audit: is the guide the right size, measured against the model's posterior as MCMC finds it?
+
+It ends with simulation-based calibration, which draws latents and data from the model, and ranks the latents among the
+guide's draws (Talts et al., 2018).
+"""
 
 from collections.abc import Callable
 
+import numpy as np
+import scipy.stats
 import torch
 import xarray as xr
 from pydantic import Field
 from torch import Tensor
 
-from pyro_eavae.batching import contrast, subsample, subsample_rows
+from pyro_eavae.batching import chunk_size, contrast, subsample, subsample_rows
 from pyro_eavae.data.corruptions import add_noise, blur
 from pyro_eavae.devices import seeded
-from pyro_eavae.diagnostics.calibration import agreement, audited, claimed_draws, simulation_based_calibration
 from pyro_eavae.errors import UsageError
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.infer.ais import anneal, guide_weights, pareto_k, refined_weights
+from pyro_eavae.infer.ais import anneal, pareto_k
 from pyro_eavae.infer.arviz import convergence
-from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, fit_gaussian, preconditioned
-from pyro_eavae.infer.log_density import LogDensity, Whitened
+from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, preconditioned
+from pyro_eavae.infer.log_density import LogDensity
 from pyro_eavae.infer.mcmc import leapfrog_steps, sample_hmc, sample_nuts
+from pyro_eavae.infer.predictive import replicate
 from pyro_eavae.infer.traces import Draws, VectorisedProgram, gather
 from pyro_eavae.observations import Observations
 from pyro_eavae.results import equal_groups, labelled
@@ -37,6 +43,12 @@ PASS, UNKNOWN = "pass", "unknown"
 MOST_R_HAT, LEAST_ESS, LEAST_CONVERGED = 1.05, 100, 0.8
 NUTS_SD_RATIO, MOST_NUTS_MEAN_ERROR = (0.75, 1.33), 0.5
 LARGE_BIAS = 1  # in true sds
+
+RANK_BINS = 10
+SIMULATIONS, REFINED_SIMULATIONS = 500, 100
+RANKED_DRAWS = 10 * RANK_BINS - 1
+FEWEST_USABLE = 5 * RANK_BINS
+LARGEST_VALUE = 1e15  # whose square is still finite
 
 
 def _rms(values: Tensor) -> Tensor:
@@ -77,7 +89,7 @@ class AuditSettings(Settings):
 
 def audit_guide(evaluation: Evaluation, batch: Observations, settings: AuditSettings) -> xr.Dataset:
     """Every diagnostic for some of `batch`, by contrast group and for corrupted data, with a verdict for each group."""
-    density = LogDensity(VectorisedProgram(evaluation.vae, batch[:1]), "The audit's HMC")
+    density = LogDensity(VectorisedProgram(evaluation.vae, batch[:1]))
     values_each = _values_each(density, settings)
     is_cheap = evaluation.filters is not None and density.size <= MOST_LATENTS_FOR_MANY
     count = min(settings.images or (MANY_IMAGES if is_cheap else FEW_IMAGES), len(batch))
@@ -87,16 +99,16 @@ def audit_guide(evaluation: Evaluation, batch: Observations, settings: AuditSett
     kept: dict[int, Draws] = {}  # HMC's draws of the rows that NUTS samples again
 
     def examine(chunk: VectorisedProgram) -> dict[str, Tensor]:
-        figures, draws = _examine(LogDensity(chunk), units, steps, settings)
+        figures, draws = _examine(chunk, units, steps, settings)
         for place in torch.isin(chunk.rows, for_nuts).nonzero()[:, 0]:
             kept[int(chunk.rows[place])] = {site: values[:, place].clone() for site, values in draws.items()}
         return figures
 
     with seeded(settings.seed), torch.no_grad():
-        pilot = _fitted(density.on(chosen[subsample_rows(len(chosen), PILOT_IMAGES)]), settings)
-        steps = leapfrog_steps(pilot, settings.chains, settings.draws)
+        pilot = LogDensity(density.program.on(chosen[subsample_rows(len(chosen), PILOT_IMAGES)]))
+        steps = leapfrog_steps(preconditioned(pilot, always=settings.refine), settings.chains, settings.draws)
         found = gather(density.program.chunks(examine, chosen, values_each, seed=settings.seed + 1), chosen)
-        nuts = _against_nuts(density.on(chosen[list(kept)]), list(kept.values()), units, settings) if kept else {}
+        nuts = _against_nuts(density.program, chosen, kept, units, settings) if kept else {}
         result = simulation_based_calibration(density, batch, units, settings.refine)
     found["group_contrast"] = _contrasts(chosen)
     result = result.assign(_by_group(found, list(density.sites), list(groups.values())) | nuts)
@@ -143,27 +155,23 @@ def _groups(evaluation: Evaluation, batch: Observations, count: int) -> tuple[Ob
     return Observations(torch.cat([batch.values[rows], *corrupted.values()]), **known), groups
 
 
-def _fitted(density: LogDensity, settings: AuditSettings) -> Whitened:
-    return Whitened(density, fit_gaussian(density)) if settings.refine else preconditioned(density)
-
-
-def _examine(density: LogDensity, units: Tensor, steps: int, settings: AuditSettings) -> tuple[Draws, Draws]:
+def _examine(chunk: VectorisedProgram, units: Tensor, steps: int, settings: AuditSettings) -> tuple[Draws, Draws]:
     """The figures of each observation, (N, ...), and HMC's draws."""
-    posterior = _fitted(density, settings)
-    claimed = claimed_draws(density.program, posterior if settings.refine else None, GUIDE_DRAWS)
-    weights = (
-        refined_weights(posterior, GUIDE_DRAWS) if settings.refine else guide_weights(density.program, GUIDE_DRAWS)
-    )
-    chains = sample_hmc(posterior, settings.chains, settings.draws, steps)
-    pooled = {name: values.flatten(0, 1) for name, values in chains.latents.items()}
-    true, claimed = audited(pooled, units), audited(claimed, units)
+    posterior = preconditioned(LogDensity(chunk), always=settings.refine)
+    subject = posterior if settings.refine else LogDensity(chunk, exact=True)
+    claimed = audited(subject.latents(subject.draw(GUIDE_DRAWS)), units)
+    weights = subject.log_weights(subject.draw(GUIDE_DRAWS))
+    chains, log_density = sample_hmc(posterior, settings.chains, settings.draws, steps)
+    pooled = {name: values.flatten(0, 1) for name, values in chains.items()}
+    true = audited(pooled, units)
     # Convergence is judged on the log density, and on a few numbers of each site.
     watched = [values[..., subsample_rows(values.shape[-1], WATCHED_PER_SITE)] for values in true.values()]
-    by_chain = torch.cat(watched, -1).unflatten(0, chains.log_density.shape[:2])
-    r_hat, ess = convergence(torch.cat([by_chain, chains.log_density[..., None]], -1))
+    by_chain = torch.cat(watched, -1).unflatten(0, log_density.shape[:2])
+    r_hat, ess = convergence(torch.cat([by_chain, log_density[..., None]], -1))
     effort = max(2, settings.draws // DRAWS_PER_TEMPERATURE), 2 * settings.chains
-    of_all_data = anneal(posterior, *effort)
-    of_x = of_all_data if density.data_sites == ["x"] else anneal(preconditioned(density.of_x_alone()), *effort)
+    of_x = of_all_data = anneal(posterior, *effort)
+    if posterior.data_sites != ["x"]:
+        of_x = anneal(preconditioned(LogDensity(chunk, of_x_alone=True)), *effort)
     found = {"r_hat": r_hat.amax(1), "ess": ess.amin(1), "pareto_k": pareto_k(weights)}
     found["log_likelihood"], found["log_likelihood_error"] = of_x
     found["elbo_gap"] = of_all_data.log_likelihood - weights.mean(0)
@@ -188,11 +196,11 @@ def _by_group(found: dict[str, Tensor], sites: list[str], groups: list[Tensor]) 
 
 
 def _against_nuts(
-    density: LogDensity, rows: list[Draws], units: Tensor, settings: AuditSettings
+    program: VectorisedProgram, batch: Observations, kept: dict[int, Draws], units: Tensor, settings: AuditSettings
 ) -> dict[str, xr.Variable]:
     """For the site on which the two samplers differ most."""
-    ours = {site: torch.stack([row[site] for row in rows], 1) for site in density.sites}
-    theirs = audited(sample_nuts(density.program, ours, max(4, settings.draws // 2)), units)
+    ours = {site: torch.stack([row[site] for row in kept.values()], 1) for site in program.latents}
+    theirs = audited(sample_nuts(program.on(batch[list(kept)]), ours, max(4, settings.draws // 2)), units)
     by_site = [agreement(values, theirs[name]) for name, values in audited(ours, units).items()]
     ratios = torch.stack([of_site["sd_ratio"].median() for of_site in by_site])
     errors = torch.stack([_rms(of_site["mean_error"]) for of_site in by_site])
@@ -229,3 +237,71 @@ def _fault(group: xr.Dataset, site: str) -> str | None:
     if ratio > bands["sd_ratio"][1] or coverage > bands["coverage_90"][1]:
         return "too wide"
     return "of the wrong shape" if is_within["coverage_90"] else "biased"
+
+
+def audited(draws: dict[str, Tensor], units: Tensor) -> dict[str, Tensor]:
+    """Each site's draws as (draws, N, numbers), on the CPU. Of z, only the `units` that matter to x are kept."""
+    flat = {name: values.cpu().reshape(*values.shape[:2], -1) for name, values in draws.items()}
+    return flat | {"z": flat["z"][..., units]}
+
+
+def agreement(guide: Tensor, reference: Tensor) -> dict[str, Tensor]:
+    """By observation and latent. `mean_error` is in true sds, and a coverage is the true mass in an interval."""
+    low_90, low_50, high_50, high_90 = torch.from_numpy(np.quantile(guide.numpy(), [0.05, 0.25, 0.75, 0.95], axis=0))
+    return {
+        "sd_ratio": guide.std(0) / reference.std(0),
+        "mean_error": (guide.mean(0) - reference.mean(0)) / reference.std(0),
+        "coverage_50": ((low_50 <= reference) & (reference <= high_50)).float().mean(0),
+        "coverage_90": ((low_90 <= reference) & (reference <= high_90)).float().mean(0),
+    }
+
+
+def rank_histogram(guide: Tensor, truth: Tensor) -> Tensor:
+    """Where the true latents rank among the guide's draws, relative to uniform.
+
+    Flat is right. A cup means too narrow, a hump too wide, and a slope biased.
+    """
+    ranks = (guide < truth).sum(0).flatten()
+    return torch.bincount(ranks * RANK_BINS // (len(guide) + 1), minlength=RANK_BINS) * RANK_BINS / len(ranks)
+
+
+def uniformity(histogram: Tensor, simulations: int) -> float:
+    """The χ² p-value of a rank histogram. Each simulation counts once, however many of its units are pooled."""
+    if histogram.isnan().any():
+        return float("nan")
+    counts = histogram.double().numpy()
+    return float(scipy.stats.chisquare(counts / counts.sum() * simulations).pvalue)
+
+
+def simulation_based_calibration(density: LogDensity, batch: Observations, units: Tensor, refine: bool) -> xr.Dataset:
+    """The simulations take their covariates from `batch`.
+
+    A very heavy prior draws data that overflow. They are left out, which is fair: the choice rests on x alone.
+    """
+    count = REFINED_SIMULATIONS if refine else SIMULATIONS
+    counts, usable = torch.zeros(len(density.sites), RANK_BINS), 0
+    values_each = density.program.size * (density.size if refine else RANKED_DRAWS)
+
+    def draw(chunk: VectorisedProgram) -> Draws:
+        claimed = preconditioned(LogDensity(chunk), always=True) if refine else LogDensity(chunk, exact=True)
+        return audited(claimed.latents(claimed.draw(RANKED_DRAWS)), units)
+
+    # A program reads a second observed site from its own inputs, so simulated values cannot be given back to it.
+    for rows in torch.arange(count).split(chunk_size(density.program.size)) if density.data_sites == ["x"] else ():
+        template = batch[rows % len(batch)]
+        truth = replicate(density.program.on(template), 1)
+        simulated = Observations(truth.data["x"][0], **template.keywords)
+        true = audited({name: truth.latents[name] for name in density.sites}, units)
+        wanted = (simulated.values.flatten(1).abs().amax(1) < LARGEST_VALUE).nonzero()[:, 0]
+        for some, drawn in density.program.chunks(draw, simulated, values_each, wanted, int(torch.randint(2**31, ()))):
+            counts += len(some) * torch.stack([rank_histogram(drawn[name], true[name][0, some]) for name in true])
+            usable += len(some)
+    ranks = counts / usable if usable >= FEWEST_USABLE else torch.full_like(counts, torch.nan)
+    variables = {
+        f"{name}_rank_p": labelled(uniformity(histogram, usable), f"{name}: p-value of uniform ranks")
+        for name, histogram in zip(density.sites, ranks)
+    }
+    variables["ranks"] = labelled(ranks, "frequency / uniform", "latent", "rank")
+    variables["simulations"] = labelled(usable, "observations drawn from the model")
+    levels = labelled((torch.arange(RANK_BINS) + 0.5) / RANK_BINS, "rank of the truth among guide draws", "rank")
+    return xr.Dataset(variables, {"latent": list(density.sites), "rank": levels})

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyro_eavae.batching import CPU
 from pyro_eavae.devices import seeded
-from pyro_eavae.infer.impute import impute
+from pyro_eavae.infer.posterior import impute
 from pyro_eavae.infer.protocol import Program
 from pyro_eavae.observations import Observations
 from pyro_eavae.results import labelled, labelled_observations

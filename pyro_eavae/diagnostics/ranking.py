@@ -7,7 +7,6 @@ interval with pooled degrees of freedom would be too narrow where a few seeds ha
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import scipy.stats
 import torch
@@ -31,14 +30,6 @@ NOISE_SAMPLE = 16  # observations from which a model's noise is read
 BEST, WORSE, UNCLEAR = "best", "worse", "no clear difference"
 
 
-class Difference(NamedTuple):
-    """Between two models. `margin` is the half width of its interval."""
-
-    mean: float
-    error: float
-    margin: float
-
-
 def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: int) -> Estimates:
     if not run.settings.is_finished:
         return f"it stopped or diverged after step {run.metrics['step'].iloc[-1]:,} of {run.settings.plan.steps:,}."
@@ -46,9 +37,9 @@ def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: in
         estimate = held_out(run.vae, batch, temperatures, seed)
     except CannotApply as reason:
         return str(reason)
-    if not estimate.log_likelihood.isfinite().all():
+    if not estimate[0].isfinite().all():
         return "its log p(x) is not finite for every test observation."
-    return [values.tolist() for values in estimate]
+    return estimate.tolist()
 
 
 def held_out_batch(run: Run, count: int) -> Observations:
@@ -108,54 +99,48 @@ def rank(
     values = {name: torch.atleast_2d(each).double() for name, each in log_likelihoods.items()}
     names = sorted(values, key=lambda name: -float(values[name].mean().nan_to_num(-math.inf)))
     groups = torch.arange(values[names[0]].shape[1]) if groups is None else groups
-    by_seed = [values[name].mean(1) for name in names]
-    seed_sds = [float(means.std()) if len(means) > 1 else math.nan for means in by_seed]
-    assumed_sd = max([ASSUMED_SEED_SD * dimensions, *filter(math.isfinite, seed_sds)])
-    rate = FALSE_ORDER_RATE / max(1, math.comb(len(names), 2))
-    bias = biases or dict.fromkeys(names, 0.0)
-    differences = [
-        [_difference(values[a], values[b], groups, assumed_sd, rate, abs(bias[a] - bias[b])) for b in names]
-        for a in names
-    ]
-    ranks = [1 + sum(each.mean < -each.margin for each in row) for row in differences]
-    to_best = [row[0] for row in differences]
-    verdicts = [WORSE if each.mean < -each.margin else UNCLEAR for each in to_best]
+    means, by_seed = torch.stack([values[name].mean(0) for name in names], 1), [values[name].mean(1) for name in names]
+    seeds = torch.tensor([len(each) for each in by_seed])
+    seed_sds = torch.tensor([float(each.std()) if len(each) > 1 else math.nan for each in by_seed], dtype=means.dtype)
+    bias = means.new_tensor([biases[name] if biases else 0.0 for name in names])
+
+    # Observations differ far more than models do, so each pair's difference is taken for each observation.
+    paired = means[:, :, None] - means[:, None]
+    gaps, test_errors = paired.mean(0), standard_error(paired, groups)
+    seed_errors, seed_degrees = _welch(seeds, seed_sds, ASSUMED_SEED_SD * dimensions)
+    tail = FALSE_ORDER_RATE / max(1, math.comb(len(names), 2)) / 2
+    of_test = test_errors * scipy.stats.t.isf(tail, degrees_of_freedom(groups))
+    of_seeds = seed_errors * torch.from_numpy(scipy.stats.t.isf(tail, seed_degrees))
+    margins = (of_test.hypot(of_seeds) + (bias[:, None] - bias).abs()).fill_diagonal_(0)
+    errors = test_errors.hypot(seed_errors).fill_diagonal_(0)
+    is_worse = gaps < -margins
+    verdicts = [WORSE if worse else UNCLEAR for worse in is_worse[:, 0]]
     if UNCLEAR not in verdicts[1:]:
         verdicts[0] = BEST
-    means = torch.stack([values[name].mean(0) for name in names], 1)
     padded = torch.nn.utils.rnn.pad_sequence(by_seed, batch_first=True, padding_value=math.nan)
     return xr.Dataset(
         {
-            "rank": labelled(ranks, "rank", "run"),
+            "rank": labelled(1 + is_worse.sum(1), "rank", "run"),
             "verdict": labelled(verdicts, "verdict", "run"),
             "log_likelihood": labelled(means.mean(0), f"{quantity}, nats", "run"),
             "error": labelled(standard_error(means, groups), "its standard error over the test set", "run"),
-            "seeds": labelled([len(each) for each in by_seed], "seeds", "run"),
-            "gap": labelled([each.mean for each in to_best], "paired difference from the highest", "run"),
-            "gap_error": labelled([each.error for each in to_best], "its standard error", "run"),
+            "seeds": labelled(seeds, "seeds", "run"),
+            "gap": labelled(gaps[:, 0], "paired difference from the highest", "run"),
+            "gap_error": labelled(errors[:, 0], "its standard error", "run"),
             "seed_sd": labelled(seed_sds, "sd between seeds", "run"),
-            "margin": labelled([each.margin for each in to_best], "smallest difference that would count", "run"),
+            "margin": labelled(margins[:, 0], "smallest difference that would count", "run"),
             "seed_gaps": labelled(padded - by_seed[0].mean(), f"{quantity} − the highest (nats)", "run", "seed"),
         },
         {"run": names},
     )
 
 
-def _difference(
-    model: Tensor, rival: Tensor, groups: Tensor, assumed_sd: float, rate: float, bias: float
-) -> Difference:
-    """Observations differ far more than models do, so the difference is taken for each observation."""
-    if model is rival:
-        return Difference(0.0, 0.0, 0.0)
-    paired = model.mean(0) - rival.mean(0)
-    test_error = float(standard_error(paired, groups))
-    # Of each model's mean over its seeds: the variance, and the degrees of freedom with which that is known.
-    of_seeds = [
-        (float(each.mean(1).var()) / len(each), len(each) - 1) if len(each) > 1 else (assumed_sd**2, math.inf)
-        for each in (model, rival)
-    ]
-    seed_error = math.sqrt(sum(variance for variance, _ in of_seeds))
-    spread = sum(variance**2 / degrees for variance, degrees in of_seeds)
-    degrees = [degrees_of_freedom(groups), seed_error**4 / spread if spread else math.inf]
-    margins = scipy.stats.t.isf(rate / 2, degrees) * [test_error, seed_error]
-    return Difference(float(paired.mean()), math.hypot(test_error, seed_error), bias + math.hypot(*margins))
+def _welch(seeds: Tensor, sds: Tensor, least_assumed_sd: float) -> tuple[Tensor, Tensor]:
+    """For each pair of models: the standard error of their difference over seeds, and its degrees of freedom.
+
+    A model with one seed has no sd. It is given the widest, which counts as known exactly.
+    """
+    variances = sds.nan_to_num(max(least_assumed_sd, float(sds.nan_to_num().max()))).square() / seeds
+    spreads = (variances.square() / (seeds - 1)).where(seeds > 1, 0)
+    of_pairs = variances[:, None] + variances
+    return of_pairs.sqrt(), (of_pairs.square() / (spreads[:, None] + spreads)).nan_to_num(math.inf, math.inf)

@@ -116,19 +116,14 @@ def _differences(run: Run, namesakes: Sequence[Run]) -> list[str]:
     """The settings in which they differ, but for those that are off in this run."""
     others = [_settings(other) for other in namesakes]
     differing = {key: value for key, value in _settings(run).items() if any(each.get(key) != value for each in others)}
-    words = [_in_words(key, value) for key, value in differing.items() if key not in UNNAMED and not _is_off(value)]
+    are_on = {key: value for key, value in differing.items() if value is not None and value is not False}
+    words = [_in_words(key, value) for key, value in are_on.items() if key not in UNNAMED]
     return words if len(words) <= MOST_NAMED else [*words[:MOST_NAMED], "…"]
-
-
-def _is_off(value: Any) -> bool:
-    return value is None or value is False
 
 
 def _in_words(key: str, value: Any) -> str:
     if isinstance(value, Anneal):
-        value = (
-            f"{value.start:g}:{value.end:g}:{value.hold:g}:{value.ramp:g}" if value.start != value.end else value.end
-        )
+        value = value.end if value.start == value.end else ":".join(f"{number:g}" for _, number in value)
     if value is True:
         return key
     return f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"

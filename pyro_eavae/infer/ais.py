@@ -1,7 +1,7 @@
 """log p(x) by annealed importance sampling (Neal, 2001), and what plain importance weights say about a guide."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ from torch import Tensor
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, preconditioned
 from pyro_eavae.infer.guide_check import needs_refining
-from pyro_eavae.infer.log_density import LogDensity, Whitened
+from pyro_eavae.infer.log_density import LogDensity
 from pyro_eavae.infer.mcmc import State, hmc_move, warm_up
 from pyro_eavae.infer.protocol import Program
-from pyro_eavae.infer.reparam import guide_at, noise_size, standard_log_density
-from pyro_eavae.infer.traces import Particles, VectorisedProgram, gather
+from pyro_eavae.infer.reparam import standard_log_density
+from pyro_eavae.infer.traces import VectorisedProgram, gather
 from pyro_eavae.observations import Observations
 
 LEAPFROG_STEPS = 3
@@ -31,14 +31,6 @@ class Evidence(NamedTuple):
 
     log_likelihood: Tensor
     error: Tensor
-
-
-class HeldOut(NamedTuple):
-    """As `Evidence`, with the guide's ELBO of x."""
-
-    log_likelihood: Tensor
-    error: Tensor
-    elbo: Tensor
 
 
 def log_likelihood(
@@ -131,37 +123,41 @@ def evidence(
     if min(temperatures, chains, len(batch)) < 1:
         raise UsageError("log p(x) needs at least one observation, one temperature and one chain.")
     with torch.inference_mode(False), torch.no_grad():  # HMC takes its own gradients
-        is_refined = needs_refining(vae, batch)
-        from_guide = _annealed(vae, batch, ~is_refined, Whitened, temperatures, chains, seed)
-        from_fit = _annealed(vae, batch, is_refined, preconditioned, temperatures, chains, seed)
+        first, is_refined = LogDensity(VectorisedProgram(vae, batch[:1])), needs_refining(vae, batch)
+        from_guide = _annealed(first, batch, ~is_refined, temperatures, chains, seed, fits=False)
+        from_fit = _annealed(first, batch, is_refined, temperatures, chains, seed, fits=True)
         return gather(chain(from_guide, from_fit), batch)
 
 
 @torch.no_grad()
-def held_out(program: Program, batch: Observations, temperatures: int = 20, seed: int = 0) -> HeldOut:
-    """A quick log p(x): by importance sampling from the guide, and by annealing only where that is unreliable."""
-    density = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)")
+def held_out(program: Program, batch: Observations, temperatures: int = 20, seed: int = 0) -> Tensor:
+    """A quick log p(x), its error and the guide's ELBO of x, (3, N).
+
+    It comes from importance sampling from the guide, and from annealing only where that is unreliable.
+    """
+    first = LogDensity(VectorisedProgram(program, batch[:1]))
 
     def weigh(chunk: VectorisedProgram) -> Tensor:
-        return guide_weights(chunk, IMPORTANCE_DRAWS, ["x"])
+        guide = LogDensity(chunk, exact=True, of_x_alone=True)
+        return guide.log_weights(guide.draw(IMPORTANCE_DRAWS))
 
-    chunks = density.program.chunks(weigh, batch, IMPORTANCE_DRAWS * density.size + density.program.size, seed=seed)
+    chunks = first.program.chunks(weigh, batch, IMPORTANCE_DRAWS * first.size + first.program.size, seed=seed)
     log_weights = gather(chunks, batch, axis=1).cpu()
     estimate, error = _from_weights(log_weights)
     # Even weights prove nothing alone: a guide that is too narrow has them too, and its estimate is far too low.
-    is_even = log_weights.std(0) < (MOST_LOG_WEIGHT_SD if density.data_sites == ["x"] else 0)
+    is_even = log_weights.std(0) < (MOST_LOG_WEIGHT_SD if first.data_sites == ["x"] else 0)
     is_annealed = ~is_even | needs_refining(program, batch)
-    for rows, annealed in _annealed(program, batch, is_annealed, preconditioned, temperatures, CHAINS, seed + 1):
+    for rows, annealed in _annealed(first, batch, is_annealed, temperatures, CHAINS, seed + 1, fits=True):
         estimate[rows], error[rows] = (values.cpu() for values in annealed)
-    return HeldOut(estimate, error, log_weights.mean(0))
+    return torch.stack([estimate, error, log_weights.mean(0)])
 
 
-def anneal(posterior: Whitened, temperatures: int, chains: int) -> Evidence:
+def anneal(posterior: LogDensity, temperatures: int, chains: int) -> Evidence:
     betas = [level / temperatures for level in range(temperatures + 1)]
     return _from_weights(annealed_weights(posterior, posterior.draw(chains), betas))
 
 
-def annealed_weights(posterior: Whitened, position: Tensor, betas: Sequence[float]) -> Tensor:
+def annealed_weights(posterior: LogDensity, position: Tensor, betas: Sequence[float]) -> Tensor:
     """Log weights (chains, N) of chains that start from exact draws at the first inverse temperature.
 
     From 0 to 1 their mean is below log p(x). From 1 to 0, minus their mean is above it.
@@ -178,27 +174,6 @@ def annealed_weights(posterior: Whitened, position: Tensor, betas: Sequence[floa
     return log_weights
 
 
-@torch.no_grad()
-def guide_weights(program: VectorisedProgram, count: int, data_sites: Sequence[str] | None = None) -> Tensor:
-    """log p(data, latents) − log q(latents) for draws from the guide, (count, N). Their mean is the ELBO."""
-    left_out = [name for name, site in program.sites.items() if site.is_data and name not in (data_sites or [name])]
-    noise = program.normal(count, noise_size(program.unobserved))
-
-    def work(particles: Particles) -> Tensor:
-        guide = guide_at(particles, noise)
-        model = particles.model(particles.replaying(guide))
-        counted = {name: node for name, node in model.items() if name not in left_out}
-        return particles.log_density(counted) - particles.log_density(guide)
-
-    return program.collect(count, work)
-
-
-def refined_weights(posterior: Whitened, count: int) -> Tensor:
-    """The same, for draws from the fitted Gaussian."""
-    position = posterior.draw(count)
-    return posterior.log_joint(position) - standard_log_density(position).sum(-1)
-
-
 def pareto_k(log_weights: Tensor) -> Tensor:
     """The tail index of each column of weights (Vehtari et al., 2024). Above 0.7, their proposal is unsafe."""
     tail = math.ceil(min(0.2 * len(log_weights), 3 * len(log_weights) ** 0.5))
@@ -209,19 +184,13 @@ def pareto_k(log_weights: Tensor) -> Tensor:
 
 
 def _annealed(
-    program: Program,
-    batch: Observations,
-    is_wanted: Tensor,
-    start: Callable[[LogDensity], Whitened],
-    temperatures: int,
-    chains: int,
-    seed: int,
+    first: LogDensity, batch: Observations, is_wanted: Tensor, temperatures: int, chains: int, seed: int, fits: bool
 ) -> Iterator[tuple[Tensor, Evidence]]:
-    """The wanted rows and their evidence, a chunk at a time."""
-    first = LogDensity(VectorisedProgram(program, batch[:1]), "log p(x)")
+    """The wanted rows and their evidence, a chunk at a time. Chains start from the guide, unless it `fits` a start."""
 
     def work(chunk: VectorisedProgram) -> Evidence:
-        return anneal(start(LogDensity(chunk).of_x_alone()), temperatures, chains)
+        density = LogDensity(chunk, of_x_alone=True)
+        return anneal(preconditioned(density) if fits else density, temperatures, chains)
 
     values_each = max(chains, min(first.size, MOST_LATENTS_TO_PRECONDITION)) * first.program.size
     return first.program.chunks(work, batch, values_each, is_wanted.nonzero()[:, 0], seed)

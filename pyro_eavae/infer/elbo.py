@@ -26,8 +26,7 @@ def loss_terms(program: Program, *args: Any, **kwargs: Any) -> Draws:
         nesting = max(len(node["fn"].batch_shape) for node in model.values())
         guide |= enumerated_nodes(run_model, guide, nesting, draw=False)
         values = {name: node["value"] for name, node in guide.items()}
-        replayed = sample_nodes(poutine.trace(poutine.condition(run_model, values)).get_trace())
-        model = {name: node | {"is_observed": model[name]["is_observed"]} for name, node in replayed.items()}
+        model = sample_nodes(poutine.trace(poutine.condition(run_model, values)).get_trace())
     terms: Draws = {}
     for name, node, term in _terms(model, guide):
         terms[name] = terms.get(name, 0) + scale_and_mask(term, node["scale"], node["mask"])
@@ -69,7 +68,7 @@ def _terms(model: Nodes, guide: Nodes) -> list[tuple[str, Node, Tensor]]:
     """Each term of the loss, with the site whose scale and mask Pyro gives it."""
     terms = []
     for name, node in model.items():
-        if node["is_observed"]:
+        if name not in guide:  # it is observed
             terms.append((name, node, -_log_prob(node)))
         elif (kl := closed_form_kl(guide[name]["fn"], node["fn"])) is not None:
             terms.append((name, guide[name], kl))

@@ -7,6 +7,7 @@ likelihood (Opper and Archambeau, 2009; Khan and Rue, 2023). Fixed points take t
 
 import itertools
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.distributions.helpers import elementwise
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.infer import reparam
-from pyro_eavae.infer.log_density import Gaussian, LogDensity, Whitened
+from pyro_eavae.infer.log_density import Gaussian, LogDensity
 from pyro_eavae.infer.traces import VectorisedProgram
 
 MOST_LATENTS = 2048
@@ -47,40 +48,32 @@ class Derivatives(NamedTuple):
     precision: Tensor
 
 
-class NewtonStep(NamedTuple):
-    """Where a Newton step leads, its gain if the posterior were Gaussian, and whether it widened all that it may."""
-
-    gaussian: Gaussian
-    gain: Tensor
-    is_widest: Tensor
-
-
 Rows = TypeVar("Rows", Gaussian, Derivatives)
 
 
 def continuous_parts(program: VectorisedProgram) -> list[LogDensity]:
     """The posterior's density at each configuration of the discrete sites. Without any, that is one density."""
-    program = reparam.with_globals_fixed(program)
-    choices: dict[str, list[Tensor]] = {}
-    for name, site in program.latents.items():
+    programs = [reparam.with_globals_fixed(program)]
+    for name, site in programs[0].latents.items():
         if not site.is_discrete:
             continue
         single = elementwise(site.example)
         options = single.enumerate_support(expand=False) if single.has_enumerate_support else None
         elements = site.size // math.prod(single.event_shape)
-        if options is None or len(options) ** elements * math.prod(map(len, choices.values())) > MOST_CONFIGURATIONS:
+        if options is None or len(options) ** elements * len(programs) > MOST_CONFIGURATIONS:
             raise UsageError(
                 f"Refinement lists every value of the discrete sites, up to {MOST_CONFIGURATIONS} combinations, and "
                 f"{name!r} makes more. {USE_THE_GUIDE}"
             )
-        choices[name] = [torch.stack(values) for values in itertools.product(options, repeat=elements)]
-    configurations = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
-    return [LogDensity(program.fixing(configuration)) for configuration in configurations]
+        values = [torch.stack(value) for value in itertools.product(options, repeat=elements)]
+        programs = [each.fixing({name: value}) for each in programs for value in values]
+    return [LogDensity(each) for each in programs]
 
 
-def preconditioned(density: LogDensity) -> Whitened:
-    """The density in the coordinates that suit a sampler."""
-    return Whitened(density, fit_gaussian(density) if density.size <= MOST_LATENTS_TO_PRECONDITION else None)
+def preconditioned(density: LogDensity, always: bool = False) -> LogDensity:
+    """The density in the coordinates of its fitted Gaussian, if that is worth its cost to a sampler, or `always`."""
+    is_fitted = always or density.size <= MOST_LATENTS_TO_PRECONDITION
+    return replace(density, gaussian=fit_gaussian(density)) if is_fitted else density
 
 
 @torch.no_grad()
@@ -100,14 +93,14 @@ def _gauss_newton(density: LogDensity, points: Tensor, best: Gaussian) -> Gaussi
     step_size = torch.ones_like(at_best.elbo)
     active = torch.arange(len(step_size), device=step_size.device)
     for iteration in range(MOST_ITERATIONS):
-        step = _newton_step(_rows(best, active), _rows(at_best, active), step_size[active])
+        proposal, gain, is_widest = _newton_step(_rows(best, active), _rows(at_best, active), step_size[active])
         # Widening gains few nats, so a guide that is far too narrow must not stop for that reason.
-        goes_on = (step.gain > (ROUGH_TOLERANCE if iteration else _small_gain(density))) | step.is_widest
+        goes_on = (gain > (ROUGH_TOLERANCE if iteration else _small_gain(density))) | is_widest
         if iteration:  # the last step needs no trial, unless it is the first: a good guide is better left alone
-            _put(best, active, step.gaussian, where=~goes_on)
+            _put(best, active, proposal, where=~goes_on)
         if not len(going_on := goes_on.nonzero()[:, 0]):  # the one place where the host waits
             break
-        active, proposal = active[going_on], _rows(step.gaussian, going_on)
+        active, proposal = active[going_on], _rows(proposal, going_on)
         found = _gauss_newton_derivatives(density.only(active), points, proposal)
         is_better = found.elbo > at_best.elbo[active]
         _put(best, active, proposal, where=is_better)
@@ -197,7 +190,8 @@ def _averaged(gaussian: Gaussian, white: Tensor, value: Tensor, gradient: Tensor
     )
 
 
-def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -> NewtonStep:
+def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -> tuple[Gaussian, Tensor, Tensor]:
+    """Where a Newton step leads, its gain if the posterior were Gaussian, and whether it widened all that it may."""
     precisions, axes = torch.linalg.eigh(derivatives.precision)
     is_widest = (precisions.abs().amin(1) < MOST_WIDENING**-2) & (step_size == 1)
     precisions = precisions.abs().clamp(min=MOST_WIDENING**-2)
@@ -209,7 +203,7 @@ def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -
     gain = move * (gradient - precisions * move / 2) + (precisions * (1 - variances) + variances.log()) / 2
     turned = start.factor @ axes
     mean = start.mean + torch.einsum("nij,nj->ni", turned, move)
-    return NewtonStep(Gaussian(mean, (turned * variances.sqrt()[:, None]) @ axes.mT), gain.sum(1), is_widest)
+    return Gaussian(mean, (turned * variances.sqrt()[:, None]) @ axes.mT), gain.sum(1), is_widest
 
 
 @lru_cache(maxsize=4)
@@ -221,11 +215,11 @@ def _simplex_points(size: int) -> Tensor:
     return torch.linalg.qr(draws - draws.mean(0)).Q * count**0.5
 
 
-def mixture_weights(components: list[Whitened]) -> Tensor:
+def mixture_weights(components: list[LogDensity]) -> Tensor:
     """The posterior probability of each configuration of the discrete sites, from its ELBO, (components, N)."""
-    density = components[0].density
+    density = components[0]
     if len(components) == 1:
         return density.x.new_ones(1, len(density.x))
     white = reparam.for_every_observation(reparam.uncorrelated_points(ELBO_POINTS, density.size), density.x)
-    elbos = torch.stack([component.log_joint(white).mean(0) for component in components])
+    elbos = torch.stack([component.log_weights(white).mean(0) for component in components])
     return elbos.nan_to_num(-torch.inf).softmax(0)

@@ -61,21 +61,21 @@ def needs_refining(program: Program, batch: Observations) -> Tensor:
     if not program.queries.guide_is_accurate:
         return doubted
     is_whole = doubted.clone() if batch.mask is None else batch.mask.flatten(1).all(1).cpu()
-    first = VectorisedProgram(program, batch[:1])
-    density = LogDensity(first).through_the_guide()
-    tolerance = min(max(TOLERANCE_FOR_A_LATENT * density.size, LEAST_TOLERANCE), MOST_TOLERANCE)
+    first = LogDensity(VectorisedProgram(program, batch[:1]), exact=True)
+    tolerance = min(max(TOLERANCE_FOR_A_LATENT * first.size, LEAST_TOLERANCE), MOST_TOLERANCE)
     for draws, share in TESTS:
-        test = partial(_worst_error, density, draws)
-        for rows, errors in first.chunks(test, batch, draws * first.size, (doubted & is_whole).nonzero()[:, 0]):
+        test, tested = partial(_worst_error, draws), (doubted & is_whole).nonzero()[:, 0]
+        for rows, errors in first.program.chunks(test, batch, draws * first.program.size, tested):
             doubted[rows] = errors.cpu() > share * tolerance
     return doubted
 
 
-def _worst_error(density: LogDensity, draws: int, chunk: VectorisedProgram) -> Tensor:
+def _worst_error(draws: int, chunk: VectorisedProgram) -> Tensor:
     """Of the coverages of each observation's latents, (N,). It counts only what a Normal can mend."""
+    density = LogDensity(chunk, exact=True)
     points = normal_points(draws, density.size)
     noise = for_every_observation(points / points.square().mean(0).sqrt(), chunk.x)
-    error = density.on(chunk.batch).with_gradient(noise)[1] + noise
+    error = density.with_gradient(noise)[1] + noise
     odd_part = (error - error.roll(draws // 2, 0)) / 2  # the second half of the points mirrors the first
     return (_coverage(noise, error.mean(0) + odd_part) - LEVEL).abs().amax(1)
 
@@ -84,7 +84,7 @@ def _worst_error(density: LogDensity, draws: int, chunk: VectorisedProgram) -> T
 def _measure(program: Program, batch: Observations) -> GuideCheck:
     first = VectorisedProgram(program, batch[:1])
     count = max(FEWEST_OBSERVATIONS, chunk_size(DRAWS * first.size, MOST_OBSERVATIONS))
-    density = LogDensity(first.on(batch[subsample_rows(len(batch), count)]), "The guide check").through_the_guide()
+    density = LogDensity(first.on(batch[subsample_rows(len(batch), count)]), exact=True)
     if unmapped := _unmapped_sites(density.program):
         return GuideCheck(passed=False, reason=f"The guide of {unmapped[0]!r} is no known map from Normal noise.")
     half = torch.randn(DRAWS // 2, len(density.x), density.size, device=CPU).to(density.x)
@@ -117,8 +117,8 @@ def _coverage(noise: Tensor, score_error: Tensor) -> Tensor:
 
 
 def _unmapped_sites(program: VectorisedProgram) -> list[str]:
-    """With any auxiliary site of the guide, which the map would hold at its median."""
+    """With any auxiliary site of the guide, which has no posterior to be compared with."""
     with program.one_pass() as particles:
         handler = Reparameterisation(particles, {}, exact=True)
         particles.guide(handler)
-    return [name for name, site in program.unobserved.items() if not site.in_model] + handler.unmapped
+    return [name for name, site in program.unobserved.items() if not (site.in_model and name in handler.log_densities)]

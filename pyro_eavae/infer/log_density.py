@@ -1,9 +1,8 @@
 """Each observation's posterior, as a density over the guide's noise: what refinement fits, and HMC samples."""
 
-import copy
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from pyro.distributions.util import scale_and_mask
@@ -14,73 +13,97 @@ from pyro_eavae.errors import UsageError
 from pyro_eavae.infer import reparam
 from pyro_eavae.infer.protocol import Node, Nodes
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram, scaled_and_masked
-from pyro_eavae.observations import Observations
 
 
 class CannotApply(UsageError):
     """The model has no density that gradients can follow."""
 
 
-class LogDensity:
-    """log p(data, noise). Noise is (particles, N, size), and densities are (particles, N).
+class Gaussian(NamedTuple):
+    """noise = mean + factor · a standard Normal, with `mean` (N, size) and `factor` (N, size, size)."""
 
-    Global sites are fixed at their guides' medians. `purpose` names the caller, if the program must be refused.
+    mean: Tensor
+    factor: Tensor
+
+    def noise(self, white: Tensor) -> Tensor:
+        return self.mean + torch.einsum("nij,knj->kni", self.factor, white)
+
+    def whitened(self, gradient: Tensor) -> Tensor:
+        """A gradient by the noise, as one by the standard Normal behind it."""
+        return torch.einsum("nij,kni->knj", self.factor, gradient)
+
+    def log_volume(self) -> Tensor:
+        """By QR. After `torch.set_num_threads`, MKL gets `slogdet` of a batch wrong from about 150 rows on."""
+        triangles, _ = torch.geqrf(self.factor)
+        return triangles.diagonal(dim1=1, dim2=2).abs().log().sum(1)
+
+
+@dataclass
+class LogDensity:
+    """log p(data, position), with global sites at their guides' medians. Positions are (particles, N, size).
+
+    A position is the guide's noise. Given a `gaussian` that was fitted to that noise, it is the standard Normal behind
+    the Gaussian, in which samplers move fastest. Either way, standard Normal positions approximate the posterior.
+
+    With `exact` they give the guide's own draws, even where the program has a map from noise that suits a fit better.
+    With `of_x_alone` the likelihood of any other observed site is left out, so that the integral is p(x).
     """
 
-    def __init__(self, program: VectorisedProgram, purpose: str = "This") -> None:
-        self.program = reparam.with_globals_fixed(program)
-        self.sites = self.program.latents
-        if discrete := [name for name, site in self.sites.items() if site.is_discrete]:
-            raise CannotApply(f"{purpose} follows gradients, so it cannot apply to the discrete site {discrete[0]!r}.")
-        self.size = reparam.noise_size(self.sites)
-        self.data_sites = [name for name, site in program.sites.items() if site.is_data]
-        self.reparameterisation: Callable[..., Any] = program.source.queries.reparameterisation()
+    program: VectorisedProgram
+    exact: bool = False
+    of_x_alone: bool = False
+    gaussian: Gaussian | None = None
 
-    def on(self, batch: Observations) -> Self:
-        other = copy.copy(self)
-        other.program = self.program.on(batch)
-        return other
-
-    def of_x_alone(self) -> Self:
-        """Without the likelihood of any other observed site, so that its integral is p(x)."""
-        other = copy.copy(self)
-        other.data_sites = ["x"]
-        return other
-
-    def through_the_guide(self) -> Self:
-        """Over the guide's own noise, where the program has a map that suits a fit better."""
-        other = copy.copy(self)
-        other.reparameterisation = partial(reparam.Reparameterisation, exact=True)
-        return other
+    def __post_init__(self) -> None:
+        program = self.program = reparam.with_globals_fixed(self.program)
+        if discrete := [name for name, site in program.latents.items() if site.is_discrete]:
+            raise CannotApply(f"This method follows gradients, and cannot apply to the discrete site {discrete[0]!r}.")
+        self.sites = program.unobserved if self.exact else program.latents
+        self.x, self.size = program.x, reparam.noise_size(self.sites)
+        self.data_sites = ["x"] if self.of_x_alone else [name for name, site in program.sites.items() if site.is_data]
+        self.handler = partial(reparam.Reparameterisation, exact=True) if self.exact else program.reparameterisation()
+        self.log_volume = self.gaussian.log_volume() if self.gaussian else 0.0
 
     def only(self, rows: Tensor) -> Self:
-        """For some of its observations, by their numbers in rising order."""
-        return self if len(rows) == len(self.x) else self.on(self.program.batch[rows])
+        """For some of its observations, by their numbers in rising order. It must have no `gaussian`."""
+        return self if len(rows) == len(self.x) else replace(self, program=self.program.on(self.program.batch[rows]))
 
-    @property
-    def x(self) -> Tensor:
-        return self.program.x
+    def draw(self, count: int) -> Tensor:
+        """Positions from the approximation."""
+        return self.program.normal(count, self.size)
 
     @torch.no_grad()
-    def latents(self, noise: Tensor) -> Draws:
+    def latents(self, position: Tensor) -> Draws:
+        """The values of the model's local latents, with any discrete ones that the program has fixed."""
+        noise = self._noise(position)
+        names = [*self.program.latents, *(name for name in self.program.fixed if self.program.sites[name].is_local)]
+
         def work(particles: Particles) -> Draws:
-            values = particles.values(particles.guide(self._handler(particles, noise[particles.rows])))
-            return {name: values[name] for name in self.sites}
+            handler = self.handler(particles, reparam.split_noise(noise[particles.rows], self.sites))
+            values = particles.fixed_values() | {name: node["value"] for name, node in particles.guide(handler).items()}
+            return {name: particles.read(name, values[name]) for name in names}
 
         return self.program.collect(len(noise), work, runs_model=False)
 
     @torch.no_grad()
-    def log_joint(self, noise: Tensor) -> Tensor:
-        return self.program.collect(len(noise), lambda particles: self._log_joint(particles, noise[particles.rows]))
+    def log_weights(self, position: Tensor) -> Tensor:
+        """The log density less that of the approximation, (particles, N). Their mean over its draws is the ELBO."""
+        noise = self._noise(position)
+        value = self.program.collect(len(noise), lambda particles: self._log_joint(particles, noise[particles.rows]))
+        return value + self.log_volume - reparam.standard_log_density(position).sum(-1)
 
     @torch.enable_grad()
-    def with_gradient(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def with_gradient(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density (particles, N), and its gradient by the position."""
+        noise = self._noise(position)
+
         def work(particles: Particles) -> tuple[Tensor, Tensor]:
             rows = noise[particles.rows].detach().requires_grad_()
             value = self._log_joint(particles, rows)
             return value.detach(), torch.autograd.grad(value.sum(), rows)[0]
 
-        return self.program.collect(len(noise), work)
+        value, gradient = self.program.collect(len(noise), work)
+        return (value + self.log_volume, self.gaussian.whitened(gradient)) if self.gaussian else (value, gradient)
 
     @torch.enable_grad()
     def with_linearisation(self, noise: Tensor) -> tuple[Tensor, ...]:
@@ -103,18 +126,20 @@ class LogDensity:
         log_prior, data = self._run(particles, noise)
         return log_prior + particles.log_density(data)
 
-    def _handler(self, particles: Particles, noise: Tensor) -> reparam.Reparameterisation:
-        return self.reparameterisation(particles, reparam.split_noise(noise, self.sites))
+    def _noise(self, position: Tensor) -> Tensor:
+        return self.gaussian.noise(position) if self.gaussian else position
 
     def _run(self, particles: Particles, noise: Tensor) -> tuple[Tensor, Nodes]:
         """The log density of the noise under the model's prior, and the nodes of the observed sites that count."""
-        handler = self._handler(particles, noise)
-        model = particles.model(particles.replaying(particles.guide(handler)))
+        handler = self.handler(particles, reparam.split_noise(noise, self.sites))
+        guide, mapped = particles.guide(handler), handler.log_densities
+        model = particles.model(particles.replaying(guide))
         prior = {name: node for name, node in model.items() if not self.program.sites[name].is_data}
         log_prior = particles.log_density(prior) + reparam.standard_log_density(noise).sum(-1)
         for name in self.sites:
+            log_guide = mapped[name] if name in mapped else guide[name]["fn"].log_prob(guide[name]["value"])
             # A latent that the model masks has no density at all, and so keeps the guide's.
-            log_guide = scale_and_mask(handler.log_densities[name], mask=model[name]["mask"])
+            log_guide = scale_and_mask(log_guide, mask=(guide | model)[name]["mask"])
             log_prior = log_prior - particles.per_observation(name, log_guide)
         return log_prior, {name: model[name] for name in self.data_sites}
 
@@ -132,50 +157,3 @@ def _linearised(particles: Particles, x: Node) -> tuple[Tensor, Tensor, Tensor]:
         residuals, mask = particles.read("x", (x["value"] - mean) / sd), particles.program.batch.mask
         residuals = residuals if mask is None else residuals.where(mask.reshape(residuals.shape[1:]), 0)
         return particles.log_density({"x": x}), -residuals, residuals
-
-
-class Gaussian(NamedTuple):
-    """noise = mean + factor · a standard Normal, with `mean` (N, size) and `factor` (N, size, size)."""
-
-    mean: Tensor
-    factor: Tensor
-
-    def noise(self, white: Tensor) -> Tensor:
-        return self.mean + torch.einsum("nij,knj->kni", self.factor, white)
-
-    def whitened(self, gradient: Tensor) -> Tensor:
-        """A gradient by the noise, as one by the standard Normal behind it."""
-        return torch.einsum("nij,kni->knj", self.factor, gradient)
-
-    def log_volume(self) -> Tensor:
-        """By QR. After `torch.set_num_threads`, MKL gets `slogdet` of a batch wrong from about 150 rows on."""
-        triangles, _ = torch.geqrf(self.factor)
-        return triangles.diagonal(dim1=1, dim2=2).abs().log().sum(1)
-
-
-class Whitened:
-    """A log density in the coordinates in which a Gaussian fitted to it is standard. Samplers move fastest there.
-
-    Positions are (chains, N, size). Without a Gaussian, they are the guide's noise.
-    """
-
-    def __init__(self, density: LogDensity, gaussian: Gaussian | None = None) -> None:
-        self.density, self.gaussian = density, gaussian
-        self.log_volume = 0.0 if gaussian is None else gaussian.log_volume()
-
-    def draw(self, count: int) -> Tensor:
-        """Positions from the fitted Gaussian."""
-        return self.density.program.normal(count, self.density.size)
-
-    def latents(self, position: Tensor) -> Draws:
-        return self.density.latents(self._noise(position))
-
-    def log_joint(self, position: Tensor) -> Tensor:
-        return self.density.log_joint(self._noise(position)) + self.log_volume
-
-    def with_gradient(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self.density.with_gradient(self._noise(position))
-        return value + self.log_volume, gradient if self.gaussian is None else self.gaussian.whitened(gradient)
-
-    def _noise(self, position: Tensor) -> Tensor:
-        return position if self.gaussian is None else self.gaussian.noise(position)

@@ -15,7 +15,7 @@ from pyro.infer.mcmc.util import initialize_model
 from torch import Tensor
 
 from pyro_eavae.distributions.helpers import deep_copy
-from pyro_eavae.infer.log_density import Whitened
+from pyro_eavae.infer.log_density import LogDensity
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.infer.reparam import standard_log_density, with_globals_fixed
 from pyro_eavae.infer.traces import Draws, Particles, VectorisedProgram
@@ -39,7 +39,7 @@ class State(NamedTuple):
     gradient: Tensor
 
     @classmethod
-    def at(cls, posterior: Whitened, position: Tensor) -> "State":
+    def at(cls, posterior: LogDensity, position: Tensor) -> "State":
         return cls(position, *posterior.with_gradient(position))
 
     def tempered(self, beta: float) -> tuple[Tensor, Tensor]:
@@ -48,16 +48,11 @@ class State(NamedTuple):
         return log_density, beta * self.gradient - (1 - beta) * self.position
 
 
-class Chains(NamedTuple):
-    """Each site's values are (chain, draw, observation, ...), and `log_density` is (chain, draw, observation)."""
-
-    latents: Draws
-    log_density: Tensor
-
-
-def hmc_move(posterior: Whitened, start: State, step_size: Tensor, steps: int, beta: float = 1) -> tuple[State, Tensor]:
+def hmc_move(
+    posterior: LogDensity, start: State, step_size: Tensor, steps: int, beta: float = 1
+) -> tuple[State, Tensor]:
     """One transition of some leapfrog steps, and its probability of acceptance. `step_size` is (N,)."""
-    jitter, threshold = posterior.density.program.uniform(len(start.position), 2).unbind(-1)
+    jitter, threshold = posterior.program.uniform(len(start.position), 2).unbind(-1)
     # Jitter keeps trajectories from looping, and its short steps free a chain from a funnel's neck.
     step_size = (step_size * (LEAST_JITTER + (MOST_JITTER - LEAST_JITTER) * jitter))[..., None]
     start_momentum = posterior.draw(len(start.position))
@@ -78,7 +73,7 @@ def hmc_move(posterior: Whitened, start: State, step_size: Tensor, steps: int, b
     return state, acceptance
 
 
-def warm_up(posterior: Whitened, position: Tensor, moves: int, steps: int | None) -> tuple[State, Tensor]:
+def warm_up(posterior: LogDensity, position: Tensor, moves: int, steps: int | None) -> tuple[State, Tensor]:
     """Move, while tuning each observation's step size on the mean acceptance of its chains, and `steps` if None."""
     state = State.at(posterior, position)
     step_size = position.new_full(position.shape[1:2], position.shape[-1] ** -0.25)
@@ -88,7 +83,7 @@ def warm_up(posterior: Whitened, position: Tensor, moves: int, steps: int | None
     return state, step_size
 
 
-def leapfrog_steps(posterior: Whitened, chains: int, draws: int) -> int:
+def leapfrog_steps(posterior: LogDensity, chains: int, draws: int) -> int:
     """How many a move takes on observations like these. Settled beforehand, it cannot depend on the chunks' size."""
     return _steps_for(warm_up(posterior, posterior.draw(chains), min(TUNING_MOVES, draws), None)[1])
 
@@ -99,8 +94,11 @@ def _steps_for(step_size: Tensor) -> int:
     return min(max(needed, FEWEST_LEAPFROG_STEPS), MOST_LEAPFROG_STEPS)
 
 
-def sample_hmc(posterior: Whitened, chains: int = 4, draws: int = 300, steps: int | None = None) -> Chains:
-    """Chains start from the fitted Gaussian widened twofold, so that R-hat can tell if they have not forgotten it."""
+def sample_hmc(posterior: LogDensity, chains: int, draws: int, steps: int | None = None) -> tuple[Draws, Tensor]:
+    """Each site's draws (chain, draw, N, ...), and their log density (chain, draw, N).
+
+    Chains start from the approximation widened twofold, so that R-hat can tell if they have not forgotten it.
+    """
     steps = steps or leapfrog_steps(posterior, chains, draws)
     moves = max(round(WARM_UP_SHARE * draws), min(TUNING_MOVES, draws))
     state, step_size = warm_up(posterior, OVERDISPERSION * posterior.draw(chains), moves, steps)
@@ -111,7 +109,7 @@ def sample_hmc(posterior: Whitened, chains: int = 4, draws: int = 300, steps: in
         densities.append(state.log_joint)
     latents = posterior.latents(torch.stack(positions, 1).flatten(0, 1))
     by_chain = {name: values.unflatten(0, (chains, draws)).cpu() for name, values in latents.items()}
-    return Chains(by_chain, torch.stack(densities, 1).cpu())
+    return by_chain, torch.stack(densities, 1).cpu()
 
 
 @torch.enable_grad()

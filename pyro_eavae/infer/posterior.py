@@ -1,6 +1,7 @@
-"""The posterior of a batch: the guide's or the refined one, as marginal moments and as joint draws."""
+"""The posterior of a batch: the guide's or the refined one, as moments, joint draws and predictions of x."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -12,10 +13,10 @@ from pyro_eavae.distributions.helpers import moments_of
 from pyro_eavae.infer import reparam
 from pyro_eavae.infer.fullrank import continuous_parts, fit_gaussian, mixture_weights
 from pyro_eavae.infer.guide_check import needs_refining
-from pyro_eavae.infer.log_density import Gaussian, LogDensity, Whitened
+from pyro_eavae.infer.log_density import Gaussian, LogDensity
 from pyro_eavae.infer.predictive import deterministic_draws, global_draws, guide_draws, mean_of_x
 from pyro_eavae.infer.protocol import Moments, Program, evaluating
-from pyro_eavae.infer.traces import Draws, Particles, Result, VectorisedProgram, gather
+from pyro_eavae.infer.traces import ACTIVATIONS, Draws, Particles, Result, VectorisedProgram, gather
 from pyro_eavae.observations import Observations
 
 MOMENT_DRAWS = 1024
@@ -39,6 +40,30 @@ def posterior(program: Program, batch: Observations, refine: bool | None = None)
 
 def reconstruct(program: Program, batch: Observations, refine: bool | None = None) -> Tensor:
     return posterior(program, batch, refine).reconstruction()
+
+
+@torch.no_grad()
+def impute(program: Program, batch: Observations, count: int, refine: bool | None = None) -> Tensor:
+    """Draws (count, N, ...) of the unseen values from their posterior predictive. Seen values stay as they are."""
+    latents = posterior(program, batch, refine).sample(count)
+    if batch.mask is None or not len(batch):
+        return batch.values.expand(count, *batch.values.shape).clone()
+
+    def fill(chunk: VectorisedProgram) -> Tensor:
+        sites = chunk.latents.items()
+        given = {name: latents[name][:, chunk.rows] if site.is_local else latents[name] for name, site in sites}
+
+        def work(particles: Particles) -> Tensor:
+            node = particles.model(particles.given(given))["x"]
+            if hasattr(node["fn"], "fill"):  # its values are correlated, so the seen ones say more than the latents do
+                return particles.read("x", node["fn"].fill(node["value"], chunk.batch.mask))
+            return particles.read("x", node["fn"].sample())
+
+        return chunk.collect(count, work, is_random=True).reshape(count, *chunk.x.shape)
+
+    first = VectorisedProgram(program, batch[:1])
+    draws = gather(first.chunks(fill, batch, ACTIVATIONS * first.size, is_random=True), batch, axis=1)
+    return batch.values.where(batch.mask.to(draws.device), draws.to(batch.values))
 
 
 class Inference:
@@ -72,7 +97,7 @@ class Inference:
 
         def refined(chunk: VectorisedProgram) -> Tensor:
             components, weights = self._components(chunk)
-            means = [mean_of_x(one.density.program, means_of(_component_moments(one))) for one in components]
+            means = [mean_of_x(one.program, means_of(_component_moments(one))) for one in components]
             return torch.einsum("cn,cn...->n...", weights, torch.stack(means))
 
         return self._of_each(lambda chunk: mean_of_x(chunk, means_of(guide_moments(chunk)), from_guide=True), refined)
@@ -113,7 +138,7 @@ class Inference:
         axis = 1 if are_draws else 0
         return tree_map(lambda whole: whole.narrow(axis, 0, self.count), gather(chunks, self.batch, axis))
 
-    def _components(self, chunk: VectorisedProgram) -> tuple[list[Whitened], Tensor]:
+    def _components(self, chunk: VectorisedProgram) -> tuple[list[LogDensity], Tensor]:
         """The fitted densities, and their weights (components, N)."""
         keep_freed_memory()
         densities, start = continuous_parts(chunk), int(torch.searchsorted(self.refined, chunk.rows[0]))
@@ -127,7 +152,7 @@ class Inference:
                 self.kept = self.kept or tree_map(lambda part: part.new_empty((room, *part.shape[1:])), fits)
                 tree_map(lambda kept, part: kept[places].copy_(part), self.kept, fits)
                 self.kept_count = places.stop
-        components = [Whitened(density, fit) for density, fit in zip(densities, fits)]
+        components = [replace(density, gaussian=fit) for density, fit in zip(densities, fits)]
         return components, mixture_weights(components)
 
 
@@ -178,26 +203,18 @@ def _traced_moments(program: VectorisedProgram, names: list[str]) -> Moments:
     return {name: mixture_moments(weights, mean.to(weights), sd.to(weights)) for name, (mean, sd) in by_draw.items()}
 
 
-def _component_moments(component: Whitened) -> Moments:
-    density = component.density
+def _component_moments(density: LogDensity) -> Moments:
     points = reparam.uncorrelated_points(MOMENT_DRAWS, density.size)
-    draws = component.latents(reparam.for_every_observation(points, density.x))
+    draws = density.latents(reparam.for_every_observation(points, density.x))
     draws |= deterministic_draws(density.program, draws)
     values = {name: draws[name].to(density.x) for name in _summarised_sites(density.program)}
     return {name: (of_site.mean(0), of_site.std(0, correction=0)) for name, of_site in values.items()}
 
 
-def _discrete_values(density: LogDensity, count: int) -> Draws:
-    """The configuration at which a density was taken, as draws (count, N, ...)."""
-    sites, fixed = density.program.sites, density.program.fixed
-    shapes = {name: (*sites[name].plates, *sites[name].event) for name in fixed if sites[name].is_local}
-    return {name: fixed[name].reshape(shape).expand(count, len(density.x), *shape) for name, shape in shapes.items()}
-
-
-def _mixture_draws(components: list[Whitened], weights: Tensor, count: int) -> Draws:
-    x, size = components[0].density.x, components[0].density.size
+def _mixture_draws(components: list[LogDensity], weights: Tensor, count: int) -> Draws:
+    x, size = components[0].x, components[0].size
     white = torch.randn(count, len(x), size, dtype=x.dtype, device=x.device)
-    parts = [one.latents(white) | _discrete_values(one.density, count) for one in components]
+    parts = [one.latents(white) for one in components]
     chosen = (torch.rand(count, 1, len(x), device=x.device) > weights.cumsum(0)[:-1]).sum(1)
     draw, row = torch.arange(count, device=x.device)[:, None], torch.arange(len(x), device=x.device)
     return {name: torch.stack([part[name] for part in parts])[chosen, draw, row] for name in parts[0]}

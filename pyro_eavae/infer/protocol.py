@@ -1,7 +1,7 @@
 """What inference needs of a model, and the mode in which it runs one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import pyro
@@ -73,15 +73,11 @@ def evaluating(module: Program | nn.Module) -> Iterator[None]:
 
     Pyro's validation is off: a strange input or a diverged trajectory must give NaN in its own row, not stop the rest.
     """
-    with ONE_PROGRAM_AT_A_TIME, pyro.validation_enabled(False), in_float32():
-        training = [part for part in module.modules() if part.training]
-        precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
-        for part in training:
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    with ONE_PROGRAM_AT_A_TIME, pyro.validation_enabled(False), in_float32(), ExitStack() as afterwards:
+        afterwards.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
+        convolutions.fp32_precision = "ieee"
+        for part in [part for part in module.modules() if part.training]:
+            afterwards.callback(setattr, part, "training", True)
             part.training = False
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.conv.fp32_precision = precision  # type: ignore[attr-defined]
-            for part in training:
-                part.training = True
+        yield

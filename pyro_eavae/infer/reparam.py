@@ -34,15 +34,14 @@ class Reparameterisation(Messenger):
     `noise` holds this pass's particles, by site, and a site that has none takes its median.
 
     With `exact`, the values are draws from the guide. A site whose guide has no known map from noise, such as a
-    mixture, is then drawn as usual, and listed in `unmapped`. Otherwise the map only serves as coordinates, and such a
-    site is approximated by a Normal. So is a flow, since a poorly trained one would distort the posterior.
+    mixture, is then drawn as usual, and has no log density here. Otherwise the map only serves as coordinates, and such
+    a site is approximated by a Normal. So is a flow, since a poorly trained one would distort the posterior.
     """
 
     def __init__(self, particles: Particles, noise: Draws, exact: bool = False) -> None:
         super().__init__()
         self.particles, self.noise, self.exact = particles, noise, exact
         self.log_densities: Draws = {}
-        self.unmapped: list[str] = []
 
     def _pyro_sample(self, message: Node) -> None:
         name, guide = message["name"], message["fn"]
@@ -64,7 +63,6 @@ class Reparameterisation(Messenger):
                 value, log_density = self.transform(name, guide, noise)
         except NotImplementedError:
             if self.exact or (isinstance(guide, dist.Delta) and name not in self.noise):
-                self.unmapped.append(name)
                 return
             value, log_density = _normal_approximation(guide, moments_of(guide), site, noise)
         message["value"], self.log_densities[name] = value, _sum_to(log_density, guide)

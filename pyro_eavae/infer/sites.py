@@ -10,7 +10,6 @@ import torch
 from pyro import poutine
 from pyro.infer import infer_discrete
 from pyro.poutine.util import site_is_subsample
-from torch import Tensor
 from torch.distributions import Distribution, biject_to
 
 from pyro_eavae.devices import seeded
@@ -138,8 +137,7 @@ def enumerated_nodes(model: Callable[[], Any], guide: Nodes, nesting: int, draw:
 
     With them the ELBO is still a lower bound, and falls short of the enumerated one only where a site is in doubt.
     """
-    values: dict[str, Tensor] = {name: node["value"] for name, node in guide.items() if not node["is_observed"]}
-    conditioned = poutine.condition(model, values)
+    conditioned = poutine.condition(model, {name: node["value"] for name, node in guide.items()})
     inferred = infer_discrete(conditioned, -nesting - 1, temperature=int(draw), strict_enumeration_warning=False)
     nodes = sample_nodes(poutine.trace(inferred).get_trace())
     discrete = {name: node for name, node in nodes.items() if not node["is_observed"]}

@@ -43,7 +43,9 @@ class VectorisedProgram:
         self.nesting = max(len(site.batch) for site in self.sites.values())
         self.size = sum(site.size for site in (self.sites | self.deterministic).values())  # for one observation
         self._take(batch)
-        self.broadcasts = cache(self._try_broadcasting)  # tried only when needed, and once for all batches
+        # These two are worked out only when needed, and once for all batches.
+        self.broadcasts = cache(self._try_broadcasting)
+        self.reparameterisation = cache(source.queries.reparameterisation)
 
     def on(self, batch: Observations, rows: Tensor | None = None) -> Self:
         """The same program, for other observations: all of a batch, or some of its rows."""
@@ -99,10 +101,6 @@ class VectorisedProgram:
         return other
 
     @property
-    def x(self) -> Tensor:
-        return self.batch.values
-
-    @property
     def unobserved(self) -> Sites:
         """The sites that are drawn, with any that only the guide has."""
         return {name: site for name, site in self.sites.items() if not site.is_observed and name not in self.fixed}
@@ -113,10 +111,10 @@ class VectorisedProgram:
         return {name: site for name, site in self.unobserved.items() if site.in_model}
 
     @contextmanager
-    def one_pass(self) -> Iterator["Particles"]:
-        """For a single particle. Handlers outside do not see the program's sites."""
+    def one_pass(self, count: int = 1) -> Iterator["Particles"]:
+        """For `count` particles at once. Handlers outside do not see the program's sites."""
         with evaluating(self.source), poutine.block():
-            yield Particles(self, slice(0, 1))
+            yield Particles(self, slice(0, count))
 
     def collect(
         self, count: int, work: Callable[["Particles"], Result], runs_model: bool = True, is_random: bool = False
@@ -125,27 +123,19 @@ class VectorisedProgram:
 
         It returns a tensor (particles, ...), or dicts and tuples of them, and the passes' tensors are concatenated.
         """
-        if count == 1 or not self.broadcasts(runs_model):
-            return self._in_passes(count, work, most=1)
+        is_vectorised = count > 1 and self.broadcasts(runs_model)
         size = self.size if runs_model else sum(site.size for site in self.unobserved.values())
-        return self._in_passes(count, work, ACTIVATIONS * len(self.x) * size, CPU if is_random else self.x.device)
-
-    def _in_passes(
-        self,
-        count: int,
-        work: Callable[["Particles"], Result],
-        values_each: int = 1,
-        device: torch.device = CPU,
-        most: int | None = None,
-    ) -> Result:
+        values_each, device = ACTIVATIONS * len(self.x) * size, CPU if is_random else self.x.device
+        limits = (values_each, device) if is_vectorised else (values_each, CPU, 1)
         with evaluating(self.source), poutine.block():
-            parts = list(in_chunks(lambda rows: work(Particles(self, rows)), count, values_each, device, most))
-        return parts[0] if len(parts) == 1 else tree_map(lambda *tensors: torch.cat(tensors), *parts)
+            parts = list(in_chunks(lambda rows: work(Particles(self, rows)), count, *limits))
+        return parts[0] if len(parts) == 1 else _concatenated(parts)
 
     def _take(self, batch: Observations, rows: Tensor | None = None) -> None:
         weight = next(self.source.parameters())
         batch = batch if rows is None else batch[rows]
         self.batch = Observations(batch.values[:].to(weight.dtype), **batch.keywords).to(weight.device)
+        self.x = self.batch.values
         self.rows = torch.arange(len(batch), device=weight.device) if rows is None else rows
         self._stream_numbers = self.rows.to(weight.device, non_blocking=True)[:, None]
         self.encoding_cache = _EncodingCache(self.source.queries.has_builtin_sites)
@@ -157,9 +147,6 @@ class VectorisedProgram:
             return True
         trial = self.on(self.source.queries.blank_observations(2))
 
-        def drawn(particles: Particles) -> Draws:
-            return (particles.values(particles.model()) if with_model else {}) | particles.values(particles.guide())
-
         def results(particles: Particles) -> Draws:
             found = {"/guide": particles.log_density(particles.guide(particles.given(draws)))}
             if with_model:
@@ -168,10 +155,10 @@ class VectorisedProgram:
             return found
 
         try:
-            with seeded(0):
-                draws = trial._in_passes(TRIAL_PARTICLES, drawn)
-                together, one_by_one = (trial._in_passes(TRIAL_PARTICLES, results, most=n) for n in (None, 1))
-            torch.testing.assert_close(together, one_by_one, rtol=1e-3, atol=1e-3)
+            with seeded(0), trial.one_pass(TRIAL_PARTICLES) as together:
+                draws = (together.values(together.model()) if with_model else {}) | together.values(together.guide())
+                one_by_one = [results(Particles(trial, slice(row, row + 1))) for row in range(TRIAL_PARTICLES)]
+                torch.testing.assert_close(results(together), _concatenated(one_by_one), rtol=1e-3, atol=1e-3)
         except Exception:  # a user's code can fail in any way
             return False
         return True
@@ -202,10 +189,10 @@ class Particles:
     def given(self, draws: Draws) -> Messenger:
         """A handler that gives sites this pass's rows of some draws."""
         rows = {name: draws[name][self.rows].to(self.program.x.device) for name in draws.keys() & self.program.sites}
-        return _SetValues({name: self.write(name, values) for name, values in rows.items()})
+        return poutine.condition(data={name: self.write(name, values) for name, values in rows.items()})
 
     def replaying(self, nodes: Nodes) -> Messenger:
-        return _SetValues({name: node["value"] for name, node in nodes.items()})
+        return poutine.condition(data={name: node["value"] for name, node in nodes.items()})
 
     def values(self, nodes: Nodes) -> Draws:
         """Of the sites that are drawn."""
@@ -270,7 +257,7 @@ class Particles:
     def _run(self, function: Callable[..., Any]) -> None:
         program = self.program
         plate = pyro.plate("particles", self.count, dim=-program.nesting - 1) if self.has_plate else nullcontext()
-        with _SetValues(self.fixed_values()), program.encoding_cache, plate:
+        with poutine.condition(data=self.fixed_values()), program.encoding_cache, plate:
             function(program.x, **program.batch.keywords)
 
 
@@ -297,16 +284,8 @@ def scaled_and_masked(node: Node, terms: Tensor) -> Tensor:
     return scale_and_mask(terms, scale, node["mask"])
 
 
-class _SetValues(Messenger):
-    """Sets sites' values. Unlike `poutine.condition`, it does not mark them as observed."""
-
-    def __init__(self, values: Draws) -> None:
-        super().__init__()
-        self.values = values
-
-    def _pyro_sample(self, message: Node) -> None:
-        if message["name"] in self.values and not message["is_observed"]:
-            message["value"] = self.values[message["name"]]
+def _concatenated(parts: list[Result]) -> Result:
+    return tree_map(lambda *tensors: torch.cat(tensors), *parts)
 
 
 class _EncodingCache(Messenger):

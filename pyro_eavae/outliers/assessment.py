@@ -50,16 +50,16 @@ def _assess_images(run: Run, detector: Detector, items: Sequence[Prepared]) -> I
     features = measure(run.vae, batch, detector.units, wants_elbo=torch.ones(len(batch), dtype=torch.bool))
     measures, nll = torch.column_stack([features.statistics, features.elbo]), detector.density.nll(features)
     textures = detector.texture and detector.texture.scores(batch.values)
-    evidence = detector.texture.evidence(nll, textures) if detector.texture and textures else nll[:, None]
+    surprisals = detector.texture.surprisals(nll, textures) if detector.texture and textures else nll[:, None]
     pictures = [_at_full_size(detector, item) if detector.full_texture else None for item in items]
     for shape, alike in groupby(range(len(items)), lambda row: getattr(pictures[row], "shape", None)):
         if shape and detector.full_texture and textures:
             rows = list(alike)
             found = detector.full_texture.scores(torch.cat(pictures[rows[0] : rows[-1] + 1]), run.vae.device, 1)  # type: ignore[arg-type]
-            evidence[rows] = detector.full_texture.evidence(nll[rows], found)
+            surprisals[rows] = detector.full_texture.surprisals(nll[rows], found)
             for column, at_full_size in zip(textures, found):
                 column[rows] = at_full_size
-    for row, (item, score, cause) in enumerate(zip(items, *(each.tolist() for each in evidence.max(1)))):
+    for row, (item, score, cause) in enumerate(zip(items, *(each.tolist() for each in surprisals.max(1)))):
         p_value = detector.calibration.p_value(score, int(pictures[row] is not None))
         texture = textures and TextureScores(*(column[[row]] for column in textures))
         yield Assessment(

@@ -52,11 +52,11 @@ class TextureDetector(NamedTuple):
         grain, grid = float(self.density.grain), self.density.window_mean.shape
 
         def work(rows: Tensor) -> TextureScores:
-            return self.density.scores(describe(x[rows].to(device), grain, grid).cpu())
+            return self.density.scores(describe(x[rows].to(device), grain, grid))
 
         return TextureScores(*in_full_batches(work, x, device, batch_size))
 
-    def evidence(self, nll: Tensor, scores: TextureScores) -> Tensor:
+    def surprisals(self, nll: Tensor, scores: TextureScores) -> Tensor:
         """How unusual each image is as a `WHOLE`, in `TEXTURE` and in a `REGION`, (N, 3). Its score is the largest."""
         whole, *others = map(tail_nll, (nll, scores.nll, scores.window_sds.amax((1, 2))), self.tails)
         weighted = [TEXTURE_WEIGHT * (other + math.log(TEXTURE_TAIL)) for other in others]
@@ -87,11 +87,8 @@ class Detector(NamedTuple):
 
 def check_detectable(data: Data) -> None:
     """Say before training if too little is held out for `score` to work at its default rate."""
-    sizes = _normal_splits(data)
-    count = sum(sizes.values())
-    if data.preparation.kind != "patches":
-        count = len(torch.cat([_groups(data, split, size) for split, size in sizes.items()]).unique())
-    if count < FEWEST_HELD_OUT:
+    count = len(torch.cat(list(_normal_groups(data).values())).unique())
+    if count < FEWEST_HELD_OUT and not (data.preparation.kind == "patches" and data.pictures):  # they give bands
         log.warning(
             f"Only {count} unrelated observations are held out, and the outlier score needs {FEWEST_HELD_OUT}. The "
             f"model will train, but `score` may refuse a false-alarm rate of {DEFAULT_RATE}."
@@ -125,22 +122,23 @@ def patch_features(density: FeatureDensity, features: Features) -> Tensor:
     return torch.column_stack([features.log_statistics, density.nll(features)])
 
 
-def _normal_splits(data: Data) -> dict[str, int]:
-    """The sizes of the held-out splits that hold only normal inputs. A user's own test split may hold anything."""
-    return {"val": len(data.val), "test": len(data.test)} if data.test_is_normal else {"val": len(data.val)}
+def _normal_groups(data: Data) -> dict[str, Tensor]:
+    """The pictures' groups in each held-out split that has only normal inputs. A user's test split may hold anything.
+
+    Where the data names no groups, each picture is its own, with a number that the other split does not use.
+    """
+    splits = ("val", "test") if data.test_is_normal else ("val",)
+    unrelated = {split: 2 * torch.arange(len(getattr(data, split))) + (split == "test") for split in splits}
+    return {split: (data.groups or unrelated)[split] for split in splits}
 
 
 def _held_out(data: Data, most: int) -> Iterator[tuple[str, Tensor, Tensor]]:
     """About `most` rows of the normal splits, a few hundred at a time: their split, their numbers and their groups."""
-    sizes = _normal_splits(data)
+    groups = _normal_groups(data)
+    sizes = {split: len(getattr(data, split)) for split in groups}
     for split, size in sizes.items():
         for rows in subsample_rows(size, math.ceil(most * size / sum(sizes.values()))).split(ROWS_AT_ONCE):
-            yield split, rows, _groups(data, split, size)[rows]
-
-
-def _groups(data: Data, split: str, count: int) -> Tensor:
-    """Where the data names no groups, each picture is its own, with a number that the other split does not use."""
-    return data.groups[split] if data.groups else 2 * torch.arange(count) + (split == "test")
+            yield split, rows, groups[split][rows]
 
 
 def _without_copies(features: Iterable[Tensor]) -> list[int]:
@@ -170,10 +168,10 @@ def _fit_to_images(vae: EAVAE, data: Data, density: FeatureDensity, nll: Tensor,
         held_out_nll = density.nll(features)
         scores = [held_out_nll]
         if texture:
-            scores = [texture.evidence(held_out_nll, texture.scores(batch.values)).amax(1)]
+            scores = [texture.surprisals(held_out_nll, texture.scores(batch.values)).amax(1)]
         if full_texture:
             each = (full_texture.scores(data.pictures[split][row]()[None], vae.device, 1) for row in rows.tolist())
-            scores.append(full_texture.evidence(held_out_nll, TextureScores(*join_batches(each))).amax(1))
+            scores.append(full_texture.surprisals(held_out_nll, TextureScores(*join_batches(each))).amax(1))
         parts.append([torch.stack(scores, 1), features.statistics, groups])
     all_scores, statistics, groups = join_batches(parts)
     distinct = _without_copies(statistics)
@@ -188,7 +186,7 @@ def _describe_at_full_size(
     found, sides, pixels = [], [], 0
     for row in torch.randperm(len(pictures), generator=torch.Generator().manual_seed(0))[:FIT_IMAGES].tolist():
         picture = pictures[row]()
-        found.append(describe(picture[None].to(device), grain, grid).cpu())
+        found.append(describe(picture[None].to(device), grain, grid))
         sides.append(max(picture.shape[1:]))
         pixels += picture[0].numel()
         if pixels > FULL_SIZE_PIXELS and len(found) >= FEWEST_AT_FULL_SIZE:
@@ -223,8 +221,8 @@ def _fit_to_patches(vae: EAVAE, data: Data, density: FeatureDensity) -> Detector
 
 def _cut_held_out_pictures(data: Data) -> tuple[Tensor, list[Tiling], Tensor]:
     """The whitened patches of a random sample of the held-out pictures, with each picture's tiling and group."""
-    splits, side = _normal_splits(data), data.shape[-1]
-    groups_of = {split: _groups(data, split, len(data.pictures[split])) for split in splits}
+    groups_of, side = _normal_groups(data), data.shape[-1]
+    splits = list(groups_of)
     held_out = [([read], group) for split in splits for read, group in zip(data.pictures[split], groups_of[split])]
     budget, most_per_side = PICTURE_PATCHES, MOST_PATCHES_PER_SIDE
     if data.split_record and set(splits).isdisjoint(data.split_record.splits):

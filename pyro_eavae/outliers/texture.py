@@ -45,9 +45,6 @@ class Texture(NamedTuple):
     images: Tensor  # (N, len(TEXTURE_FEATURES))
     windows: Tensor  # (N, rows, columns, features)
 
-    def cpu(self) -> "Texture":
-        return Texture(self.images.cpu(), self.windows.cpu())
-
 
 def grain_of(x: Tensor) -> float:
     """One grain for all images, from a sample of those that were trained on."""
@@ -55,7 +52,7 @@ def grain_of(x: Tensor) -> float:
 
 
 def describe(x: Tensor, grain: float, grid: Sequence[int]) -> Texture:
-    """Describe images (N, C, H, W) of any size, with a `grid` of so many rows and columns of windows."""
+    """Describe images (N, C, H, W) of any size, in a `grid` of (rows, columns) windows. The result is on the CPU."""
     x = x / grain
     grey = x.mean(1)
     framed = pad(grey, (2, 2, 2, 2), mode="replicate")
@@ -88,7 +85,7 @@ def describe(x: Tensor, grain: float, grid: Sequence[int]) -> Texture:
         _window_means(grey, grid) / GRAINS_PER_SD,
         typical_detail[:, None, None].expand_as(equal),  # a window is also odd if it is unlike the rest
     ]
-    return Texture(torch.column_stack(texture), torch.cat([detail, torch.stack(others, -1)], -1))
+    return Texture(torch.column_stack(texture).cpu(), torch.cat([detail, torch.stack(others, -1)], -1).cpu())
 
 
 def window_grid(size: Sequence[int]) -> tuple[int, int]:

@@ -260,4 +260,4 @@ def test_a_guide_that_is_too_narrow_does_not_lower_the_log_likelihood():
     run = ea.fit(vae, data, steps=1, learning_rate=1e-9, warm_start=False, detector=False)
     batch = data.observations("test", slice(20))
     exact = gaussian_truth(run.vae, batch.values)[-1]
-    assert held_out(run.vae, batch).log_likelihood.mean() == pytest.approx(exact.mean().item(), abs=0.1)
+    assert held_out(run.vae, batch)[0].mean() == pytest.approx(exact.mean().item(), abs=0.1)

@@ -74,7 +74,7 @@ def test_intervals_hold_on_vectors_unlike_those_on_which_the_guide_passed():
     assert vae.queries.guide_is_accurate
     moved = data.test + 2 * x.std(0) * (torch.arange(20) == 1)
     strange = torch.cat([moved, 10 * data.test])
-    truth = sample_hmc(preconditioned(LogDensity(VectorisedProgram(vae, Observations(strange)))), 4, 40).latents["s"]
+    truth = sample_hmc(preconditioned(LogDensity(VectorisedProgram(vae, Observations(strange)))), 4, 40)[0]["s"]
 
     def coverage(refine):
         low, high = vae.posterior(strange, refine=refine).sample(1000)["s"].quantile(torch.tensor([0.05, 0.95]), dim=0)

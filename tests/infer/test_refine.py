@@ -1,15 +1,18 @@
 """Refinement, MCMC and log p(x), against closed forms."""
 
+from functools import partial
+
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
 from helpers import gaussian_truth, linear_model, scale_mixture_truth
-from infer.programs import MARGINAL, SD, WEIGHT, FactorModel, X, exact
+from infer.programs import MARGINAL, SD, WEIGHT, FactorModel, X, exact, true_mean
 
 import pyro_eavae as ea
-from pyro_eavae.infer.ais import annealed_weights, guide_weights, held_out, pareto_k
+from pyro_eavae.infer.ais import annealed_weights, held_out, pareto_k
 from pyro_eavae.infer.fullrank import preconditioned
 from pyro_eavae.infer.log_density import Gaussian, LogDensity
 from pyro_eavae.infer.mcmc import sample_hmc, sample_nuts
@@ -132,10 +135,10 @@ def test_intervals_of_simulated_neurons_hold_what_hmc_finds():
     vae = ea.build("lognormal-normal", data, likelihood="poisson", latents=4)
     run = ea.fit(vae, data, steps=150, detector=False)
     batch = data.observations("test", slice(40))
-    chains = sample_hmc(preconditioned(LogDensity(VectorisedProgram(run.vae, batch))), chains=8, draws=40)
+    chains, _ = sample_hmc(preconditioned(LogDensity(VectorisedProgram(run.vae, batch))), chains=8, draws=40)
     for site, draws in run.vae.posterior(batch.values, covariates=batch.covariates).sample(1000).items():
         low, high = draws.quantile(torch.tensor([0.05, 0.95]), dim=0)
-        assert 0.87 < ((low < chains.latents[site]) & (chains.latents[site] < high)).float().mean() < 0.93
+        assert 0.87 < ((low < chains[site]) & (chains[site] < high)).float().mean() < 0.93
 
 
 def test_a_refined_posterior_ignores_what_is_masked_and_goes_to_arviz():
@@ -201,8 +204,8 @@ def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
     vae, data = linear_model("gamma-normal", orthogonal=False)
     x = data.test[:4] * torch.tensor([0.05, 0.5, 1, 3]).reshape(-1, 1, 1, 1)
     mean, sd, evidence = scale_mixture_truth(vae, x)
-    chains = sample_hmc(preconditioned(LogDensity(VectorisedProgram(vae, Observations(x)))), chains=64, draws=150)
-    draws = {site: values.flatten(0, 1) for site, values in chains.latents.items()}
+    chains, _ = sample_hmc(preconditioned(LogDensity(VectorisedProgram(vae, Observations(x)))), chains=64, draws=150)
+    draws = {site: values.flatten(0, 1) for site, values in chains.items()}
     many = z_and_log_s(draws)
     assert ((many.mean(0) - mean) / sd).abs().max() < 0.1
     assert (many.std(0) / sd - 1).abs().max() < 0.1
@@ -221,12 +224,32 @@ def test_hmc_nuts_and_log_p_agree_with_an_exact_scale_mixture():
 @pytest.mark.parametrize("shift", [0.0, 0.1, 2.0])
 def test_log_p_and_the_elbo_match_their_closed_forms_even_from_a_poor_guide(shift):
     program, truth = FactorModel(lambda mean: exact(mean + shift)), MARGINAL.log_prob(X)
-    found = held_out(program, Observations(X))
-    assert abs((found.log_likelihood - truth).mean()) < 0.1
+    log_p, _, elbo = held_out(program, Observations(X))
+    assert abs((log_p - truth).mean()) < 0.1
     kl = torch.distributions.kl_divergence(exact(torch.full((2,), shift)), exact(torch.zeros(2)))
-    assert (truth - found.elbo).mean().item() == pytest.approx(kl.item(), rel=0.05, abs=0.1)
-    plain = guide_weights(VectorisedProgram(program, Observations(X)), 64).logsumexp(0) - np.log(64)
+    assert (truth - elbo).mean().item() == pytest.approx(kl.item(), rel=0.05, abs=0.1)
+    guide = LogDensity(VectorisedProgram(program, Observations(X)), exact=True)
+    plain = guide.log_weights(guide.draw(64)).logsumexp(0) - np.log(64)
     assert ((plain - truth).mean() < -1) == (shift == 2)
+
+
+class WithAuxiliarySite(FactorModel):
+    """As an AutoGuide does, its guide draws a site of its own, and sets z from that."""
+
+    def guide(self, x, mask=None, covariates=None):
+        with pyro.plate("data", len(x)):
+            z = pyro.sample("drawn", self.z_guide(true_mean(x)), infer={"is_auxiliary": True})
+            pyro.sample("z", dist.Delta(z, event_dim=1))
+
+
+@pytest.mark.parametrize("kind", [FactorModel, WithAuxiliarySite])
+@pytest.mark.parametrize("family", [dist.Normal, partial(dist.StudentT, 9.0)], ids=["mapped", "unmapped"])
+def test_importance_weights_are_those_of_the_guides_own_draws(kind, family):
+    program = kind(lambda mean: family(mean, 1.2 * SD).to_event(1))
+    guide = LogDensity(VectorisedProgram(program, Observations(X)), exact=True)
+    log_p = guide.log_weights(guide.draw(20_000)).logsumexp(0) - np.log(20_000)
+    assert log_p == pytest.approx(MARGINAL.log_prob(X), abs=0.05)
+    assert guide.latents(guide.draw(20_000))["z"].mean(0) == pytest.approx(true_mean(X), abs=0.03)
 
 
 def test_log_p_does_not_depend_on_the_chunks_and_its_errors_are_independent(request):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pyro_eavae.outliers.p_values import Calibration, effective_sample_size, fit_tail, tail_nll
 from pyro_eavae.outliers.density import Mixture
+from pyro_eavae.outliers.p_values import Calibration, effective_sample_size, fit_tail, tail_nll
 
 
 def false_alarm_rate(groups, size, shared, draw, knows_groups=True, trials=400):
