@@ -24,6 +24,7 @@ from pyro_eavae.files import PAGE_FILE, RESULTS_FILE, Outputs, digest, holds_run
 from pyro_eavae.models.config import MOST_SCALES
 from pyro_eavae.models.priors import split_name
 from pyro_eavae.progress import progress_bar
+from pyro_eavae.report.page import Report
 from pyro_eavae.report.restoration import Page
 from pyro_eavae.restoration.model import as_data, sample_patches, start_from_the_powers
 from pyro_eavae.restoration.pictures import Input, find_inputs, is_path
@@ -78,6 +79,12 @@ class RestoreSettings(Settings):
         return Camera(self.gain, self.offset, self.read_noise) if self.gain else None
 
 
+class Restorations(list[Restoration]):
+    """The list that `restore` returns. Its `report` is the page, whose section "checks" has `figures` and a `table`."""
+
+    report: Report
+
+
 def restore(
     pictures: Any,
     *,
@@ -97,7 +104,7 @@ def restore(
     seed: int | None = None,
     device: str | torch.device = "auto",
     figure_format: str = "svg",
-) -> list[Restoration]:
+) -> Restorations:
     """Clean noisy pictures and fill their holes, with an sd for every pixel. No clean example is needed.
 
     Parameters
@@ -141,6 +148,7 @@ def restore(
     -------
     list of Restoration
         One for each picture or stack. One that cannot be restored keeps its place, with an `error`.
+        The list's `report` is the page.
 
     Raises
     ------
@@ -160,7 +168,10 @@ def restore(
     training = {"model": model, "scales": scales, "steps": steps, "seed": seed}
     files = {"floats": floats, "overwrite": overwrite, "figure_format": figure_format}
     settings = RestoreSettings.checked(**noise, **training, **files, second_pass=second_pass, device=str(device))
-    return list(restore_each(pictures, masks, run, None if out is None else Path(out), settings, Page()))
+    page = Page()
+    results = Restorations(restore_each(pictures, masks, run, None if out is None else Path(out), settings, page))
+    results.report = page.report(settings)
+    return results
 
 
 @dataclass
@@ -168,7 +179,7 @@ class Measurement:
     """What a first reading of a source found: the noise of each of its stacks, or why it cannot be restored."""
 
     source: Input
-    noises: list[list[FrameNoise]] = field(default_factory=list)
+    noises: list[Sequence[FrameNoise]] = field(default_factory=list)
     patches: list[Tensor] = field(default_factory=list)
     pixels: int = 0
     seen_pixels: int = 0
@@ -191,7 +202,7 @@ class RestoredFolder:
         self.outputs.check(path / PAGE_FILE, path / RESULTS_FILE, *pictures)
         earlier = RunFolder(path / RUN_FOLDER)
         is_ours = holds_run(earlier.path) and earlier.read_manifest().architecture.network == ARCHITECTURE["network"]
-        if run is None and not is_ours and not earlier.is_vacant():
+        if run is None and not is_ours and (earlier.path.is_file() or any(earlier.path.glob("[!.]*"))):
             raise UsageError(f"{earlier.path} exists, and is not a run that restore made. Give another --out.")
 
     def write(self, source: Input, results: Sequence[Restoration]) -> None:
@@ -199,7 +210,7 @@ class RestoredFolder:
         needs_floats = is_path(source.content) and any(result.restored.needs_floats for result in results)
         kind: Kind = "float" if self.floats or needs_floats else "same"
         recipe = digest([self.recipe, (run := results[0].run) and run.vae])
-        means, sds = zip(*(result.restored[2:] for result in results))
+        means, sds = zip(*(result.restored[1:] for result in results))
         for each, values in ((kind, means), ("sd", sds)):
             with self.outputs.writing(paths[each]) as scratch:
                 if is_path(source.content):
@@ -238,19 +249,17 @@ def restore_each(
                         warn(f"{result.name} was not restored. {result.error}")
                     elif result.doubts:
                         warn(f"{result.name}: {'; '.join(result.doubts)}.")
-                    if folder:
-                        page.add(_shared(result, measurement.source, folder.path))
+                    page.add(_shared(result, measurement.source, out))
                     yield result
         if folder:
-            report = page.report({"settings": settings.model_dump(exclude_unset=True)})
-            report.write(folder.path, folder.outputs, figure_format=settings.figure_format)
+            page.report(settings).write(folder.path, folder.outputs, figure_format=settings.figure_format)
 
 
-def _shared(result: Restoration, source: Input, out: Path) -> Restoration:
+def _shared(result: Restoration, source: Input, out: Path | None) -> Restoration:
     """As a page may show it: under its output's name, and without the folders of this machine."""
     error = result.error
-    for path in filter(is_path, (source.content, source.mask, out / PAGE_FILE)):
-        error = error and error.replace(os.path.join(os.path.dirname(os.path.abspath(path)), ""), "")
+    for path in filter(is_path, (source.content, source.mask, out and out / PAGE_FILE)):
+        error = error and error.replace(os.path.join(os.path.dirname(os.path.abspath(str(path))), ""), "")
     return replace(result, name=result.name.replace(source.name, source.relative.as_posix(), 1), error=error)
 
 
@@ -269,12 +278,10 @@ def _measure(source: Input, camera: Camera | None, share: float) -> Measurement:
     try:
         pictures = source.read()
         for picture in pictures:
-            noises = picture.noises(camera)
-            if (suspect := picture.spikes(noises)[0]).any():
-                picture = replace(picture, seen=picture.seen & ~suspect)
-                noises = picture.noises(camera)
-            found.noises.append(noises)
-            frames = [frame for frame in picture.noisy_frames(noises) if frame.needs_model]
+            picture, suspect, _ = picture.measured(camera).without_spikes()
+            picture = picture.measured(camera) if suspect.any() else picture
+            found.noises.append(picture.noises)
+            frames = [frame for frame in picture.noisy_frames() if frame.needs_model]
             found.pixels += picture.pixels[:, 0].size
             found.seen_pixels += sum(int(frame.seen.any(0).sum()) for frame in frames)
             if share and frames:
@@ -313,7 +320,8 @@ def _restore(
         pictures = measured.source.read()
         if sum(picture.pixels[:, 0].size for picture in pictures) != measured.pixels:
             raise EavaeError("It changed while the model was training.")
-        results = [restore_picture(*each, run, second_pass, progress) for each in zip(pictures, measured.noises)]
+        pictures = [replace(picture, noises=noises) for picture, noises in zip(pictures, measured.noises)]
+        results = [restore_picture(picture, run, second_pass, progress) for picture in pictures]
         if folder:
             folder.write(measured.source, results)
     except EavaeError as error:

@@ -31,6 +31,7 @@ class Picture:
     """A picture or stack. `pixels` and `seen` are (F, C, H, W), and `frames` have what else the file said of each.
 
     `masked_share` is the share of the pixels that a mask hides, and `faulty` the number that are hot or dead.
+    `noises` has the noise of each frame, once that is measured.
     """
 
     name: str
@@ -40,24 +41,22 @@ class Picture:
     frames: list[Frame]
     masked_share: float = 0.0
     faulty: int = 0
+    noises: Sequence[FrameNoise] = ()
 
     @classmethod
     def of(cls, name: str, stack: Stack) -> "Picture":
         if (values := math.prod(stack.layout.shape)) > VALUE_LIMIT:
             raise EavaeError(f"It has {values:,} values, past the limit of {VALUE_LIMIT // 10**6} million. Split it.")
-        frames = list(stack.frames())
-        if len({frame.pixels.shape for frame in frames}) != 1:
-            raise EavaeError("It holds no frames, or frames of different shapes.")
+        frames = stack.frames()
+        if len({frame.pixels.shape for frame in frames}) > 1:
+            raise EavaeError("Its frames have different shapes.")
         pixels = np.stack([frame.pixels for frame in frames])
         height, width = pixels.shape[2:]
         if min(height, width) < SIDE:
             raise EavaeError(f"It is too small: {width}×{height}, and each side needs {SIDE} pixels.")
         if pixels.dtype.kind == "b":
             raise EavaeError("It has only black and white, so its noise cannot be measured.")
-        seen = np.isfinite(pixels)
-        for its_seen, frame in zip(seen, frames):
-            if frame.missing is not None:
-                its_seen &= ~frame.missing
+        seen = np.stack([frame.has_data for frame in frames])
         frames = [replace(frame, pixels=view) for frame, view in zip(frames, pixels)]  # one copy is enough
         # A palette, alpha or a rotation makes the frames differ from what the file stores.
         layout = stack.layout if stack.layout.frame_shape == pixels.shape[1:] else Layout.interleaved(*pixels.shape)
@@ -75,17 +74,21 @@ class Picture:
             raise EavaeError(f"Its shape is {self.layout.shape}, and that of its mask is {mask.shape}.")
         return replace(self, seen=self.seen & seen, masked_share=1 - float(seen.mean()))
 
-    def spikes(self, noises: Sequence[FrameNoise]) -> tuple[np.ndarray, np.ndarray]:
-        """As `find_spikes`, for (F, C, H, W). One channel speaks for all, so that they can be restored together."""
+    def without_spikes(self) -> tuple["Picture", np.ndarray, np.ndarray]:
+        """The picture with its suspect pixels unseen, and the two masks of `find_spikes`, as (F, C, H, W).
+
+        One channel speaks for all, so that they can be restored together.
+        """
         found = np.zeros((2, *self.seen[:, :1].shape), bool)
-        for number, (pixels, seen, noise) in enumerate(self.noisy_frames(noises)):
+        for number, (pixels, seen, noise) in enumerate(self.noisy_frames()):
             for readings, channel in zip(stabilised(pixels, seen, noise.channels).numpy(), noise.channels):
                 if not (channel.is_absent or channel.is_from_gaps):  # in a drawing, a lone pixel is a dot
                     found[:, number, 0] |= find_spikes(readings)
-        return found[0] & self.seen, found[1] & self.seen
+        suspect, real = found[0] & self.seen, found[1] & self.seen
+        return replace(self, seen=self.seen & ~suspect, faulty=int((suspect & ~real).any(1).sum())), suspect, real
 
-    def noises(self, camera: Camera | None) -> list[FrameNoise]:
-        """Of each frame. Small frames share an estimate, but only with those that are about as rough."""
+    def measured(self, camera: Camera | None) -> "Picture":
+        """With its `noises`. Small frames share an estimate, but only with those that are about as rough."""
         count, _, height, width = self.pixels.shape
         if not self.seen.any():
             raise EavaeError(f"Every pixel is missing ({MASK_RULE}).")
@@ -99,10 +102,10 @@ class Picture:
                 noises |= dict.fromkeys(group, measure_noise(self.pixels[group], self.seen[group], camera))
         if all(noise.is_blank for noise in noises.values()):
             raise EavaeError("It is blank: every pixel has the same value, so there is nothing to restore.")
-        return [noises[number] for number in range(count)]
+        return replace(self, noises=[noises[number] for number in range(count)])
 
-    def noisy_frames(self, noises: Sequence[FrameNoise]) -> list[NoisyFrame]:
-        return [NoisyFrame(*parts) for parts in zip(self.pixels, self.seen, noises)]
+    def noisy_frames(self) -> list[NoisyFrame]:
+        return [NoisyFrame(*parts) for parts in zip(self.pixels, self.seen, self.noises)]
 
 
 @dataclass(frozen=True)
@@ -201,7 +204,7 @@ def _read_mask(mask: Any, picture: Picture) -> np.ndarray:
     try:
         with reading():
             stacks = read_stacks(mask) if is_path(mask) else [stack_of(mask)]
-            frames = next(list(stack.frames()) for stack in stacks)
+            frames = next(stack.frames() for stack in stacks)
     except EavaeError as error:
         raise EavaeError(f"Its mask is of no use. {error}") from None
     seen = np.stack([_seen_in(frame) for frame in frames])
@@ -212,9 +215,10 @@ def _read_mask(mask: Any, picture: Picture) -> np.ndarray:
 
 def _seen_in(mask: Frame) -> np.ndarray:
     """A mask with transparent holes may show anything elsewhere, unless it is drawn in black and white as well."""
-    if mask.alpha is not None and not mask.alpha.all() and len(np.unique(mask.pixels[:, mask.alpha[0] > 0])) != 2:
-        return mask.alpha > 0
-    return _two_valued(mask.pixels, ~mask.is_black)
+    opaque = np.ones((1, *mask.pixels.shape[1:]), bool) if mask.alpha is None else mask.alpha > 0
+    if not opaque.all() and len(np.unique(mask.pixels[:, opaque[0]])) != 2:
+        return opaque
+    return _two_valued(mask.pixels, (mask.pixels != 0) & opaque & mask.has_data)
 
 
 def _two_valued(values: np.ndarray, seen: np.ndarray) -> np.ndarray:

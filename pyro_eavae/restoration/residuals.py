@@ -93,25 +93,23 @@ def check_residuals(frames: Sequence[NoisyFrame], mean: np.ndarray, std: np.ndar
     return worst
 
 
-def warnings_about(
-    picture: Picture, noises: Sequence[FrameNoise], mean: np.ndarray, checks: dict[str, float], vae: EAVAE | None
-) -> list[str]:
+def warnings_about(picture: Picture, mean: np.ndarray, checks: dict[str, float], vae: EAVAE | None) -> list[str]:
     found = [check.meaning for name, check in CHECKS.items() if checks[name] < check.least or checks[name] > check.most]
-    found += next((noise.warnings for noise in noises if noise.warnings), [])
+    found += next((noise.warnings for noise in picture.noises if noise.warnings), [])
     if picture.masked_share > 1 / 2:
         found.append(f"its mask hides {picture.masked_share:.0%} of it, and is probably inverted ({MASK_RULE})")
     if empty := np.count_nonzero(~np.all(picture.seen.any((2, 3)), axis=1)):
         found.append(f"{empty} of its frames have a channel in which no pixel was seen, whose sd is NaN")
     saturated = [
         noise.is_saturated(picture.pixels[frame, channel], mean[frame, channel]).mean()
-        for frame, frame_noise in enumerate(noises)
+        for frame, frame_noise in enumerate(picture.noises)
         for channel, noise in enumerate(frame_noise.channels)
     ]
     if (share := np.mean(saturated)) > NOTABLE_SHARE:
         found.append(f"{share:.1%} of it is saturated, and may be far brighter than the mean")
-    if all(noise.is_absent for noise in noises):
+    if all(noise.is_absent for noise in picture.noises):
         found.append("no noise was found in it, so what was seen is unchanged (if it has noise, give --sigma)")
-    if vae and not picture.seen.all() and _contrast(mean, noises) > UNFAMILIAR_CONTRAST * _usual_contrast(vae):
+    if vae and not picture.seen.all() and _contrast(mean, picture.noises) > UNFAMILIAR_CONTRAST * _usual_contrast(vae):
         found.append("the model learned from far noisier pictures, so it fills holes badly (restore this one alone)")
     return found
 

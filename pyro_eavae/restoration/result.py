@@ -1,6 +1,6 @@
 """A restored picture."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.pictures import Picture
 from pyro_eavae.restoration.pipeline import Progress, restore_frame, standard_draw
-from pyro_eavae.restoration.planes import FrameNoise
 from pyro_eavae.restoration.residuals import check_residuals, warnings_about
 from pyro_eavae.restoration.spikes import respect_readings
 from pyro_eavae.runs.run import Run
@@ -20,10 +19,9 @@ BEARABLE_ROUNDING = 0.1  # the share by which rounding may add to the expected s
 
 
 class Restored(NamedTuple):
-    """A picture, the noise of each frame, and the posterior's `mean` and `std` as (F, C, H, W)."""
+    """A picture, and the posterior's `mean` and `std` as (F, C, H, W)."""
 
     picture: Picture
-    noises: list[FrameNoise]
     mean: np.ndarray
     std: np.ndarray
 
@@ -31,7 +29,7 @@ class Restored(NamedTuple):
     def needs_floats(self) -> bool:
         """Whether rounding to the values that the file can store would lose a real share of the gain."""
         rounding_variance = max(frame.step for frame in self.picture.frames) ** 2 / 12
-        is_noisy = np.array([[not channel.is_absent for channel in noise.channels] for noise in self.noises])
+        is_noisy = np.array([[not channel.is_absent for channel in noise.channels] for noise in self.picture.noises])
         used = self.picture.seen & is_noisy[..., None, None]
         return bool(used.any() and rounding_variance > BEARABLE_ROUNDING * np.mean(np.square(self.std), where=used))
 
@@ -93,7 +91,7 @@ class Restoration:
     @property
     def noise(self) -> list[list[Noise]]:
         """How the noise grows with brightness, as `noise[frame][channel]`."""
-        return [frame.channels for frame in self._restored.noises] if self._restored else []
+        return [frame.channels for frame in self._restored.picture.noises] if self._restored else []
 
     @property
     def sigma(self) -> float:
@@ -132,19 +130,17 @@ class Restoration:
         """
         if count < 1 or seed < 0:
             raise UsageError(f"count must be at least 1, and seed at least 0 (got {count} and {seed}).")
-        picture, noises, mean, std = self.restored
-        frames, vae = picture.noisy_frames(noises), self.run.vae if self.run else None
+        picture, mean, std = self.restored
+        frames, vae = picture.noisy_frames(), self.run.vae if self.run else None
         with seeded(seed):
             fields = (np.stack([standard_draw(vae, frame) for frame in frames]) for _ in range(count))
             return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
 
 
-def restore_picture(
-    picture: Picture, noises: list[FrameNoise], run: Run | None, second_pass: bool, progress: Progress
-) -> Restoration:
-    (suspect, real), was_seen, vae = picture.spikes(noises), picture.seen, run.vae if run else None
-    picture = replace(picture, seen=was_seen & ~suspect, faulty=int((suspect & ~real).any(1).sum()))
-    frames = picture.noisy_frames(noises)
+def restore_picture(picture: Picture, run: Run | None, second_pass: bool, progress: Progress) -> Restoration:
+    was_seen, vae = picture.seen, run.vae if run else None
+    picture, suspect, real = picture.without_spikes()
+    frames = picture.noisy_frames()
     mean, std = both = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
     for number, frame in enumerate(frames):
         mean[number], std[number] = restore_frame(vae, frame, second_pass, progress)
@@ -152,9 +148,9 @@ def restore_picture(
             readings = np.where(was_seen[at], picture.pixels[at], mean[at])
             respect_readings(readings, suspect[at], real[at], noise, frame.noise.is_white, both[:, *at])
     checks = check_residuals(frames, mean, std)
-    warnings = warnings_about(picture, noises, mean, checks, vae)
+    warnings = warnings_about(picture, mean, checks, vae)
     for stored, its_mean, its_std in zip(picture.frames, mean, std):
         if stored.missing is not None:  # outside the measured field there is nothing to guess
             np.copyto(its_mean, stored.pixels, where=stored.missing)
             np.copyto(its_std, np.nan, where=stored.missing)
-    return Restoration(picture.name, run, checks, warnings, None, Restored(picture, noises, mean, std))
+    return Restoration(picture.name, run, checks, warnings, None, Restored(picture, mean, std))

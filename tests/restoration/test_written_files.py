@@ -152,6 +152,14 @@ def test_the_outputs_name_no_folder_of_this_machine(cli, first, tmp_path):
     assert (tmp_path / "out/figures/checks-size.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_the_result_has_its_report_without_a_folder(first, tmp_path):
+    np.save("a.npy", SMALL_NOISY)
+    results = ea.restore(tmp_path / "a.npy", run=first.run)
+    assert list(results.report["checks"].figures) == ["size"]
+    assert results.report["checks"].table["size"].tolist() == [results[0].checks["size"]]
+    assert str(tmp_path) not in results.report.html()
+
+
 def test_four_channels_are_all_restored(first, rng):
     clean = np.stack([SMALL, SMALL[::-1], SMALL[:, ::-1], 255 - SMALL]) + 100
     tifffile.imwrite("a.tif", rng.normal(clean, SIGMA).astype("u2"), photometric="rgb")  # its default

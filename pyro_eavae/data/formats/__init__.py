@@ -1,6 +1,6 @@
-"""One file for each file format, with its reader and its writer. TIFF's writer has a file of its own.
+"""One file for each file format, with its reader and its writer.
 
 Each has `read(file, channels)`, which yields `Stack`s, and `write(path, revision)`. A format that cannot hold floats
-also has `metadata(file)`, for the TIFF that holds them in its place. `io.py` picks the format, so a new one is added
+may have `metadata(file)`, for the TIFF that holds them in its place. `io.py` picks the format, so a new one is added
 there. `metadata.py` has the rule for what a writer may carry.
 """

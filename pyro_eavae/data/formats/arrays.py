@@ -1,6 +1,5 @@
 """NumPy files and arrays as stacks of pictures."""
 
-import fnmatch
 import shutil
 import zlib
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from pyro_eavae.batching import map_temporary
-from pyro_eavae.data.formats.frames import Frame, Layout, Metadata, Revision, Stack
+from pyro_eavae.data.formats.frames import Frame, Layout, Revision, Stack
 from pyro_eavae.data.splits import without_split
 from pyro_eavae.errors import EavaeError
 
@@ -71,7 +70,8 @@ def read(file: Path, channels: int | None, key: str | None = None) -> Iterator[S
     if file.suffix.lower() != ".npz":
         yield array_stack(np.load(file, mmap_mode="r"), channels)
         return
-    keys = keys_to_read(file) if key is None else [key]
+    if not (keys := keys_to_read(file) if key is None else [key]):
+        raise EavaeError("It holds no pictures.")
     for each in keys:
         stack = array_stack(read_archive(file, [each])[each], channels)
         yield stack if len(keys) == 1 else replace(stack, key=each, is_alone=False)
@@ -95,11 +95,6 @@ def write(path: Path, revision: Revision) -> None:
                 archive.writestr(copy(entry), original.read(entry))
 
 
-def metadata(_file: Path) -> Metadata:
-    """For an array under another format's name, whose floats go into a TIFF."""
-    return Metadata()
-
-
 def keys_to_read(file: Path) -> list[str]:
     """The arrays that hold pictures, without any that are called masks or labels beside others."""
     keys = picture_keys(file)
@@ -120,7 +115,7 @@ def is_stack(shape: Shape) -> bool:
 def archive_shapes(file: Path) -> dict[str, Shape]:
     """The shapes of an `.npz`'s arrays, without unpacking them."""
     with _opened(file, ARCHIVE_LIMIT) as archive:
-        names = fnmatch.filter(archive.zip.namelist(), "*.npy")
+        names = [name for name in archive.zip.namelist() if name.endswith(".npy")]
         return {name.removesuffix(".npy"): _header(archive.zip.open(name))[0] for name in names}
 
 

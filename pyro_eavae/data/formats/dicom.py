@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,6 @@ from pyro_eavae.errors import EavaeError
 
 DICOM_LIMIT = 2**30  # of bytes, and of pixels
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
-SYNTAX_BY_ENCODING = {  # by whether the VR is implicit, and whether it is little-endian
-    (True, True): uid.ImplicitVRLittleEndian,
-    (False, True): uid.ExplicitVRLittleEndian,
-    (False, False): uid.ExplicitVRBigEndian,
-}
 WORD_BYTES = {"OW": 2, "OF": 4, "OL": 4, "OD": 8, "OV": 8}
 PLUGIN = "pyro-eavae"
 JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
@@ -95,14 +90,14 @@ def _read_dataset(file: Path) -> Dataset:
         raise ValueError("not DICOM")
     if "Rows" not in dataset or not _pixel_keyword(dataset):
         raise EavaeError("It is a DICOM file without an image, or one that is cut off.")
-    if not dataset.file_meta.get("TransferSyntaxUID"):
-        dataset.file_meta.TransferSyntaxUID = SYNTAX_BY_ENCODING[dataset.original_encoding]  # type: ignore[index]
+    if not dataset.original_encoding[1]:
+        _make_little_endian(dataset)
+    if not (syntax := dataset.file_meta.get("TransferSyntaxUID")):
+        syntax = dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     try:
-        get_decoder(syntax := dataset.file_meta.TransferSyntaxUID)
+        get_decoder(syntax)
     except NotImplementedError:
         raise EavaeError(f"Its compression, {syntax.name}, cannot be read. Save it uncompressed.") from None
-    if not syntax.is_little_endian:
-        _make_little_endian(dataset)
     return dataset
 
 
@@ -136,17 +131,8 @@ def _stored(dataset: Dataset, number: int) -> np.ndarray:
     """A frame's stored values, as (C, H, W)."""
     if dataset.BitsAllocated == 1:  # frames may start inside a byte, where pydicom cannot find them one at a time
         return dataset.pixel_array.reshape(-1, 1, dataset.Rows, dataset.Columns)[number]
-    values = pixel_array(dataset, index=number, decoding_plugin=_plugin_for(dataset.file_meta.TransferSyntaxUID))
-    return np.atleast_3d(values).transpose(2, 0, 1)
-
-
-@cache
-def _plugin_for(syntax: uid.UID) -> str:
-    """The name to give pydicom as `decoding_plugin`. It is empty where pydicom needs no help."""
-    if not is_available(syntax):
-        return ""
-    get_decoder(syntax).add_plugin(PLUGIN, (__name__, decode_frame.__name__))
-    return PLUGIN
+    plugin = PLUGIN if is_available(dataset.file_meta.TransferSyntaxUID) else ""
+    return np.atleast_3d(pixel_array(dataset, index=number, decoding_plugin=plugin)).transpose(2, 0, 1)
 
 
 def is_available(syntax: str) -> bool:
@@ -170,6 +156,10 @@ def decode_frame(content: bytes, runner: DecodeRunner) -> bytes:
     if runner.samples_per_pixel > 1:
         runner.set_option("planar_configuration", int(pixels.shape != (runner.rows, runner.columns, 3)))
     return pixels.astype(runner.pixel_dtype).tobytes()
+
+
+for each in (*JPEG, *JPEG_LS, *JPEG_2000):
+    get_decoder(each).add_plugin(PLUGIN, (__name__, decode_frame.__name__))
 
 
 def _frame(dataset: Dataset, number: int) -> Frame:

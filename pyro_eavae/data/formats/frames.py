@@ -73,12 +73,9 @@ class Frame:
         return cls(pixels, np.iinfo(pixels.dtype).max if has_depth else None, step=int(pixels.dtype.kind != "f"))
 
     @property
-    def is_black(self) -> np.ndarray:
-        """(C, H, W), True where a pixel is 0, transparent or missing. That is what a mask hides."""
-        black = self.pixels == 0
-        if self.alpha is not None:
-            black |= self.alpha == 0
-        return black if self.missing is None else black | self.missing
+    def has_data(self) -> np.ndarray:
+        """(C, H, W), False at NaN, infinities and the file's mark for no data."""
+        return np.isfinite(self.pixels) if self.missing is None else np.isfinite(self.pixels) & ~self.missing
 
     def split_alpha(self, channel: int, is_premultiplied: bool = False) -> "Frame":
         """Take this channel out of the pixels, as their alpha."""
@@ -93,19 +90,16 @@ class Frame:
         return np.insert(self.pixels, [alpha_channel % (len(self.pixels) + 1)], alpha, axis=0)
 
     def upright(self, orientation: int) -> "Frame":
-        return replace(self._turned(orientation), orientation=orientation)
-
-    def as_stored(self) -> "Frame":
-        """Undo `upright`. Every orientation is its own inverse, but for the two quarter turns."""
-        return self._turned({6: 8, 8: 6}.get(self.orientation, self.orientation))
-
-    def _turned(self, orientation: int) -> "Frame":
         def turn(values: Any) -> Any:
             values = values.swapaxes(1, 2) if orientation in TRANSPOSING else values
             return np.flip(values, REVERSED_AXES.get(orientation, ()))
 
-        arrays = {name: getattr(self, name) for name in ("pixels", "alpha", "missing")}
-        return replace(self, **{name: turn(values) for name, values in arrays.items() if values is not None})
+        arrays = {name: turn(values) for name, values in vars(self).items() if isinstance(values, np.ndarray)}
+        return replace(self, **arrays, orientation=orientation)
+
+    def as_stored(self) -> "Frame":
+        """Undo `upright`. Every orientation is its own inverse, but for the two quarter turns."""
+        return replace(self.upright({6: 8, 8: 6}.get(self.orientation, self.orientation)), orientation=self.orientation)
 
     @property
     def _opaque(self) -> int:
@@ -184,9 +178,15 @@ class Stack:
     is_alone: bool = True
 
     def __post_init__(self) -> None:
-        check_size(*self.layout.frame_shape)
+        channels, height, width = self.layout.frame_shape
+        if width * height > PIXEL_LIMIT:
+            raise EavaeError(f"It is {width}×{height}, past the limit of {PIXEL_LIMIT // 10**6} megapixels.")
+        if channels * width * height > VALUE_LIMIT:
+            raise EavaeError(f"With {channels} channels it is past the limit of {VALUE_LIMIT // 10**6} million values.")
         if len(self) > MOST_FRAMES:
             raise EavaeError(f"It declares {len(self):,} frames, past the limit of {MOST_FRAMES:,}.")
+        if 0 in self.layout.shape:
+            raise EavaeError("It holds no pixels.")
 
     def __len__(self) -> int:
         return self.layout.count
@@ -219,14 +219,3 @@ class Metadata(NamedTuple):
     texts: dict[str, str] = {}
     icc_profile: bytes | None = None
     exif: Any = None
-
-
-def check_size(channels: int, height: int, width: int) -> None:
-    if width * height > PIXEL_LIMIT:
-        raise EavaeError(f"It is {width}×{height}, past the limit of {PIXEL_LIMIT // 10**6} megapixels.")
-    if channels * width * height > VALUE_LIMIT:
-        raise EavaeError(
-            f"It is {width}×{height} with {channels} channels, past the limit of {VALUE_LIMIT // 10**6} million values."
-        )
-    if not channels * width * height:
-        raise EavaeError("It holds no pixels.")

@@ -13,7 +13,7 @@ from types import ModuleType
 import numpy as np
 
 from pyro_eavae.data.formats import arrays
-from pyro_eavae.data.formats.frames import Frame, Kind, Revision, Stack
+from pyro_eavae.data.formats.frames import Frame, Kind, Metadata, Revision, Stack
 from pyro_eavae.errors import EavaeError
 
 FORMAT_NAMES = "PNG, JPEG, TIFF, BMP, WebP, GIF, PGM, PPM, DICOM, .npy or .npz"
@@ -41,13 +41,8 @@ def read_stacks(file: str | Path, channels: int | None = None, key: str | None =
     """
     with reading():
         file = Path(file)
-        stacks = _format_of(file).read(file, channels) if key is None else arrays.read(file, channels, key)
-        is_empty = True
-        for stack in stacks:
-            is_empty = is_empty and not len(stack)
+        for stack in _format_of(file).read(file, channels) if key is None else arrays.read(file, channels, key):
             yield replace(stack, frame=reading()(stack.frame))
-        if is_empty:
-            raise EavaeError("It holds no pictures.")
 
 
 def write_restored(path: Path, original: str | Path, values: Sequence[np.ndarray], kind: Kind, recipe: str) -> None:
@@ -60,12 +55,11 @@ def write_restored(path: Path, original: str | Path, values: Sequence[np.ndarray
     stacks = [_revised(stack, new, kind) for stack, new in zip(read_stacks(original), values, strict=True)]
     revision, module = Revision(Path(original), stacks, kind, recipe + kind), _format_of(original)
     try:
-        if module.__name__.endswith("tiff"):
-            _module("tiff_writing").write(path, revision)
-        elif kind == "same" or suffix_of(original) in ARRAY_SUFFIXES:
+        if kind == "same" or suffix_of(original) in ARRAY_SUFFIXES or module is _module("tiff"):
             module.write(path, revision)
         else:
-            _module("tiff_writing").write_floats(path, revision, module.metadata(Path(original)))
+            metadata = module.metadata(revision.original) if hasattr(module, "metadata") else Metadata()
+            _module("tiff").write_floats(path, revision, metadata)
     except (EavaeError, OSError):
         raise
     except Exception as error:  # encoders refuse odd files in too many ways to list
@@ -142,8 +136,6 @@ def _with_pixels(frame: Frame, values: np.ndarray, kind: Kind) -> Frame:
     if kind == "sd":  # a mark for missing data may need more than 32 bits
         dtype = np.dtype("f4") if frame.missing is None else np.result_type(dtype, "f4")
         return replace(frame, pixels=values.astype(dtype), is_inverted=False, alpha=None)
-    if frame.missing is not None:
-        values = np.where(frame.missing, frame.pixels, values)
     if kind == "float":
         dtype = np.result_type(dtype, "f4")
     elif dtype.kind != "f":

@@ -33,6 +33,7 @@ def revised(xml: str, pages: list[int], float_type: str | None, recipe: str) -> 
         if node.getAttribute("ID") in names or (node.localName in ("BinData", "Thumbnail") and node.firstChild):
             node.parentNode.removeChild(node)  # a reference has its target's ID, and goes too
     text = re.sub(r"urn:uuid:[\w-]+", lambda old: renewed_uuid(old[0], recipe), root.toxml())
+    text = text.replace('BigEndian="true"', 'BigEndian="false"')
     if float_type:
         text = re.sub(r'(Pixels\s[^>]*?\b(?:Pixel)?Type=")\w+', rf"\1{float_type}", text)
         text = re.sub(r'\sSignificantBits="\d+"', "", text)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageSequence
 from PIL.PngImagePlugin import PngInfo, putchunk
 
-from pyro_eavae.data.formats.frames import PIXEL_LIMIT, Frame, Layout, Metadata, Revision, Stack, check_size
+from pyro_eavae.data.formats.frames import PIXEL_LIMIT, Frame, Layout, Metadata, Revision, Stack
 from pyro_eavae.data.formats.metadata import is_plain, plain_exif
 from pyro_eavae.errors import EavaeError
 
@@ -49,7 +49,6 @@ def image_layout(image: Image.Image, count: int = 1) -> Layout:
 
 def image_frame(image: Image.Image) -> Frame:
     """The picture as it is seen: upright, and through its palette."""
-    check_size(1, image.height, image.width)
     factor = SHALLOW_GREY.get(_raw_mode(image))
     if factor and image.info.get("transparency", factor) < factor:
         image.info["transparency"] *= factor

@@ -23,6 +23,7 @@ from pyro_eavae.data.formats.arrays import array_layout
 from pyro_eavae.data.formats.io import read_stacks, write_restored
 from pyro_eavae.data.pictures import find_files
 from pyro_eavae.data.preparation import Scaling
+from pyro_eavae.restoration.pictures import Input
 
 BANDS = np.random.default_rng(0).integers(5000, 65536, size=(6, 20, 30), dtype="u2")
 BYTES = (BANDS >> 8).astype("u1")
@@ -379,7 +380,7 @@ def test_a_pngs_transparent_colour_at_every_depth(bits, channels):
         return "a.png"
 
     assert_reads(png(2**bits - 1), np.zeros((8, 8)))
-    assert all(stack.frame(0).is_black.all() for stack in read_stacks("a.png"))
+    assert all(not stack.frame(0).alpha.any() for stack in read_stacks("a.png"))
     assert_reads(png(2**bits - 2), np.ones((8, 8)))
 
 
@@ -388,7 +389,8 @@ def test_a_mask_hides_what_is_zero_or_transparent():
     tifffile.imwrite("a.tif", seen)
     Image.fromarray(np.dstack([np.full_like(BYTES[0], 255), 255 * seen.astype("u1")])).save("a.png")
     for file in ("a.tif", "a.png"):
-        assert np.array_equal(next(stack.frame(0).is_black for stack in read_stacks(file))[0], ~seen)
+        (picture,) = Input(BYTES[1], "a", Path("a.npy"), mask=file).read()
+        assert np.array_equal(picture.seen[0, 0], seen)
 
 
 def test_a_deflated_dicom_is_read_up_to_the_limit(monkeypatch):

@@ -78,6 +78,8 @@ GREY_STACK = {"photometric": "minisblack"}
 OME = {"axes": "TZCYX", "PhysicalSizeX": 110, "PhysicalSizeXUnit": "nm", "Channel": {"Name": ["DAPI", "α", "b", "c"]}}
 IMAGEJ = {"axes": "TZCYX", "finterval": 2.5, "tunit": "min", "unit": "um", "Labels": list("abcdefgh") * 3}
 RAMP = np.outer([257, 0, 128], np.arange(256)).astype("u2")
+PLACED = [(33550, "d", 3, (10, 20, 0)), (33922, "d", 1200, np.arange(1200.0)), (286, 5, 1, (3, 7))]
+PLACED += [(301, "H", 768, RAMP.ravel()), (33422, "B", 4, b"\0\1\1\2")]
 TIFFS = {
     "OME": saved(DEEP, ome=True, metadata=OME, **GREY_STACK),
     "OME, big-endian BigTIFF": saved(DEEP, ome=True, metadata=OME, byteorder=">", bigtiff=True, **GREY_STACK),
@@ -107,7 +109,8 @@ TIFFS = {
     "a fourth band": saved(np.dstack(DEEP[0, 0]), photometric="rgb", extrasamples=["unspecified"]),
     "grey bands": saved(DEEP[0, 0], planarconfig="separate", **GREY_STACK),
     "white is zero": saved(GREY, photometric="miniswhite"),
-    "GeoTIFF": saved(GREY, extratags=[(33550, "d", 3, (10, 20, 0)), (34735, "H", 4, (1, 1, 0, 0))], byteorder=">"),
+    "GeoTIFF": saved(GREY, extratags=[(33550, "d", 3, (10, 20, 0)), (34735, "H", 4, (1, 1, 0, 0))]),
+    "GeoTIFF, big-endian": saved(GREY, extratags=PLACED, byteorder=">"),
     "a maker's note": saved(GREY, extratags=[(65000, "s", 0, "5 µm".encode())], description="hello", datetime=True),
     **{
         f"orientation {code}": saved(GREY, resolution=(100, 300), extratags=[(274, "H", 1, code)])
@@ -429,12 +432,19 @@ def dicom_with(*elements):
     return write
 
 
+def commented_pgm():
+    comments = "".join(f"# {line}\n" for line in BASE64.splitlines())
+    Path("a.pgm").write_bytes(f"P5\n{comments}30 20 255\n".encode() + GREY.tobytes())
+    return "a.pgm"
+
+
 MAKER = (0x00290010, "LO", "A MAKER")
 CARRIERS = {
     **{f"{each}, EXIF's thumbnail": photo(each, exif=exif_with_thumbnail()) for each in ("jpg", "png", "webp")},
     **{f"{each}, a maker's note": photo(each, exif=exif_with(0x927C, SECRET)) for each in ("jpg", "png", "tif")},
     **{f"{each}, XMP": photo(each, xmp=XMP) for each in ("jpg", "webp")},
     **{f"{each}, a comment": photo(each, comment=BASE64.encode()) for each in ("jpg", "gif")},
+    "pgm, a comment": commented_pgm,
     **{f"jpg, APP{number}": spliced("jpg", segment(number, b"JFXX\0" + SECRET)) for number in (0, 2, 11, 13)},
     **{f"png, {name}": spliced("png", chunk(name.encode(), SECRET)) for name in ("dSIG", "caBX", "mkTS", "prVw")},
     "png, text": spliced("png", chunk(b"tEXt", b"Preview\0" + BASE64.encode())),
@@ -497,7 +507,7 @@ def test_an_animation_keeps_its_timing(suffix, options, mode):
     for (old,), (new,) in [[[stack.frames() for stack in read_stacks(file)] for file in (original, path)]]:
         for before, after in zip(old, new, strict=True):
             is_shown = np.broadcast_to(True if before.alpha is None else before.alpha > 0, before.pixels.shape)
-            assert np.array_equal(after.is_black, ~is_shown)
+            assert np.array_equal((after.pixels != 0) & (after.alpha is None or after.alpha > 0), is_shown)
             assert np.array_equal(after.pixels[is_shown], before.pixels[is_shown] // 2 + 1)
     assert "500, 1000" in first_page(rewrite(original, "sd"))["ImageDescription"].replace(".0", "")
 
