@@ -38,13 +38,26 @@ class Covariate(Settings):
     classes: tuple[str, ...] = ()
     offset: float = 0.0
 
+    @classmethod
+    def all_of(cls, given: Any) -> tuple["Covariate", ...]:
+        """Those of training data. A bare array of class numbers or of ordinary numbers needs none."""
+        if _are_class_numbers(given) or _is_float32(given):
+            return ()
+        found = []
+        for name, column in covariate_frame(given).items():
+            if is_numeric_dtype(column):
+                found.append(cls(name=name, offset=_offsets(column.to_frame())[0]))
+            elif len(classes := _covariate_classes(column)[1]) > MOST_CLASSES:
+                raise UsageError(f"The covariate {name!r} has over {MOST_CLASSES:,} classes. Give numbers as floats.")
+            else:
+                found.append(cls(name=name, classes=classes))
+        return tuple(found) if is_table(given) or any(each.classes or each.offset for each in found) else ()
+
     def coded(self, column: pd.Series) -> Tensor:
         """Class numbers (N,), or numbers (N, 1)."""
         if not self.classes:
-            if column.isna().any():
-                raise UsageError(
-                    f"The covariate {self.name!r} must be finite, and is NaN in row {column.isna().idxmax()}."
-                )
+            if column.hasnans:
+                raise UsageError(f"The covariate {self.name!r} must be finite. Row {column.isna().idxmax()} is NaN.")
             return as_tensor(column.to_frame(self.name), "covariates").double() - self.offset
         numbers, names = _covariate_classes(column)
         if unknown := set(names) - set(self.classes):
@@ -70,39 +83,20 @@ class Schema(Settings):
     covariates: tuple[Covariate, ...] = ()
 
     @classmethod
-    def of(cls, values: Any, covariates: Any = None) -> Self:
-        """The schema of training data. Text and categories are classes, and so are the integers of a bare array."""
-        columns, offsets, known = (), np.zeros(0), []
-        if is_table(values):
-            values = as_frame(values)
-            columns = tuple(values.columns)
-        if getattr(values, "ndim", 0) == 2 and not _is_float32(values) and not _is_sparse(values):
-            step = max(1, len(values) // SAMPLED_ROWS)
-            offsets = _offsets(as_tensor(values[::step], "The data"))
-        for name, column in (
-            {} if covariates is None or _are_class_numbers(covariates) else as_frame(covariates)
-        ).items():
-            if is_numeric_dtype(column) and (is_table(covariates) or not is_integer_dtype(column)):
-                offset = 0 if _is_float32(covariates) else _offsets(as_tensor(column.to_frame(), "covariates"))[0]
-                known.append(Covariate(name=name, offset=offset))
-            elif len(classes := _covariate_classes(column)[1]) > MOST_CLASSES:
-                raise UsageError(f"The covariate {name!r} has over {MOST_CLASSES:,} classes. Give numbers as floats.")
-            else:
-                known.append(Covariate(name=name, classes=classes))
-        if not is_table(covariates) and not any(each.classes or each.offset for each in known):
-            known = []  # bare numbers go to the model as they are
-        return cls(columns=columns, offsets=tuple(offsets) if offsets.any() else (), covariates=tuple(known))
+    def of(cls, values: Any) -> Self:
+        """The columns and offsets of training data."""
+        columns = tuple(as_frame(values).columns) if is_table(values) else ()
+        if getattr(values, "ndim", 0) != 2 or _is_float32(values) or scipy.sparse.issparse(values):
+            return cls(columns=columns)
+        offsets = _offsets(values[:: max(1, len(values) // SAMPLED_ROWS)])
+        return cls(columns=columns, offsets=tuple(offsets) if offsets.any() else ())
 
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
         """A user's batch. What is NaN or masked was not seen. A DataFrame may hold its own covariates."""
         values = self.values_of(x)[:]
         seen = ~values.isnan()
         if mask is not None:
-            if is_table(x) and not is_table(mask) and np.shape(mask) == x.shape:
-                mask = pd.DataFrame(np.asarray(mask), columns=x.columns)
-            mask = as_tensor(self._columns_of(mask).to_numpy() if is_table(mask) else mask, "The mask")
-            if mask.dtype != torch.bool:
-                raise UsageError(f"The mask must be boolean, True where a value was seen. This one holds {mask.dtype}.")
+            mask = self._mask_for(x, mask)
             try:
                 seen &= mask.to(seen.device)
             except RuntimeError:
@@ -117,11 +111,9 @@ class Schema(Settings):
         """Floats, with the model's columns in its order. A tensor of floats keeps its type and its device."""
         if isinstance(x, LazyImages):
             return x
-        if is_table(x):
-            x = self._columns_of(x)
-        if _is_sparse(x):
-            return SparseRows(x.sparse.to_coo() if is_table(x) else x)
-        values = as_tensor(x, name)
+        if scipy.sparse.issparse(x):
+            return SparseRows(x)
+        values = as_tensor(self._columns_of(x) if is_table(x) else x, name)
         if self._is_offset(x) and values.shape[-1:] == (len(self.offsets),):
             return (values.double() - torch.tensor(self.offsets, dtype=torch.float64, device=values.device)).float()
         return values if isinstance(x, Tensor) and values.is_floating_point() else values.float()
@@ -153,15 +145,6 @@ class Schema(Settings):
         parts = zip(self.covariates, wide.split([len(each.classes) or 1 for each in self.covariates], 1))
         return pd.DataFrame({each.name: each.decoded(columns.numpy()) for each, columns in parts})
 
-    def class_columns(self, covariates: Any) -> list[np.ndarray]:
-        """Each row's class, in each of a user's covariates that has classes."""
-        if covariates is None:
-            return []
-        frame = as_frame(covariates)
-        if not self.covariates:
-            return [frame.to_numpy()[:, 0]] if _are_class_numbers(covariates) else []
-        return [as_classes(frame[each.name])[0] for each in self.covariates if each.classes]
-
     @property
     def has_classes(self) -> bool:
         """Whether the covariates are one class number. Classes called 1 and 2 are not, lest 1 be read as the second."""
@@ -171,6 +154,18 @@ class Schema(Settings):
     @property
     def covariate_width(self) -> int:
         return sum(len(each.classes) or 1 for each in self.covariates)
+
+    def _mask_for(self, x: Any, mask: Any) -> Tensor:
+        """A mask without names goes with a table's columns in the table's order: all of them, or the modelled ones."""
+        seen = as_tensor(self._columns_of(mask).to_numpy() if is_table(mask) else mask, "The mask")
+        if seen.dtype != torch.bool:
+            raise UsageError(f"The mask must be boolean, True where a value was seen. This one holds {seen.dtype}.")
+        if self.columns and is_table(x) and not is_table(mask):
+            names = as_frame(x).columns
+            for order in (names, names[names.isin(self.columns)]):
+                if seen.shape[-1:] == order.shape:
+                    return seen[..., order.get_indexer_for(self.columns)]
+        return seen
 
     def _columns_of(self, table: Any) -> pd.DataFrame:
         frame = as_frame(table)
@@ -187,8 +182,12 @@ def as_tensor(values: Any, name: str = "The input") -> Tensor:
     if isinstance(values, pd.Series) and values.hasnans:
         values = values.astype(float)
     if isinstance(values, pd.DataFrame):
-        unsure = [key for key, kind in values.dtypes.items() if kind.kind not in "biuf"]
-        for key in unsure:
+        if any(isinstance(kind, pd.SparseDtype) and pd.isna(kind.fill_value) for kind in set(values.dtypes)):
+            raise UsageError(
+                "The DataFrame is sparse, with NaN in its gaps. If they are zeros, give the SciPy matrix, from "
+                "`table.sparse.to_coo()`. If they are missing values, give `table.sparse.to_dense()`."
+            )
+        for key in [key for key, kind in values.dtypes.items() if kind.kind not in "biuf"]:
             column = values[key]
             if len(wrong := column[column.notna() & pd.to_numeric(column.astype(object), errors="coerce").isna()]):
                 raise UsageError(f"{name} must hold numbers, and its column {key!r} has {wrong.iloc[0]!r}.")
@@ -224,6 +223,12 @@ def as_frame(values: Any) -> pd.DataFrame:
     return frame.set_axis([str(name) for name in frame.columns], axis=1)
 
 
+def covariate_frame(given: Any) -> pd.DataFrame:
+    """A table in which every column that is not of numbers is of classes. The integers of a bare array are classes."""
+    frame = as_frame(given)
+    return frame if is_table(given) else frame.astype(dict.fromkeys(frame.select_dtypes("integer"), "category"))
+
+
 def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> pd.DataFrame:
     if missing := [name for name in names if name not in frame.columns]:
         raise UsageError(f"The table lacks the {noun} {listed(missing)}. It has {listed(frame.columns)}.")
@@ -234,17 +239,19 @@ def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> p
 
 def as_classes(column: Any) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each row's class number, and the classes' names in order. A row without a class has -1."""
-    classes = pd.Categorical(column).remove_unused_categories()
+    if (frame := as_frame(column)).shape[1] != 1:
+        raise UsageError(f"Labels and groups are one column each, and these are {frame.shape}.")
+    classes = pd.Categorical(frame.iloc[:, 0]).remove_unused_categories()
     if all(isinstance(each, str) and each.isdecimal() for each in classes.categories):  # so that 9 comes before 10
         classes = classes.reorder_categories(sorted(classes.categories, key=int))
     names = [str(int(each) if isinstance(each, float) and each.is_integer() else each) for each in classes.categories]
     return classes.codes.astype("i8"), tuple(names)
 
 
-def listed(names: Any) -> str:
+def listed(names: Any, separator: str = ", ") -> str:
     names = list(map(str, names))
     rest = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + rest
+    return separator.join(names[:MOST_NAMED]) + rest
 
 
 def _covariate_classes(column: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -272,27 +279,15 @@ def _are_class_numbers(given: Any) -> bool:
     return not is_table(given) and np.ndim(given) == 1 and is_integer_dtype(as_frame(given).dtypes.iloc[0])
 
 
-def _offsets(values: Tensor) -> np.ndarray:
+def _offsets(table: Any) -> np.ndarray:
     """Each column's median if it lies far from zero, and else 0."""
-    if not values.numel():
+    if not (values := as_tensor(table, "The data").double()).numel():
         return np.zeros(values.shape[1])
-    medians = values.double().nanmedian(0).values
-    distances = (values.double() - medians).abs()
+    medians = values.nanmedian(0).values
+    distances = (values - medians).abs()
     spreads = distances.where(distances > 0, torch.nan).nanmedian(0).values
     return medians.where(medians.abs() > FAR_FROM_ZERO * spreads, 0).numpy(force=True)
 
 
 def _is_float32(values: Any) -> bool:
     return not is_table(values) and str(getattr(values, "dtype", "")).endswith("float32")
-
-
-def _is_sparse(values: Any) -> bool:
-    if not isinstance(values, pd.DataFrame):
-        return scipy.sparse.issparse(values)
-    fills = [kind.fill_value for kind in set(values.dtypes) if isinstance(kind, pd.SparseDtype)]
-    if pd.isna(fills).any():
-        raise UsageError(
-            "The DataFrame is sparse, with NaN in its gaps. If they are zeros, give the SciPy matrix, from "
-            "`table.sparse.to_coo()`. If they are missing values, give `table.sparse.to_dense()`."
-        )
-    return bool(fills) and not any(fills) and len(fills) == len(set(values.dtypes))

@@ -13,16 +13,15 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from pyro_eavae.data.archives import annotations
-from pyro_eavae.data.formats.arrays import archive_shapes, is_stack, keys_to_read, picture_keys
+from pyro_eavae.data.archives import Annotations, annotations
+from pyro_eavae.data.formats.arrays import ROLES, archive_shapes, is_stack, keys_to_read, picture_keys
 from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, read_stacks, suffix_of
 from pyro_eavae.data.pictures import Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import Scaling
-from pyro_eavae.data.splits import SPLIT_WORDS, split_in, words
+from pyro_eavae.data.splits import SPLIT_WORDS, SPLITS, split_in, without_split, words
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.schema import listed
 
@@ -30,10 +29,8 @@ log = logging.getLogger(__name__)
 
 PICTURE_WORDS = {"image", "images", "img", "imgs"}
 FILLER_WORDS = PICTURE_WORDS | {"x", "data", "set", "tr", "ts"}
-LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "classes"}
 MASK_WORDS = {"mask", "masks", "label", "labels", "gt", "truth", "groundtruth", "annotation", "annotations", "trimaps"}
 MASK_WORDS |= {"seg", "segs", "segmentation", "segmentations"}
-LABEL_FILE_WORDS = {"ground", *MASK_WORDS, *LABEL_WORDS, *FILLER_WORDS, *SPLIT_WORDS}
 MOST_MASK_VALUES, RARE_SHARE = 32, 0.01
 
 
@@ -45,15 +42,11 @@ class Part:
     """
 
     file: str
-    folders: tuple[str, ...] = ()
+    name: str
+    folders: tuple[str, ...]
     key: str | None = None
-    has_siblings: bool = False  # whether other arrays of its archive are read too
+    annotations: Annotations = field(default_factory=dict)
     split: str = "train"
-    annotations: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"{self.file}[{self.key}]" if self.has_siblings else self.file
 
     @property
     def stem(self) -> str:
@@ -73,42 +66,41 @@ class Part:
 
 def all_parts(top: str) -> list[Part]:
     """Everything under `top` that may hold pictures."""
-    parts = []
-    for file in find_files([top]):
-        folders = Path(os.path.relpath(file, top)).parts[:-1]
-        parts += [replace(part, folders=folders) for part in parts_of(file)]
-    return parts
+    return [part for file in find_files([top]) for part in parts_of(file, Path(file).relative_to(top).parts[:-1])]
 
 
-def parts_of(file: str) -> list[Part]:
+def parts_of(file: str, folders: tuple[str, ...] = ()) -> list[Part]:
     keys = []
     if suffix_of(file) == ".npz" and os.path.isfile(file):
         with suppress(EavaeError, OSError):  # reading it will say what is wrong
             keys = keys_to_read(Path(file))
     if not keys:
-        return [Part(file)]
-    return [Part(file, (), key, len(keys) > 1, annotations=known) for key, known in zip(keys, annotations(file, keys))]
+        return [Part(file, file, folders)]
+    annotated = zip(keys, annotations(file, keys))
+    return [Part(file, f"{file}[{key}]" if len(keys) > 1 else file, folders, key, known) for key, known in annotated]
 
 
-def training_parts(parts: list[Part], ignore: Sequence[str], is_reload: bool) -> list[Part]:
-    """Those that are to be trained on or held out, with their splits and classes.
+def training_parts(top: str, ignore: Sequence[str], is_reload: bool) -> list[Part]:
+    """Those that are to be trained on or held out, with their splits and classes. It logs what was taken as what.
 
-    For a new run it logs what was taken as what. On a reload the run's record decides, so nothing is said or refused.
+    On a reload the run's record decides. Nothing is then said or refused, and all other parts follow, with no split.
     """
-    ignored = {name: [part for part in parts if part.is_called(name)] for name in ignore}
-    if absent := [name for name, found in ignored.items() if not found and not is_reload]:
-        raise UsageError(f"--ignore names folders, files or arrays, and none is called {listed(absent)}.")
-    parts = [part for part in parts if not any(map(part.is_called, ignore))]
+    found = all_parts(top)
+    parts = [part for part in found if not any(map(part.is_called, ignore))]
     masks = _masks(parts)
-    placed = with_stated_splits([part for part in parts if part not in masks])
-    in_use = _each_file_once([part for part in placed if part.split])
+    placed = _with_stated_splits([part for part in parts if part not in masks])
+    without_links = {(os.path.realpath(part.file), part.key, part.split): part for part in placed}.values()
+    in_use = [part for split in SPLITS for part in without_links if part.split == split]
     if is_reload:
-        return _below_their_splits(in_use)
+        taken = {part.name for part in in_use}
+        return _below_their_splits(in_use) + [replace(part, split="") for part in found if part.name not in taken]
+    if absent := [name for name in ignore if not any(part.is_called(name) for part in found)]:
+        raise UsageError(f"--ignore names folders, files or arrays, and none is called {listed(absent)}.")
     if strays := [part for part in placed if not part.split]:
         if any(_grey_levels(part) for part in strays):
             raise EavaeError(
                 f"The data has splits of its own, and these lie in none: {_listed(strays)}. Move them into a split, "
-                "or out of the data."
+                "or give them to --ignore."
             )
         warn(f"Left out, as they lie in no split and cannot be read: {_listed(strays)}.")
     if left_out := [part for part in parts if part in masks] + _passed_over_in_archives(in_use):
@@ -119,7 +111,7 @@ def training_parts(parts: list[Part], ignore: Sequence[str], is_reload: bool) ->
     return _without_defects_in_validation(_below_their_splits(in_use))
 
 
-def with_stated_splits(parts: list[Part]) -> list[Part]:
+def _with_stated_splits(parts: list[Part]) -> list[Part]:
     """The parts with the splits that their names give. Beside a stated training split, the unnamed get none.
 
     Folders that all parts lie in do not count. Without a held-out split, a folder called `train` is a class of
@@ -137,10 +129,6 @@ def with_stated_splits(parts: list[Part]) -> list[Part]:
     return [replace(part, split=split) for part, split in zip(parts, splits)] if "train" in splits else parts
 
 
-def says(name: str, vocabulary: set[str]) -> bool:
-    return not vocabulary.isdisjoint(words(name))
-
-
 def _names_of_splits(parts: list[Part]) -> dict[str, str]:
     """`Training` and `test_images` name splits, as does `chest-test` beside `chest-train`. `stress test` does not."""
     by_rest: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
@@ -154,31 +142,18 @@ def _names_of_splits(parts: list[Part]) -> dict[str, str]:
 
 
 def _masks(parts: list[Part]) -> set[Part]:
-    """The parts that are named as masks or labels, and that pair with pictures."""
-    # masks/ beside images/, which may both lie in a folder such as lung_segmentation/
-    by_names: dict[tuple[str, ...], list[Part]] = defaultdict(list)
-    for part in parts:
-        by_names[tuple(folder for folder in part.folders if says(folder, MASK_WORDS))].append(part)
-    masks = set()
-    for names, folder in by_names.items():
-        if any(_are_masks_of(folder, by_names.get(names[:depth], [])) for depth in range(len(names))):
-            masks.update(folder)
+    """The `.npy` files that are called as an archive's labels are, and the files that pair with pictures as masks.
 
-    # scan7_mask.png or mask_7.png beside scan7.png
-    by_place: dict[tuple[tuple[str, ...], bool], list[Part]] = defaultdict(list)
+    The path of a mask has more words for masks than its picture's has, for both may lie in `lung_segmentation/`.
+    """
+    masks = {part for part in parts if suffix_of(part.file) == ".npy" and without_split(part.stem) in ROLES}
+    by_words: dict[tuple[str, ...], list[Part]] = defaultdict(list)
     for part in parts:
-        by_place[part.folders, says(part.stem, MASK_WORDS)].append(part)
-    for (folders, is_worded), files in by_place.items():
-        if is_worded and _are_masks_of(files, by_place.get((folders, False), [])):
+        by_words[tuple(word for word in words(" ".join([*part.folders, part.stem])) if word in MASK_WORDS)].append(part)
+    for said, files in by_words.items():
+        if any(Counter(fewer) < Counter(said) and _are_masks_of(files, others) for fewer, others in by_words.items()):
             masks.update(files)
-
-    # y_train.npy beside an x_train.npy of the same length
-    arrays = [part for part in parts if suffix_of(part.file) == ".npy"]
-    worded = [part for part in arrays if says(part.stem, MASK_WORDS | LABEL_WORDS)]
-    if named := {part for part in worded if LABEL_FILE_WORDS.issuperset(words(part.stem))}:  # and not class_3.npy
-        lengths = {(part.folders, _length(part)) for part in arrays if part not in worded}
-        masks |= {part for part in named if (part.folders, _length(part)) in lengths}
-    return masks
+    return masks if len(masks) < len(parts) else set()
 
 
 def _passed_over_in_archives(parts: list[Part]) -> list[Part]:
@@ -198,8 +173,8 @@ def _passed_over_in_archives(parts: list[Part]) -> list[Part]:
     return passed_over
 
 
-def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:
-    """Whether most of the folder's files have a picture of the same number or name.
+def _are_masks_of(masks: list[Part], pictures: list[Part]) -> bool:
+    """Whether most of the files have a picture of the same number or name.
 
     Two classes may number their files alike. So the pictures' folder must be named for images, or a mask must lie
     beside its picture and extend its name, or else the masks alone must have few grey levels.
@@ -210,13 +185,13 @@ def _are_masks_of(folder: list[Part], pictures: list[Part]) -> bool:
         return tuple([str(int(word)) for word in said if word.isdecimal()] or said)
 
     by_identity = {identity(part): part for part in pictures}
-    pairs = [(mask, by_identity[identity(mask)]) for mask in folder if identity(mask) in by_identity]
-    if len(pairs) <= len(folder) / 2:
+    pairs = [(mask, by_identity[identity(mask)]) for mask in masks if identity(mask) in by_identity]
+    if len(pairs) <= len(masks) / 2:
         return False
     mask, picture = pairs[len(pairs) // 2]
     own_names = [set(words(name)) - set(SPLIT_WORDS) for name in picture.folders if name not in mask.folders]
     is_named_so = any(said & PICTURE_WORDS and said <= FILLER_WORDS for said in own_names)
-    is_named_so |= mask.folders == picture.folders and mask.stem.startswith(picture.stem)
+    is_named_so |= any(each.folders == mask.folders and mask.stem.startswith(each.stem) for each in pictures)
     return is_named_so or 0 < _grey_levels(mask) <= MOST_MASK_VALUES < _grey_levels(picture)
 
 
@@ -226,19 +201,6 @@ def _grey_levels(part: Part) -> int:
         return 0
     counts = np.sort(np.unique(frame.pixels, return_counts=True)[1])
     return int((counts.cumsum() > RARE_SHARE * frame.pixels.size).sum())
-
-
-def _length(part: Part) -> int | None:
-    with suppress(OSError, ValueError, TypeError, EOFError):  # reading it will say what is wrong
-        return len(np.load(part.file, mmap_mode="r"))
-    return None
-
-
-def _each_file_once(parts: list[Part]) -> list[Part]:
-    """A file under its own path comes before a link to it."""
-    by_directness = sorted(parts, key=lambda part: os.path.realpath(part.file) == part.file)
-    chosen = set({(os.path.realpath(part.file), part.key, part.split): part for part in by_directness}.values())
-    return [part for part in parts if part in chosen]
 
 
 def _below_their_splits(parts: list[Part]) -> list[Part]:

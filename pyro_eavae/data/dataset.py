@@ -1,7 +1,7 @@
 """A data set, and the settings that make it again."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
+from pandas.api.types import is_numeric_dtype
 from pydantic import Field
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -23,7 +24,7 @@ from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.observations import Observations
-from pyro_eavae.schema import Schema, SparseRows, as_classes, as_frame, as_tensor, is_table
+from pyro_eavae.schema import Covariate, Schema, SparseRows, as_classes, as_frame, as_tensor, covariate_frame, is_table
 from pyro_eavae.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -169,7 +170,8 @@ class Data:
                 )
         if any(as_frame(each).dtypes.iloc[0].kind not in "biuf" for each in self.labels.values()):
             fields["labels"], fields["class_names"] = class_numbers(self.labels)
-        fields["labels"] = {split: as_tensor(each, "labels").cpu() for split, each in self.labels.items()}
+        for name in ("labels", "groups"):
+            fields[name] = {split: as_tensor(each, name).cpu() for split, each in fields[name].items()}
         fields["covariates"] = _checked_covariates(self)
         fields["preparation"] = _preparation_for(self)
         fields["like"] = _defaults_for(self)
@@ -210,10 +212,8 @@ class Data:
                 values = self.schema.in_units_of(None, getattr(self, split)[:]).double().numpy()
                 changes[split] = pd.DataFrame(values, columns=self.columns) if is_reordered else values
                 changes[split] = schema.values_of(changes[split], "The data")
-            record = SplitRecord([], [], self._earlier)  # the rows' fingerprints have changed
-            return replace(
-                replace(self, **changes, schema=schema, source=None, split_record=record), source=self.source
-            )
+            changes["split_record"] = SplitRecord([], [], self._earlier)  # the rows' fingerprints have changed
+            return replace(replace(self, **changes, schema=schema, source=None), source=self.source)
         return self if schema == self.schema else replace(self, **changes, schema=schema)
 
     def groups_of(self, split: str) -> Tensor:
@@ -262,10 +262,23 @@ def without_leaks(data: Data, earlier: Mapping[int, str] | None = None) -> Data:
     return replace(data, split_record=SplitRecord([], [], earlier))
 
 
-def group_numbers(groups: Sequence[Hashable], by_split: Mapping[str, Iterable[int]]) -> dict[str, Tensor]:
-    """For each split, a number for the group of each of its rows."""
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
-    return {split: torch.tensor([numbers[groups[row]] for row in rows]) for split, rows in by_split.items()}
+def annotation_fields(known: Mapping[str, Any], by_split: Mapping[str, Any], trained: Schema | None) -> dict[str, Any]:
+    """The fields of `Data` for what is known of each row. Covariates are coded as a `trained` model takes them."""
+    fields: dict[str, Any] = {}
+    for role, each in known.items():
+        fields[role] = {split: each.take(rows, axis=0) for split, rows in by_split.items()}
+    if "labels" in known:
+        fields["labels"], fields["class_names"] = class_numbers(fields["labels"])
+    if trained and "covariates" in known:
+        coded = {split: trained.covariates_of(each) for split, each in fields["covariates"].items()}
+        fields |= {"covariates": coded, "schema": trained}
+    return fields
+
+
+def class_columns(known: Mapping[str, Any]) -> list[np.ndarray]:
+    """Each row's class, in its labels and in each covariate that has classes."""
+    columns = [each for _, each in covariate_frame(known.get("covariates")).items() if not is_numeric_dtype(each)]
+    return [as_classes(each)[0] for each in (*columns, known.get("labels")) if each is not None]
 
 
 def shuffled_rows(count: int) -> Tensor:
@@ -275,7 +288,7 @@ def shuffled_rows(count: int) -> Tensor:
 
 def class_numbers(labels: Mapping[str, Any]) -> tuple[dict[str, Tensor], tuple[str, ...]]:
     """Each split's labels as numbers from 0, and their names."""
-    numbers, names = as_classes(pd.concat([as_frame(each).iloc[:, 0] for each in labels.values()]))
+    numbers, names = as_classes(pd.concat(map(as_frame, labels.values())))
     return dict(zip(labels, torch.from_numpy(numbers).split(list(map(len, labels.values()))))), names
 
 
@@ -294,7 +307,7 @@ def _schema_for(data: Data) -> Schema:
     if not (schema.columns or schema.offsets):
         is_named = isinstance(data.train, pd.DataFrame)
         schema = Schema.of(modelled_columns(as_frame(data.train), [], log.warning) if is_named else data.train)
-    known = data.covariates and (data.schema.covariates or Schema.of(None, data.covariates["train"]).covariates)
+    known = data.covariates and (data.schema.covariates or Covariate.all_of(data.covariates["train"]))
     return schema.model_copy(update={"covariates": known or ()})
 
 

@@ -12,20 +12,21 @@ import torch
 from torch import Tensor
 
 from pyro_eavae.batching import Subset, map_temporary, subsample_rows
-from pyro_eavae.data.contents import Part, all_parts, training_parts
-from pyro_eavae.data.dataset import Data, Scene, Source, class_numbers, group_numbers
-from pyro_eavae.data.groups import Entry, annotations_of, find_again, split_anew
+from pyro_eavae.data.archives import joined
+from pyro_eavae.data.contents import Part, training_parts
+from pyro_eavae.data.dataset import Data, Scene, Source, annotation_fields
+from pyro_eavae.data.groups import Entry, find_again, split_anew
 from pyro_eavae.data.pictures import AmbiguousRange, Picture
 from pyro_eavae.data.preparation import Preparation, Shape, conform, default_size, for_channels
 from pyro_eavae.data.scenes import patch_data, patch_size
-from pyro_eavae.data.splits import SPLITS, ResumeState, fingerprint
+from pyro_eavae.data.splits import SPLITS, ResumeState, fingerprint, numbered
 from pyro_eavae.errors import EavaeError, warn
 from pyro_eavae.progress import progress_bar
-from pyro_eavae.schema import Schema
+from pyro_eavae.schema import listed
 
 IN_MEMORY_LIMIT = 2**30
 SAMPLED_FILES = 200
-MOST_LISTED_SKIPS = 20
+LINE = "\n  "
 
 
 class Cache:
@@ -54,51 +55,34 @@ class Cache:
 
 def from_folder(source: Source, resume: ResumeState) -> Data:
     """Read every picture once, and then assign the splits, or find those of the run that is reloaded."""
-    found = all_parts(source.name)
-    parts = sorted(training_parts(found, source.ignore, resume.is_reload), key=lambda part: SPLITS.index(part.split))
-    shape = resume.shape or _shape_for(parts, source)
     recorded = resume.split_record if resume.is_reload else None
     if resume.rebuild_record and not recorded:
-        recorded = resume.rebuild_record(source, shape)
-    if recorded:  # the record decides, so files that would now be left out are searched too
-        taken = {(part.file, part.key) for part in parts}
-        parts += [replace(part, split="") for part in found if (part.file, part.key) not in taken]
-
+        recorded = resume.rebuild_record(source, resume.shape)
+    parts = training_parts(source.name, source.ignore, is_reload=bool(recorded))
+    shape = resume.shape or _shape_for(parts, source)
     entries, scenes, resized = _decode(parts, source, shape, resume)
-    known = resume.known()
-    entries, record, groups = find_again(entries, source, recorded) if recorded else split_anew(entries, source, known)
-    rows = [entry.row for entry in entries]
+    seen = resume.known()
+    entries, record, groups = find_again(entries, source, recorded) if recorded else split_anew(entries, source, seen)
+    rows, known = np.array([entry.row for entry in entries]), joined([entry.annotations for entry in entries])
     test_is_normal = all(entries[row].split == "train" for row in record.rows_of("test"))
-    covariates = annotations_of(entries, "covariates")
     if source.patches:
-        if covariates is not None:
+        if "covariates" in known:
             raise EavaeError(f"{source.name} has covariates, which patches cannot take. Train on whole images.")
         preparation = resume.preparation or Preparation("patches")
         scenes = [partial(_in_scene_units, scenes[row], preparation) for row in rows]
         return replace(patch_data(scenes, groups, source, preparation, record), test_is_normal=test_is_normal)
 
     by_split = {split: record.rows_of(split) for split in SPLITS}
-    stored = [Subset(resized, np.array(rows)[own]) for own in by_split.values()]
+    stored = [Subset(resized, rows[own]) for own in by_split.values()]
     train, val, test = stored if resized.nbytes > IN_MEMORY_LIMIT else (images[:] for images in stored)
-    labels, class_names = _labels(entries, by_split)
-    coded, schema = {}, Schema()
-    if covariates is not None:
-        schema = resume.schema or Schema.of(None, covariates[by_split["train"]])
-        coded = {split: schema.covariates_of(covariates[own]) for split, own in by_split.items()}
-    return Data(
-        train,
-        val,
-        test,
-        labels=labels,
-        class_names=class_names,
-        covariates=coded,
-        schema=schema,
-        groups=group_numbers(groups, by_split),
-        test_is_normal=test_is_normal,
-        pictures={split: [scenes[rows[row]] for row in own] for split, own in by_split.items()} if scenes else {},
-        source=source,
-        split_record=record,
-    )
+    # Subfolders are classes only if training and test share some. A patient's folder is in one split alone.
+    labels = known.pop("labels", np.array(["".join(entry.part.folders[:1]) for entry in entries]))
+    if len(trained := set(labels[by_split["train"]])) > 1 and trained & set(labels[by_split["test"]]):
+        known["labels"] = labels
+    fields = annotation_fields(known | {"groups": numbered(groups)}, by_split, resume.schema)
+    if scenes:
+        fields["pictures"] = {split: [scenes[row] for row in rows[own]] for split, own in by_split.items()}
+    return Data(train, val, test, **fields, test_is_normal=test_is_normal, source=source, split_record=record)
 
 
 def read_entries(
@@ -119,14 +103,13 @@ def read_entries(
             assert frame
             if check_picture and part.split:
                 check_picture(picture)
-            yield Entry(count, picture.name, fingerprint(frame.pixels), part, part.split, number, frame.patient), pixels
+            known = {role: rows[number : number + 1] for role, rows in part.annotations.items()}
+            yield Entry(count, picture.name, fingerprint(frame.pixels), part, part.split, frame.patient, known), pixels
             count += 1
     if not count:
         raise EavaeError(f"No image in {source.name} can be used. {''.join(skipped[:1])}")
     if skipped and not is_reload:
-        rest = [f"and {len(skipped) - MOST_LISTED_SKIPS:,} more."] if len(skipped) > MOST_LISTED_SKIPS else []
-        heading = f"Skipped {len(skipped)} of {len(skipped) + count} images:"
-        warn("\n  ".join([heading, *skipped[:MOST_LISTED_SKIPS], *rest]))
+        warn(f"Skipped {len(skipped)} of {len(skipped) + count} images:{LINE}{listed(skipped, LINE)}")
 
 
 def _decode(
@@ -147,15 +130,6 @@ def _decode(
     originals.finish()
     resized.finish()
     return entries, scenes if is_any_larger else [], resized.values.reshape(-1, *shape)
-
-
-def _labels(entries: list[Entry], by_split: dict[str, list[int]]) -> tuple[dict[str, Tensor], tuple[str, ...]]:
-    """Subfolders are classes only if training and test share some. A patient's folder is in one split alone."""
-    if (labels := annotations_of(entries, "labels")) is None:
-        labels = np.array(["".join(entry.part.folders[:1]) for entry in entries])
-    trained, tested = set(labels[by_split["train"]]), set(labels[by_split["test"]])
-    are_classes = len(trained) > 1 and trained & tested
-    return class_numbers({split: labels[own] for split, own in by_split.items()}) if are_classes else ({}, ())
 
 
 def _shape_for(parts: list[Part], source: Source) -> Shape:

@@ -6,19 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
 from pyro_eavae.data import splits
+from pyro_eavae.data.archives import Annotations, joined
 from pyro_eavae.data.contents import Part
-from pyro_eavae.data.dataset import Source
+from pyro_eavae.data.dataset import Source, class_columns
 from pyro_eavae.data.formats.io import READABLE, suffix_of
 from pyro_eavae.data.splits import SPLITS, SplitRecord
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.schema import Schema
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +29,18 @@ PATTERNS = {"folder": r"^(.*?)[^/]*$", "file": r"^(.*?)(?:\[[^/]*\])?$", "pictur
 
 
 class Entry(NamedTuple):
-    """The picture that was read as number `row`, and is `frame` of `part`. `split` is the one that the user gave it."""
+    """The picture that was read as number `row`, with its own row of its part's annotations.
+
+    `split` is the one that the user gave it.
+    """
 
     row: int
     name: str
     fingerprint: int
     part: Part
     split: str
-    frame: int
     patient: str
-
-    def annotation(self, role: str) -> Any:
-        """Its row of its archive's covariates, labels or groups, if there are any."""
-        return self.part.annotations[role][self.frame] if role in self.part.annotations else None
+    annotations: Annotations
 
 
 Selection = tuple[list[Entry], SplitRecord, list[Hashable]]  # the pictures in use, their splits and their groups
@@ -71,18 +68,10 @@ def split_anew(entries: list[Entry], source: Source, known: dict[int, str]) -> S
         assigned = [layout if split == "train" else split for split, layout in zip(stated, strips)]
     else:
         assigned = splits.assign_splits(fingerprints, groups, stated, known)
-        if all(entry.part.annotations for entry in entries) and not source.patches:
-            numbers = pd.factorize(pd.Series(groups))[0]
-            assigned = splits.with_every_class(assigned, stated, numbers, _classes(entries)).tolist()
-    if not splits.fills_every_split(assigned):
-        raise EavaeError(
-            f"Nothing of {source.name} is left to hold out, once training has every class and all that the model has "
-            "seen. Add new pictures."
-        )
+        classes = [] if source.patches else class_columns(joined([entry.annotations for entry in entries]))
+        assigned = splits.with_every_class(assigned, stated, splits.numbered(groups), classes).tolist()
 
-    record = SplitRecord(fingerprints, assigned, known)
-    kept = splits.rows_without_leaks(record)
-    record = record.select(kept)
+    kept, record = splits.without_held_out_copies(SplitRecord(fingerprints, assigned, known))
     sizes = "{train:,} pictures train, {val:,} validate and {test:,} test".format_map(Counter(record.splits))
     log.info(f"{'Each picture gives a strip to each split' if gives_strips else sizes}, {rule} (see --group-by).")
     return [entries[row] for row in kept], record, [groups[row] for row in kept]
@@ -90,8 +79,7 @@ def split_anew(entries: list[Entry], source: Source, known: dict[int, str]) -> S
 
 def find_again(entries: list[Entry], source: Source, record: SplitRecord) -> Selection:
     """The pictures of a run, in the splits of its record."""
-    passed_over = [entry.fingerprint for entry in entries if not entry.split]
-    rows, record = splits.find_recorded(record, [entry.fingerprint for entry in entries], source.name, passed_over)
+    rows, record = splits.find_recorded(record, [entry.fingerprint for entry in entries], source.name)
     found = [entries[row] for row in rows]
     try:
         return found, record, find_groups(found, source)[0]
@@ -103,16 +91,16 @@ def find_groups(entries: Sequence[Entry], source: Source, may_cut: bool = True) 
     """Each picture's group, and the rule in words. Too few groups are cut into blocks, if it `may_cut`."""
     if source.group_by:
         return [stated_group(entry, source) for entry in entries], f"grouped by {source.group_by}"
-    if all("groups" in entry.part.annotations for entry in entries):
-        return [str(entry.annotation("groups")) for entry in entries], "grouped by the array groups"
+    if all("groups" in entry.annotations for entry in entries):
+        return [str(entry.annotations["groups"]) for entry in entries], "grouped by the array groups"
     depth = _depth_of_subjects(entries)
     units = [_unit(entry, depth) for entry in entries]
-    joined, first_units = DisjointSet(units), dict[Hashable, Hashable]()
+    related, first_units = DisjointSet(units), dict[Hashable, Hashable]()
     for entry, unit in zip(entries, units):
         # A subject is a DICOM patient, or else the name of a folder, in whichever class or split it lies.
         if subject := entry.patient or entry.part.folders[:depth][depth - 1 :]:
-            joined.merge(unit, first_units.setdefault(subject, unit))
-    groups = [joined[unit] for unit in units]
+            related.merge(unit, first_units.setdefault(subject, unit))
+    groups = [related[unit] for unit in units]
     if may_cut and not _are_enough(groups, entries):
         units = units if _are_enough(units, entries) else list(range(len(entries)))
         rule = "in blocks of consecutive frames, as there are too few files or subjects to hold whole ones out"
@@ -214,18 +202,3 @@ def _blocks(entries: Sequence[Entry], groups: list[Hashable], units: list[Hashab
         block_of.setdefault(units[row], (key, ranks[key] * count // sizes[key]))
         ranks[key] += 1
     return [block_of[unit] for unit in units]
-
-
-def _classes(entries: Sequence[Entry]) -> list[np.ndarray]:
-    """The labels, and the covariates that are classes, which the pictures' archives give."""
-    covariates, labels = (annotations_of(entries, role) for role in ("covariates", "labels"))
-    return Schema.of(None, covariates).class_columns(covariates) + ([] if labels is None else [labels])
-
-
-def annotations_of(entries: Sequence[Entry], role: str) -> np.ndarray | None:
-    rows = [row for entry in entries if (row := entry.annotation(role)) is not None]
-    if len(rows) == len(entries) and len({np.shape(row) for row in rows}) == 1:
-        return np.stack(rows)
-    if rows and role == "covariates":
-        raise EavaeError("Some pictures have covariates, and others have none, or another number of them.")
-    return None

@@ -7,7 +7,6 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
 from PIL import Image
 from torch import Tensor
@@ -24,7 +23,7 @@ from pyro_eavae.data.formats.pillow import image_frame, image_layout
 from pyro_eavae.data.pictures import NOT_FINITE, Picture, find_files, pictures_of
 from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling, Shape, conform, cut, for_channels
 from pyro_eavae.data.torch_datasets import DatasetImages
-from pyro_eavae.data.vectors import Table, read_tables
+from pyro_eavae.data.vectors import read_tables
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.schema import Schema, as_frame, is_table
 
@@ -72,20 +71,11 @@ class Preparer:
         """If they `may_be_prepared`, a batch of floats in the model's shape is taken for model inputs."""
         if isinstance(inputs, Dataset):
             inputs = DatasetImages(inputs)
-        is_array = isinstance(inputs, np.ndarray | Tensor | LazyImages) or scipy.sparse.issparse(inputs)
-        if self.preparation.kind == "vectors" and (is_array or is_table(inputs)):
-            return self._vectors("", Table(inputs))
-        if isinstance(inputs, LazyImages):
-            return _numbered(item for one in batches(inputs, 1) for item in self._batch(one, may_be_prepared))
-        if isinstance(inputs, np.ndarray | Tensor) and tuple(inputs.shape[1:]) == self.shape and len(inputs):
-            return _numbered(self._batch(inputs, may_be_prepared))
-        if isinstance(inputs, np.ndarray | Tensor | Image.Image) or is_table(inputs):
-            return self._array("", inputs)
-        if not isinstance(inputs, Iterable | os.PathLike):
+        if hasattr(inputs, "shape") or isinstance(inputs, Image.Image) or is_table(inputs):
+            return self._array("", inputs, may_be_prepared)
+        items: Any = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        if not isinstance(items, Iterable) or not (items := list(items)):
             raise UsageError(f"Give files, folders, arrays or Pillow images. This is {inputs!r:.60}.")
-        items: list[Any] = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-        if not items:
-            raise EavaeError("No inputs were given.")
         if all(isinstance(item, str | os.PathLike) for item in items):
             items = find_files(items)
         return chain.from_iterable(
@@ -128,36 +118,43 @@ class Preparer:
             return self._refused(name, NOT_FINITE)
         return Prepared(name, conform(for_channels(x[0], self.shape[0])[None], self.shape))
 
-    def _array(self, name: str, array: Any) -> Iterator[Prepared]:
+    def _array(self, name: str, array: Any, may_be_prepared: bool = False) -> Iterator[Prepared]:
         if self.preparation.kind == "vectors":
-            return self._vectors(name, Table(array))
+            return self._vectors(name, array)
+        if isinstance(array, LazyImages) or (not name and getattr(array, "shape", ())[1:] == self.shape and len(array)):
+            chunks = batches(array, 1) if isinstance(array, LazyImages) else [array]
+            items = (item for chunk in chunks for item in self._batch(chunk, may_be_prepared))
+            return (item._replace(path=f"[{row}]") for row, item in enumerate(items))
         return map(self._prepared, pictures_of(name, _stacks(array, self.shape[0]), self._scaling()))
 
     def _file(self, file: str) -> Iterator[Prepared]:
         """Its pictures or vectors, each with its covariates if an archive has some."""
         try:
             if self.preparation.kind == "vectors":
-                tables = read_tables(file, self.source, None if self.schema.columns else self.shape[0])
-                for key, table in tables.items():
-                    yield from self._vectors(f"{file}[{key}]" if len(tables) > 1 else file, table)
+                ignore = self.source.ignore if self.source else ()
+                tables = read_tables(file, ignore, None if self.schema.columns else self.shape[0])
+                for key, (values, known, _) in tables.items():
+                    yield from self._vectors(
+                        f"{file}[{key}]" if len(tables) > 1 else file, values, known.get("covariates")
+                    )
                 return
             for part in parts_of(file):
                 items = map(self._prepared, part.read(self._scaling(), self.shape[0]))
-                known = part.annotations.get("covariates")
-                yield from items if known is None else _with_covariates(items, self.schema.covariates_of(known))
+                given = part.annotations.get("covariates")
+                yield from items if given is None else _with_covariates(items, self.schema.covariates_of(given))
         except EavaeError as refusal:
             yield self._refused(file, str(refusal))
 
-    def _vectors(self, name: str, table: Table) -> Iterator[Prepared]:
+    def _vectors(self, name: str, values: Any, covariates: Any = None) -> Iterator[Prepared]:
         """One for each row of (N, D), or for a lone vector (D,). They are taken as they are, and NaN is missing."""
-        values, known, index = table.values, table.covariates, None
+        index = None
         if is_table(values):
             values = as_frame(values)
-            known, index = values if self.schema.covariates else None, row_names(values)
+            covariates, index = values if self.schema.covariates else None, row_names(values)
         vectors = self.schema.values_of(values)
         if vectors.shape[-1:] != self.shape or len(vectors.shape) > 2 or not len(vectors):
             raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
-        is_alone, coded = len(vectors.shape) == 1, None if known is None else self.schema.covariates_of(known)
+        is_alone, coded = len(vectors.shape) == 1, None if covariates is None else self.schema.covariates_of(covariates)
         chunks = [vectors[:][None]] if is_alone else batches(vectors, chunk_size(self.shape[0]))
         for row, x in enumerate(x for chunk in chunks for x in chunk.detach().cpu().float().split(1)):
             item = Prepared(name if is_alone else f"{name}[{row}]", x)
@@ -210,10 +207,6 @@ def stack_of(picture: Any, channels: int | None = None) -> Stack:
     if isinstance(picture, Image.Image):
         return Stack(image_layout(picture), reading()(lambda _: image_frame(picture)))
     return array_stack(_as_array(picture), channels)
-
-
-def _numbered(items: Iterable[Prepared]) -> Iterator[Prepared]:
-    return (item._replace(path=f"[{row}]") for row, item in enumerate(items))
 
 
 def _with_covariates(items: Iterable[Prepared], covariates: Tensor) -> Iterator[Prepared]:

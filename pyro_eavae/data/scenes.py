@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pyro_eavae.batching import batches
-from pyro_eavae.data.dataset import Data, Scene, Source, group_numbers
+from pyro_eavae.data.dataset import Data, Scene, Source
 from pyro_eavae.data.preparation import Preparation, Shape, cut, fit_whitening
-from pyro_eavae.data.splits import SPLITS, STRIPS, SplitRecord
+from pyro_eavae.data.splits import SPLITS, STRIPS, SplitRecord, numbered
 from pyro_eavae.errors import EavaeError, UsageError
 
 DEFAULT_SIZE, LARGEST_SIZE = 12, 40
@@ -75,7 +75,7 @@ def patch_data(
         split: [partial(_held_out_part, scenes[row], record.splits[row], split, size) for row in own]
         for split, own in scenes_of.items()
     }
-    numbers = group_numbers(groups, {"all": range(len(groups))})["all"]
+    numbers = torch.from_numpy(numbered(groups))
     by_scene, by_patch = ({split: numbers[rows] for split, rows in each.items()} for each in (scenes_of, scene_of))
     train, val, test = patches.values()
     data = Data(train, val, test, preparation, pictures=pictures, source=source, split_record=record)

@@ -3,7 +3,6 @@
 Loaders are imported when they are called, so that training on tensors imports no file format.
 """
 
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,8 +20,6 @@ from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import UsageError
 from pyro_eavae.files import holds_run
-
-log = logging.getLogger(__name__)
 
 SHUFFLED, NAMED = "shuffled-", "named:"
 PATCH_SETS = {"photos": natural.photos, "vanhateren": natural.vanhateren, "paper-patches": natural.paper_patches}
@@ -108,11 +105,11 @@ def load_data(
         options |= {"patch_count": patch_count, "out_of_range": out_of_range, "substitute": substitute}
         columns = {"group_by": group_by, "covariates": covariates, "labels": labels, "ignore": ignore}
         return load_source(describe_source(name, root, **options, **columns))
-    from pyro_eavae.data.vectors import choose_columns, split_table
+    from pyro_eavae.data.vectors import Table, split_table
 
     if any(options.values()) or substitute:
         raise UsageError("A table is taken as vectors (N, D), so options for pictures do not apply.")
-    return split_table(choose_columns(name, covariates, labels, group_by, ignore, log.warning), NEW_RUN)
+    return split_table(Table(name, {"covariates": covariates, "labels": labels, "groups": group_by}), ignore, NEW_RUN)
 
 
 def data_root(root: str | Path | None = None, otherwise: str = "data") -> str:
@@ -231,7 +228,7 @@ def _load_path(source: Source, resume: ResumeState) -> Data:
         return natural.paper_patches(as_substitute, resume)
     if natural.scene_files(path):
         return natural.vanhateren(as_substitute, resume)
-    if not source.patches and vectors.holds_vectors(path):
+    if not source.patches and path.is_file() and vectors.holds_vectors(path):
         return vectors.from_file(source, resume)
     if source.covariates or source.labels:
         raise UsageError(f"--covariate and --labels name the columns of a table, and {path} holds pictures.")

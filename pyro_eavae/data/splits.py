@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +26,6 @@ STRIPS = tuple(f"strips {layout}" for layout in range(5))  # the ways in which o
 BY_EXPOSURE = (*STRIPS, *SPLITS)  # from the most seen by training to the least. A run stores positions in this list
 SHARES = {"train": 0.7, "val": 0.1, "test": 0.2}
 ENOUGH_TO_CALIBRATE = 20  # held-out groups, for a false-alarm rate of 0.05
-RUNS = 20  # into which a single stack is cut. With more, more held-out frames would have a neighbour in training
 USUAL_COPIES = 0.01  # most real sets have a few
 FEWEST_LEFT = 10  # of a held-out split that loses most of its rows as copies
 MOST_SAMPLED = 32
@@ -134,6 +133,11 @@ def fingerprints_of(x: Images) -> np.ndarray:
     return np.array([fingerprint(row) for batch in batches(x, 64) for row in batch.numpy()], "i8")
 
 
+def numbered(groups: Iterable[Hashable]) -> np.ndarray:
+    """A number for each row's group, in the order in which the groups first come."""
+    return pd.factorize(pd.Series(groups))[0]
+
+
 def words(name: str) -> list[str]:
     """`x_train`, `xTrain` and `xtrain` all give x and train."""
     found: list[str] = []
@@ -166,7 +170,7 @@ def assign_rows(stated: np.ndarray, groups: np.ndarray | None, seen: Sequence[st
     assigned, blocks = stated.astype("U5"), np.zeros(len(stated), int)
     for split in set(stated):
         rows = np.flatnonzero(stated == split)
-        blocks[rows] = np.arange(len(rows)) * BLOCKS // len(rows)
+        blocks[rows] = np.arange(len(rows)) * BLOCKS // len(rows) + BLOCKS * SPLITS.index(split)
         if split == "train":
             layout = np.array([("train" if each in stated else each) for each in LAYOUT])
             layout = np.tile(layout, 2) if len(rows) >= 2 * len(LAYOUT) else layout
@@ -223,13 +227,16 @@ def assign_strips(fingerprints: Sequence[int], groups: Sequence[Hashable], known
     return [layouts.setdefault(picture, of_group[group]) for picture, group in zip(fingerprints, groups)]
 
 
-def rows_without_leaks(record: SplitRecord) -> list[int]:
-    """The rows that are left when nothing is held out that training, or for a test picture validation, has seen."""
+def without_held_out_copies(record: SplitRecord) -> tuple[list[int], SplitRecord]:
+    """The rows and the record that are left when nothing is held out that training or validation has seen."""
     rows = [row for row, is_leak in enumerate(record.leaks()) if not is_leak]
-    if not fills_every_split(record.select(rows).splits):
-        raise EavaeError("A held-out split has only copies of pictures that training sees. Give it others.")
+    if not fills_every_split((kept := record.select(rows)).splits):
+        raise EavaeError(
+            "A held-out split is empty once training has every class, or has only copies of pictures that the model "
+            "sees. Add new pictures."
+        )
     announce_copies(len(record.splits) - len(rows), len(record.splits))
-    return rows
+    return rows, kept
 
 
 def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[dict[str, np.ndarray], SplitRecord]:
@@ -287,18 +294,13 @@ def announce_copies(count: int, total: int, what: str = "") -> None:
         (warn if count > USUAL_COPIES * total else log.warning)(f"{count:,} {what}, and were left out.")
 
 
-def find_recorded(
-    record: SplitRecord, fingerprints: Sequence[int], name: str, passed_over: Collection[int] = ()
-) -> tuple[list[int], SplitRecord]:
-    """The rows that hold a run's pictures, in its order, and the record of those. It says what has changed.
-
-    Pictures that training would have `passed_over`, such as masks, do not count as new.
-    """
+def find_recorded(record: SplitRecord, fingerprints: Sequence[int], name: str) -> tuple[list[int], SplitRecord]:
+    """The rows that hold a run's pictures, in its order, and the record of those. It says what has changed."""
     rows_of = defaultdict(list)
     for row, picture in enumerate(fingerprints):
         rows_of[picture].append(row)
     found = record.select([row for row, picture in enumerate(record.fingerprints) if picture in rows_of])
-    gone, new = len(record.splits) - len(found.splits), len(rows_of.keys() - record.known().keys() - set(passed_over))
+    gone, new = len(record.splits) - len(found.splits), len(rows_of.keys() - record.known().keys())
     if not fills_every_split(found.splits):
         raise OtherData(
             f"{name} holds other pictures than the run was trained on: {gone:,} of its {len(record.splits):,} are "

@@ -24,10 +24,8 @@ class DatasetImages(LazyImages):
     """
 
     def __init__(self, dataset: Dataset) -> None:
-        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-            raise UsageError("The Dataset must have a length and take an index, since training shuffles it.")
-        if not len(dataset):
-            raise UsageError("The Dataset is empty.")
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not len(dataset):
+            raise UsageError("The Dataset must have a length above 0, and take an index, since training shuffles it.")
         self.dataset: Any = dataset
         self.shape = torch.Size((len(dataset), *_image(dataset[0]).shape))
         has_channels_last = len(self.shape) == 4 and self.shape[3] <= MOST_CHANNELS < self.shape[1]
@@ -37,12 +35,9 @@ class DatasetImages(LazyImages):
             )
 
     def take(self, rows: Tensor) -> Tensor:
-        numbers = rows.tolist()
-        read_many = getattr(self.dataset, "__getitems__", None)
-        items = read_many(numbers) if read_many and numbers else (self.dataset[number] for number in numbers)
-        batch = torch.empty(len(numbers), *self.shape[1:], dtype=torch.float32)
-        for target, number, image in zip(batch, numbers, map(_image, items)):
-            if image.shape != target.shape:
+        batch = torch.empty(len(rows), *self.shape[1:], dtype=torch.float32)
+        for target, number in zip(batch, rows.tolist()):
+            if (image := _image(self.dataset[number])).shape != target.shape:
                 raise UsageError(
                     f"Item {number} of the Dataset is {tuple(image.shape)}, and the first is {tuple(target.shape)}. "
                     "Give it a transform that resizes."

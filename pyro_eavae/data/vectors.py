@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,11 @@ import scipy.sparse
 from torch import Tensor
 
 from pyro_eavae.batching import Images
-from pyro_eavae.data import splits
-from pyro_eavae.data.archives import annotations, roles_for
+from pyro_eavae.data import archives, splits
 from pyro_eavae.data.columns import CSV_NAME, modelled_columns, read_csv, row_names
-from pyro_eavae.data.dataset import Data, Source, group_numbers, take_rows
-from pyro_eavae.data.formats.arrays import archive_shapes, read_archive
-from pyro_eavae.data.formats.io import ARRAY_SUFFIXES, reading, suffix_of
+from pyro_eavae.data.dataset import Data, Source, annotation_fields, class_columns, take_rows
+from pyro_eavae.data.formats.arrays import ROLES, archive_shapes, read_archive
+from pyro_eavae.data.formats.io import reading, suffix_of
 from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState, SplitRecord, split_in, without_split
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.schema import Schema, as_classes, as_frame, is_table, listed
@@ -31,44 +30,44 @@ Say = Callable[[str], None]
 
 
 class Table(NamedTuple):
-    """Vectors as the user holds them, and what is known of each row. `stated` is the split that the user gave it."""
+    """Vectors as the user holds them, and the split that the user `stated` for each.
+
+    `known` may have their "covariates", "labels" and "groups": either the names of columns, or a row for each vector.
+    """
 
     values: Any
-    covariates: Any = None
-    labels: Any = None
-    groups: Any = None
-    row_names: pd.Index | None = None
+    known: dict[str, Any]
     stated: Any = "train"
 
 
 def holds_vectors(file: Path) -> bool:
     """Whether a file that is given alone has only tables (N, D), and no stack of pictures."""
-    if suffix_of(file) not in ARRAY_SUFFIXES or not file.is_file():
-        return bool(CSV_NAME.fullmatch(file.name))
-    shapes = archive_shapes(file) if suffix_of(file) == ".npz" else {"": _mapped(file).shape}
+    if suffix_of(file) != ".npz":
+        return _mapped(file).ndim == 2 if suffix_of(file) == ".npy" else bool(CSV_NAME.fullmatch(file.name))
+    shapes = archive_shapes(file)
     dimensions = [len(shape) for shape in shapes.values()]
     has_few_tables = max(dimensions, default=0) == 2 and dimensions.count(2) < FEWEST_PICTURE_ARRAYS
     return has_few_tables or shapes.keys() > SPARSE_KEYS
 
 
-def read_tables(file: str, source: Source | None, width: int | None = None) -> dict[str, Table]:
+def read_tables(file: str, ignore: Collection[str], width: int | None = None) -> dict[str, Table]:
     """A file's vectors, by their names in its archive. A trained model takes only the arrays of its `width`."""
     if CSV_NAME.fullmatch(file):
-        return {"": Table(read_csv(file))}
+        return {"": Table(read_csv(file), {})}
     if suffix_of(file) == ".npy":
-        return {"": Table(_mapped(Path(file)))}
+        return {"": Table(_mapped(file), {})}
     if suffix_of(file) != ".npz":
         raise EavaeError("The run was trained on vectors, which are read from .csv, .tsv, .npy and .npz files.")
-    shapes, roles = archive_shapes(Path(file)), roles_for(source)
+    shapes = archive_shapes(Path(file))
     if shapes.keys() > SPARSE_KEYS:
         with reading():
-            return {"": Table(scipy.sparse.load_npz(file))}
-    tables = [key for key, shape in shapes.items() if len(shape) == 2]
-    keys = [key for key in tables if len(tables) == 1 or without_split(key) not in roles]
+            return {"": Table(scipy.sparse.load_npz(file), {})}
+    keys = [key for key, shape in shapes.items() if len(shape) == 2 and key not in ignore]
+    keys = [key for key in keys if len(keys) == 1 or without_split(key) not in ROLES]
     if not (keys := [key for key in keys if width in (None, shapes[key][1])]):
         raise EavaeError(f"{file} holds no array of vectors (N, {width or 'D'}), among {listed(shapes)}.")
-    arrays = read_archive(Path(file), keys)
-    return {key: Table(arrays[key], **known) for key, known in zip(keys, annotations(file, keys, roles, width is None))}
+    arrays, annotations = read_archive(Path(file), keys), archives.annotations(file, keys, ignore, width is None)
+    return {key: Table(arrays[key], known) for key, known in zip(keys, annotations)}
 
 
 def from_file(source: Source, resume: ResumeState) -> Data:
@@ -77,95 +76,77 @@ def from_file(source: Source, resume: ResumeState) -> Data:
             f"{source.name} holds a table, which is taken as vectors (N, D), so options for pictures do not apply. "
             "To train on an array as one picture, give --patches."
         )
-    say = log.debug if resume.is_reload else log.warning
-    tables = read_tables(source.name, source, resume.shape[0] if resume.shape and resume.is_reload else None)
-    if "" in tables:
-        table = choose_columns(tables[""].values, source.covariates, source.labels, source.group_by, source.ignore, say)
+    tables = read_tables(source.name, source.ignore, resume.shape[0] if resume.shape and resume.is_reload else None)
+    table, ignore = (tables[""], source.ignore) if "" in tables else (_from_archive(tables, source, resume), ())
+    named = {"covariates": source.covariates, "labels": source.labels, "groups": source.group_by}
+    table.known.update({role: name for role, name in named.items() if name})
+    return split_table(table, ignore, resume, source)
+
+
+def split_table(table: Table, ignore: Collection[str], resume: ResumeState, source: Source | None = None) -> Data:
+    """Leave out empty rows and copies, and split the rest by their place in the table, or by their groups."""
+    name, recorded = source.name if source else "The table", resume.split_record if resume.is_reload else None
+    values, known = _choose_columns(table, ignore, log.debug if resume.is_reload else log.warning)
+    schema = resume.schema or Schema.of(values)
+    x = schema.values_of(values, name)
+    x = x.detach().cpu().float() if isinstance(x, Tensor) else x
+    if isinstance(x, Tensor) and len(infinite := x.isinf().nonzero()):
+        row, column = infinite[0].tolist()
+        where = f"row {known['index'][row]}, column {schema.columns[column] if schema.columns else column}"
+        raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
+    fingerprints, earlier = splits.fingerprints_of(x), recorded.earlier if recorded else resume.known()
+    used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
+
+    stated = np.broadcast_to(table.stated, len(x))[used]
+    groups = as_classes(known["groups"])[0][used] if "groups" in known else None
+    assigned, blocks = splits.assign_rows(stated, groups, seen)
+    assigned = splits.with_every_class(assigned, stated, groups, [each[used] for each in class_columns(known)])
+    order = np.argsort(pd.Index(SPLITS).get_indexer(assigned), kind="stable")
+    rows, record = used[order], SplitRecord(fingerprints[used[order]].tolist(), assigned[order].tolist(), earlier)
+    if recorded:
+        rows, record = _recorded_rows(recorded, fingerprints, rows, name), recorded
     else:
-        table = _from_archive(tables, source, resume.is_reload, say)
-    return split_table(table, resume, source)
+        _announce(record, groups is not None, name)
+
+    known["groups"] = splits.numbered(pd.Series(blocks, used).reindex(range(len(x)), fill_value=-1))
+    by_split = {split: rows[record.rows_of(split)] for split in SPLITS}
+    train, val, test = (take_rows(x, own) for own in by_split.values())
+    fields: dict[str, Any] = annotation_fields(known, by_split, resume.schema) | {"schema": schema}
+    data = Data(train, val, test, **fields, test_is_normal="test" not in stated, source=source, split_record=record)
+    if data.schema.covariates and not recorded:
+        kinds = (f"{each.name} ({'classes' if each.classes else 'a number'})" for each in data.schema.covariates)
+        log.info(f"Covariates: {listed(kinds)}.")
+    return data
 
 
-def choose_columns(values: Any, covariates: Any, labels: Any, group_by: Any, ignore: Any, say: Say) -> Table:
-    """`covariates`, `labels` and `group_by` each name columns of the table, or else have a row for each of its rows."""
-    shape = values.shape if hasattr(values, "shape") else as_frame(values).shape
-    if not is_table(values) and len(shape) != 2:
+def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[Any, dict[str, Any]]:
+    """The columns to model, and the values of what is known of each row, with its name as "index"."""
+    values = as_frame(table.values) if is_table(table.values) or isinstance(table.values, list) else table.values
+    if len(shape := np.shape(values)) != 2:
         raise UsageError(f"A table is (N, D), and this is {tuple(shape)}. Give images to Data, or as a path.")
-    if isinstance(group_by, str) and group_by in NO_GROUPING and group_by not in getattr(values, "columns", ()):
-        group_by = np.arange(shape[0])
-    given = {"covariates": covariates, "labels": labels, "groups": group_by}
-    names = {role: [each] if isinstance(each, str) else list(each) for role, each in given.items() if _is_name(each)}
-    known = {role: _beside(values, shape[0], each, role) for role, each in given.items() if not _is_name(each)}
+    known: dict[str, Any] = {"index": pd.RangeIndex(shape[0])}
+    names: dict[str, list[str]] = {}
+    for role, given in table.known.items():
+        if role == "groups" and str(given) in NO_GROUPING and given not in getattr(values, "columns", ()):
+            known[role] = np.arange(shape[0])
+        elif isinstance(given, str | tuple):
+            names[role] = [given] if isinstance(given, str) else list(given)
+        elif given is not None:
+            known[role] = _beside(values, given, role)
     named = [*(name for each in names.values() for name in each), *ignore]
-    if not (named or is_table(values)):
-        return Table(values, **known)
+    if not (named or is_table(table.values)):
+        return table.values, known
     frame = as_frame(values)
     # A column that is also given by its values, as `table["age"]`, is not modelled either.
     named += [name for each in known.values() if is_table(each) for name in each if name in frame and name != "0"]
     modelled = modelled_columns(frame, named, say)
-    return Table(
-        modelled, **known, **{role: frame[each] for role, each in names.items() if each}, row_names=row_names(frame)
-    )
+    return modelled, known | {role: frame[each] for role, each in names.items() if each} | {"index": row_names(frame)}
 
 
-def split_table(table: Table, resume: ResumeState, source: Source | None = None) -> Data:
-    """Leave out empty rows and copies, and split the rest by their place in the table, or by their groups."""
-    name, record = source.name if source else "The table", resume.split_record if resume.is_reload else None
-    schema = resume.schema or Schema.of(table.values)
-    x = schema.values_of(table.values, name)
-    x = x.detach().cpu().float() if isinstance(x, Tensor) else x
-    index = pd.RangeIndex(len(x)) if table.row_names is None else table.row_names
-    if isinstance(x, Tensor) and len(infinite := x.isinf().nonzero()):
-        row, column = infinite[0].tolist()
-        where = f"row {index[row]}, column {schema.columns[column] if schema.columns else column}"
-        raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
-    fingerprints, earlier = splits.fingerprints_of(x), record.earlier if record else resume.known()
-    used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
-
-    stated = np.broadcast_to(table.stated, len(x))[used]
-    covariates = None if table.covariates is None else table.covariates.take(used, axis=0)
-    if covariates is not None and not resume.schema:
-        trained = covariates.take(np.flatnonzero(stated == "train"), axis=0)
-        schema = schema.model_copy(update={"covariates": Schema.of(None, trained).covariates})
-    labels, class_names = (None, ()) if table.labels is None else as_classes(_one_column(table.labels))
-    given_groups = None if table.groups is None else as_classes(_one_column(table.groups))[0][used]
-    assigned, groups = splits.assign_rows(stated, given_groups, seen)
-    classes = schema.class_columns(covariates) + ([] if labels is None else [labels[used]])
-    assigned = splits.with_every_class(assigned, stated, given_groups, classes)
-
-    by_split = {split: used[assigned == split] for split in SPLITS}
-    if record:
-        by_split = _recorded_rows(record, fingerprints, by_split, name)
-    else:
-        _announce(by_split, schema, given_groups is not None, name)
-    group_of = dict(zip(used.tolist(), zip(assigned.tolist(), groups.tolist())))
-    train, val, test = (take_rows(x, rows) for rows in by_split.values())
-    return Data(
-        train,
-        val,
-        test,
-        labels={} if labels is None else {split: labels[rows] for split, rows in by_split.items()},
-        covariates={} if covariates is None else _coded(table.covariates, by_split, schema),
-        groups=group_numbers([group_of.get(row, row) for row in range(len(x))], by_split),
-        test_is_normal="test" not in stated,
-        source=source,
-        split_record=_record(fingerprints, by_split, earlier),
-        class_names=class_names,
-        index={split: index[rows] for split, rows in by_split.items()},
-        schema=schema,
-    )
-
-
-def _is_name(given: Any) -> bool:
-    return isinstance(given, str | tuple)
-
-
-def _beside(values: Any, count: int, given: Any, role: str) -> Any:
+def _beside(values: Any, given: Any, role: str) -> Any:
     """What the user gave beside a table, which must have the table's rows."""
-    if given is None:
-        return None
-    given = as_frame(given) if is_table(given) else np.asanyarray(given)
-    has_other_index = is_table(given) and isinstance(values, pd.DataFrame) and not given.index.equals(values.index)
+    given, count = as_frame(given) if is_table(given) else np.asanyarray(given), np.shape(values)[0]
+    has_other_index = is_table(given) and is_table(values) and not given.index.equals(values.index)
     if given.shape[:1] != (count,) or has_other_index:
         raise UsageError(f"The {role} need a column's name, or a row for each of the {count:,}, with the same index.")
     return given
@@ -187,73 +168,47 @@ def _rows_to_use(
     return used, [earlier.get(int(fingerprints[row]), "") if is_telling[row] else "" for row in used]
 
 
-def _from_archive(tables: dict[str, Table], source: Source, is_reload: bool, say: Say) -> Table:
+def _from_archive(tables: dict[str, Table], source: Source, resume: ResumeState) -> Table:
     """One array of vectors, or one for each split. A run's own record tells its rows, wherever they lie."""
-    keys, roles = archive_shapes(Path(source.name)), roles_for(source)
-    named = {*source.covariates, source.labels, source.group_by, *source.ignore} - {None, *NO_GROUPING}
-    if absent := [name for name in named if without_split(str(name)) not in map(without_split, keys)]:
-        raise UsageError(f"{source.name} has no array {listed(absent)}. It has {listed(keys)}.")
     stated = {key: (len(tables) > 1 and split_in(key)) or "train" for key in tables}
-    forms = {(table.values.shape[1], np.shape(table.covariates)[1:]) for table in tables.values()}
-    if not is_reload and (len(set(stated.values())) < len(tables) or len(forms) > 1):
+    is_unclear = len(set(stated.values())) < len(tables) or len({each.values.shape[1] for each in tables.values()}) > 1
+    if source.covariates or source.labels or source.group_by not in (None, *NO_GROUPING):
+        raise UsageError(f"{source.name} has no columns to name. Call its arrays covariates, labels or groups.")
+    if is_unclear and not resume.is_reload:
         raise EavaeError(
             f"It is unclear which arrays of {source.name} are the vectors: {listed(tables)}. Save one, or one each as "
-            "train, val and test. Give the others to --covariate or to --ignore."
+            "train, val and test. Call the others covariates, or give them to --ignore."
         )
-    if unused := [key for key in keys if key not in tables and roles.get(without_split(key), "unused") == "unused"]:
-        say(f"Left out, as they are not the vectors, covariates, labels or groups: the arrays {listed(unused)}.")
-    order = sorted(tables, key=lambda key: SPLITS.index(stated[key]))
-    values, covariates, labels, groups = map(_stacked, zip(*(tables[key][:4] for key in order)))
-    groups = np.arange(len(values)) if source.group_by in NO_GROUPING else groups
-    sizes = [len(tables[key].values) for key in order]
-    return Table(values, covariates, labels, groups, stated=np.repeat([stated[key] for key in order], sizes))
+    others = archive_shapes(Path(source.name)).keys() - {*tables, *source.ignore}
+    unused = sorted(key for key in others if ROLES.get(without_split(key), "unused") == "unused")
+    if unused and not resume.is_reload:
+        log.warning(
+            f"Left out, as they are not the vectors, covariates, labels or groups: the arrays {listed(unused)}."
+        )
+    keys = sorted(tables, key=lambda key: SPLITS.index(stated[key]))
+    values, known, _ = zip(*map(tables.__getitem__, keys))
+    each_rows_split = np.repeat([stated[key] for key in keys], list(map(len, values)))
+    return Table(np.concatenate(values), archives.joined(known), each_rows_split)
 
 
-def _stacked(parts: tuple[Any, ...]) -> Any:
-    if any(part is None for part in parts):
-        return None
-    return pd.concat(parts) if is_table(parts[0]) else np.concatenate(parts)
-
-
-def _one_column(values: Any) -> pd.Series:
-    if (frame := as_frame(values)).shape[1] != 1:
-        raise UsageError(f"Labels and groups are one column each, and these are {frame.shape}.")
-    return frame.iloc[:, 0]
-
-
-def _coded(covariates: Any, by_split: dict[str, np.ndarray], schema: Schema) -> dict[str, Tensor]:
-    return {split: schema.covariates_of(covariates.take(rows, axis=0)) for split, rows in by_split.items()}
-
-
-def _record(fingerprints: np.ndarray, by_split: dict[str, np.ndarray], earlier: dict[int, str]) -> SplitRecord:
-    assigned = [split for split, rows in by_split.items() for _ in rows]
-    return SplitRecord(fingerprints[np.concatenate(list(by_split.values()))].tolist(), assigned, earlier)
-
-
-def _recorded_rows(
-    record: SplitRecord, fingerprints: np.ndarray, drawn: dict[str, np.ndarray], name: str
-) -> dict[str, np.ndarray]:
+def _recorded_rows(record: SplitRecord, fingerprints: np.ndarray, drawn: np.ndarray, name: str) -> np.ndarray:
     """Equal rows may differ in their covariates, so they are offered in the order in which they were `drawn`."""
     if Counter(record.fingerprints) - Counter(fingerprints.tolist()):
         raise OtherData(f"{name} holds other vectors than the run was trained on. Give theirs as --data-root.")
-    order = pd.unique(np.concatenate([*drawn.values(), np.arange(len(fingerprints))]))
-    rows = order[splits.find_recorded(record, fingerprints[order].tolist(), name)[0]]
-    return {split: rows[record.rows_of(split)] for split in SPLITS}
+    order = pd.unique(np.append(drawn, np.arange(len(fingerprints))))
+    return order[splits.find_recorded(record, fingerprints[order].tolist(), name)[0]]
 
 
-def _announce(by_split: dict[str, np.ndarray], schema: Schema, has_groups: bool, name: str) -> None:
-    sizes = "{:,} rows train, {:,} validate and {:,} test".format(*map(len, by_split.values()))
-    if not all(map(len, by_split.values())):
+def _announce(record: SplitRecord, has_groups: bool, name: str) -> None:
+    sizes = "{train:,} rows train, {val:,} validate and {test:,} test".format_map(Counter(record.splits))
+    if not splits.fills_every_split(record.splits):
         raise EavaeError(
             f"{name} leaves a split empty: {sizes}. Training needs 10 rows that are not copies, and it takes rows or "
             "groups of every class, so a covariate or a label cannot differ for each."
         )
     log.info(f"{sizes}, {'in whole groups' if has_groups else 'in blocks of consecutive rows (see --group-by)'}.")
-    kinds = [f"{c.name} ({f'{len(c.classes)} classes' if c.classes else 'a number'})" for c in schema.covariates]
-    if kinds:
-        log.info(f"Covariates: {listed(kinds)}.")
 
 
-def _mapped(file: Path) -> np.ndarray:
+def _mapped(file: str | Path) -> np.ndarray:
     with reading():
         return np.load(file, mmap_mode="r")

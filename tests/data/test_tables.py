@@ -105,7 +105,7 @@ def test_every_form_of_a_table_gives_the_same_data(form):
     data, usual = ea.load_data(FORMS[form](COUNTS)), ea.load_data(COUNTS)
     assert same(joined(data), joined(usual))
     assert data.split_record == usual.split_record
-    assert torch.is_tensor(data.train) == (form not in ("csr", "coo", "sparse frame"))
+    assert torch.is_tensor(data.train) == (form not in ("csr", "coo"))
 
 
 def test_a_sparse_matrix_takes_its_roles_as_values_and_can_be_saved():
@@ -207,6 +207,26 @@ def test_every_verb_finds_columns_and_covariates_by_name(run):
     scores = ea.score(run, shuffled, 0.5)
     assert scores["outlier_score"].tolist() == ea.score(run, rows, 0.5)["outlier_score"].tolist()
     assert scores.index.equals(rows.index)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (20,)])
+@pytest.mark.parametrize("has_other_columns", [False, True])
+@pytest.mark.parametrize("covers_all", [False, True])
+def test_a_mask_goes_with_the_columns_of_its_dataframe(run, shape, has_other_columns, covers_all):
+    rows = (TABLE if has_other_columns else TABLE[MEASURED])[:20].iloc[:, ::-1]
+    columns = rows.columns if covers_all else rows.columns[rows.columns.isin(MEASURED)]
+    mask = np.broadcast_to(columns != "height", (*shape, len(columns)))
+    batch = run.vae.queries.observations(rows, mask, TABLE[:20])
+    assert batch.mask.tolist() == [[name != "height" for name in MEASURED]] * 20
+
+
+def test_a_dict_of_columns_is_a_table(run):
+    rows, mask = TABLE[:20], np.broadcast_to(TABLE.columns != "pulse", (20, 8))
+    expected = run.vae.posterior(rows, mask=mask, refine=False).z_mean
+    assert run.vae.posterior(rows.to_dict("list"), mask=mask, refine=False).z_mean.equal(expected)
+    assert ea.load_data(TABLE.to_dict("list"), ignore="age").columns == MEASURED
+    with pytest.raises(ea.EavaeError, match="must be a table"):
+        run.vae.posterior(rows.iloc[0].to_dict(), mask=mask)
 
 
 @pytest.mark.parametrize(

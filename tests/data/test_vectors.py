@@ -92,15 +92,12 @@ def test_an_array_called_groups_keeps_them_together():
     assert [len({row % 20 for row in rows}) for rows in members(ea.load_data("a.npz"))] == [14, 2, 4]
 
 
-def test_options_give_arrays_their_roles(caplog):
-    arrays = {"target_counts": X, "positions": X[:, :2] / 2, "stimulus": ROWS % 3, "cell": ROWS % 20, "time": ROWS}
-    np.savez("a.npz", **arrays)
-    data = ea.load_data("a.npz", covariates=["positions", "stimulus"], group_by="cell")
-    assert (data.shape, data.covariates["test"].shape[1], len(data.groups["test"].unique())) == ((7,), 5, 4)
-    assert "the arrays time." in caplog.text
+def test_an_archives_other_arrays_are_named_or_ignored(caplog):
+    np.savez("a.npz", target_counts=X, positions=X[:, :2] / 2, time=ROWS)
     assert ea.load_data("a.npz", ignore="positions").shape == (7,)
-    with pytest.raises(ea.EavaeError, match="no array speed"):
-        ea.load_data("a.npz", covariates="speed")
+    assert "the arrays time." in caplog.text
+    with pytest.raises(ea.EavaeError, match="Call its arrays covariates"):
+        ea.load_data("a.npz", covariates="positions")
 
 
 def test_a_run_finds_its_rows_by_their_content_however_they_were_split():

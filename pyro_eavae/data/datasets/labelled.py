@@ -6,25 +6,27 @@ Their contrast-augmented forms are c · (x − ½) + noise, with ten draws of ea
 import copy
 import http.client
 import math
-import re
 import socket
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import getitem
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_eavae.batching import LazyImages, batches, chunk_size
+from pyro_eavae.data import splits
 from pyro_eavae.data.dataset import MEDMNIST, Data, MissingData, Source, class_numbers, shuffled_rows
-from pyro_eavae.data.formats.arrays import archive_shapes, array_layout, map_archive, read_archive
+from pyro_eavae.data.formats.arrays import ROLES, archive_shapes, array_layout, map_archive, read_archive
 from pyro_eavae.data.formats.frames import Frame
 from pyro_eavae.data.pictures import to_unit_range
-from pyro_eavae.data.preparation import Preparation, Shape, check_channels, conform, default_size, with_channels
-from pyro_eavae.data.splits import SPLITS, ResumeState, SplitRecord, find_recorded, fingerprint, rows_without_leaks
+from pyro_eavae.data.preparation import Preparation, Shape, check_channels, conform, default_size
+from pyro_eavae.data.splits import SPLITS, ResumeState, SplitRecord, find_recorded, fingerprint, without_split
 from pyro_eavae.errors import EavaeError, UsageError, warn
 
 IDX_FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -46,10 +48,6 @@ class ConvertedImages(LazyImages):
     def take(self, rows: Tensor) -> Tensor:
         pixels = self.stored[self.rows[rows.cpu().numpy()]]
         return conform(to_unit_range(Frame.of(pixels), self.source.scaling), self.shape[1:])
-
-    def original(self, row: int) -> Tensor:
-        pixels = to_unit_range(Frame.of(self.stored[self.rows[row]]), self.source.scaling)
-        return with_channels(pixels, self.shape[1])
 
     def in_memory(self) -> Tensor:
         images = torch.empty(self.shape, dtype=torch.float32)
@@ -89,8 +87,8 @@ def contrast_augmented(data: Data, like: str, sigma: float) -> Data:
     if isinstance(data.train, LazyImages):
         raise UsageError(f"At this size {like} does not fit in memory. Lower --size.")
     labels = {split: classes.repeat(DRAWS) for split, classes in data.labels.items()}
-    splits: dict = {split: ContrastAugmented(getattr(data, split), sigma, seed) for seed, split in enumerate(SPLITS)}
-    return replace(data, **splits, preparation=Preparation("contrast"), like=like, labels=labels, pictures={})
+    drawn: dict = {split: ContrastAugmented(getattr(data, split), sigma, seed) for seed, split in enumerate(SPLITS)}
+    return replace(data, **drawn, preparation=Preparation("contrast"), like=like, labels=labels, pictures={})
 
 
 def torchvision_set(class_name: str, source: Source) -> Data:
@@ -133,9 +131,8 @@ def medmnist_set(name: str, source: Source, resume: ResumeState) -> Data:
 def has_medmnist_layout(path: Path) -> bool:
     """It has images for each split, and no covariates or groups."""
     keys = archive_shapes(path) if path.suffix.lower() == ".npz" and path.is_file() else {}
-    return all(f"{split}_images" in keys for split in SPLITS) and not re.search(
-        "covariate|groups", " ".join(keys).lower()
-    )
+    roles = {ROLES.get(without_split(key)) for key in keys}
+    return all(f"{split}_images" in keys for split in SPLITS) and roles.isdisjoint({"covariates", "groups"})
 
 
 def medmnist_layout(file: Path, source: Source, resume: ResumeState, is_large: bool = False) -> Data:
@@ -145,18 +142,18 @@ def medmnist_layout(file: Path, source: Source, resume: ResumeState, is_large: b
         raise EavaeError(f"{file} is not in MedMNIST's layout: it lacks {', '.join(missing)}.")
     stored = [_channels_first(arrays[f"{split}_images"], file) for split in SPLITS]
     labels = [arrays.get(f"{split}_labels", np.empty(0)) for split in SPLITS]
-    splits = [split for split, images in zip(SPLITS, stored) for _ in images]
-    record = SplitRecord([fingerprint(image) for images in stored for image in images], splits, resume.known())
-    rows = list(range(len(splits)))
+    stated = [split for split, images in zip(SPLITS, stored) for _ in images]
+    record = SplitRecord([fingerprint(image) for images in stored for image in images], stated, resume.known())
+    rows = list(range(len(stated)))
     if resume.is_reload and resume.split_record:
         rows, _ = find_recorded(_tied_to_splits(resume.split_record), _tied_to_splits(record).fingerprints, str(file))
         record = replace(record, earlier=resume.split_record.earlier)
     elif resume.split_record or not (source.name in MEDMNIST or resume.is_reload):
-        rows = rows_without_leaks(record)
+        rows, _ = splits.without_held_out_copies(record)
     record = record.select(rows)
     starts = np.cumsum([0, *map(len, stored)])
     by_split = [np.array(rows)[record.rows_of(split)] - start for split, start in zip(SPLITS, starts)]
-    return _data(source, "chestmnist", stored, labels, by_split, record)
+    return replace(_data(source, "chestmnist", stored, labels, by_split), split_record=record)
 
 
 def _tied_to_splits(record: SplitRecord) -> SplitRecord:
@@ -196,31 +193,19 @@ def _channels_first(images: np.ndarray, file: Path) -> np.ndarray:
     return np.moveaxis(images, array_layout(images.shape).axes.index("C"), 1)
 
 
-def _data(
-    source: Source, like: str, stored: Arrays, labels: Arrays, rows: Arrays, record: SplitRecord | None = None
-) -> Data:
+def _data(source: Source, like: str, stored: Arrays, labels: Arrays, rows: Arrays) -> Data:
     size = source.size or default_size(max(stored[0].shape[2:]))
     channels = {None: stored[0].shape[1], True: 3, False: 1}[source.colour]
-    for images in stored:
+    converted, numbers, pictures = [], dict[str, Any](), dict[str, Any]()
+    for split, images, classes, own in zip(SPLITS, stored, labels, rows):
         check_channels(images.shape[1], channels)
-    shape = (channels, size, size)
-    lazy = [ConvertedImages(images, own, shape, source) for images, own in zip(stored, rows)]
-    fits = sum(map(len, rows)) * math.prod(shape) * 4 <= IN_MEMORY_LIMIT
-    train, val, test = (images.in_memory() if fits else images for images in lazy)
-    # One class per image; ChestMNIST's 14 findings per image are no classes.
-    has_classes = all(classes.size == len(images) for classes, images in zip(labels, stored))
-    by_split = {split: each.ravel()[own] for split, each, own in zip(SPLITS, labels, rows) if has_classes}
-    numbers, names = class_numbers(by_split) if by_split else ({}, ())
-    shrunk = zip(SPLITS, lazy) if max(stored[0].shape[2:]) > size else []
-    pictures = {split: [partial(images.original, row) for row in range(len(images))] for split, images in shrunk}
-    return Data(
-        train,
-        val,
-        test,
-        like=like,
-        labels=numbers,
-        class_names=names,
-        pictures=pictures,
-        source=source,
-        split_record=record,
-    )
+        converted.append(ConvertedImages(images, own, (channels, size, size), source))
+        if classes.size == len(images):  # ChestMNIST's 14 findings for each image are no classes
+            numbers[split] = classes.ravel()[own]
+        if max(stored[0].shape[2:]) > size:
+            originals = ConvertedImages(images, own, (channels, *images.shape[2:]), source)
+            pictures[split] = [partial(getitem, originals, row) for row in range(len(own))]
+    fits = sum(math.prod(images.shape) for images in converted) * 4 <= IN_MEMORY_LIMIT
+    train, val, test = (images.in_memory() if fits else images for images in converted)
+    numbers, names = class_numbers(numbers) if len(numbers) == len(SPLITS) else ({}, ())
+    return Data(train, val, test, like=like, labels=numbers, class_names=names, pictures=pictures, source=source)
