@@ -25,11 +25,6 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def first_given(*values: Any) -> Any:
-    """The first that is not None."""
-    return next((value for value in values if value is not None), None)
-
-
 def first_complaint(error: ValidationError) -> str:
     """Pydantic's first complaint, as one line."""
     first = error.errors()[0]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pyro_eavae.batching import chunk_size, subsample_rows
+from pyro_eavae.batching import batches, chunk_size, subsample, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import UsageError, warn
@@ -19,9 +19,10 @@ from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.validate import try_program
 from pyro_eavae.observations import Observations
-from pyro_eavae.settings import first_given
-from pyro_eavae.training.presets import Recipe, Request, choose_recipe
+from pyro_eavae.settings import given
+from pyro_eavae.training.presets import Recipe, choose_recipe
 
+FROM_THE_RECIPE = "latents", "network", "encoder", "hidden", "scale_branch", "tempers_scale", "likelihood", "background"
 SAMPLED_IMAGES, MOST_SAMPLED_ROWS = 256, 20_000
 MID_GREY = 0.5
 LARGEST_PIXEL_SIZE = 20  # their root mean square
@@ -135,54 +136,51 @@ def build(
         encoder_name = "mean-field"  # the conditional one needs x to be linear in z
     if network is None and (scales or 1) > 1:
         network = "dense"
-    recipe = choose_recipe(Request(preset, model, twin_of, network, encoder_name), data)  # type: ignore[arg-type]
-    if recipe.caveat:
-        warn(recipe.caveat)
+    recipe = choose_recipe(data, preset, model, twin_of, network, encoder_name)  # type: ignore[arg-type]
+    if recipe.get("caveat"):
+        warn(recipe["caveat"])
+    if user_encoder is not None:
+        recipe["scale_branch"] = False
 
-    encoder_name = first_given(encoder_name, recipe.encoder)
     is_of_vectors = len(data.shape) == 1
     # Only white noise has one σ, and for images one background.
-    wants_white_noise = sigma is not None or learn_sigma is not None or (background is not None and not is_of_vectors)
-    if likelihood is None and recipe.likelihood == "structured" and wants_white_noise:
-        likelihood = "normal"
-    likelihood_name = USER_MODULE if user_likelihood is not None else first_given(likelihood, recipe.likelihood)
-    is_structured = likelihood_name == "structured"
-    if is_structured and background is not None and not is_of_vectors:
+    has_background = background is not None and not is_of_vectors
+    if recipe["likelihood"] == "structured" and (sigma is not None or learn_sigma is not None or has_background):
+        recipe["likelihood"] = "normal"
+    recipe["background"] = {"images": MID_GREY, "vectors": None}.get(data.preparation.kind, 0.0)
+    recipe["reads_contrast"] = bool(recipe.get("fading")) or has_gain
+    likelihood_name = USER_MODULE if user_likelihood is not None else likelihood
+    recipe |= given({"encoder": encoder_name, "likelihood": likelihood_name, "reads_contrast": reads_contrast})
+    recipe |= given({"latents": latents, "hidden": hidden, "scale_branch": scale_branch, "background": background})
+
+    is_structured = recipe["likelihood"] == "structured"
+    if is_structured and has_background:
         raise UsageError("Under the structured likelihood, any flat picture is a background. Use --likelihood normal.")
-    if is_structured and data.has_missing and not is_of_vectors:
-        raise UsageError("The structured likelihood cannot train on pictures with NaN. Use --likelihood normal.")
-    named_scale_prior, named_latent_prior = SCALE_PRIORS[scale_name], recipe.latent_prior or LATENT_PRIORS[latent_name]
+    named_scale_prior = SCALE_PRIORS[scale_name]
+    named_latent_prior = recipe.get("latent_prior") or LATENT_PRIORS[latent_name]
     has_one_scale = named_scale_prior is not None and (scales or 1) == 1
-    can_read_contrast = has_one_scale and encoder_name in ("mean-field", USER_MODULE)
+    can_read_contrast = has_one_scale and recipe["encoder"] in ("mean-field", USER_MODULE)
     if reads_contrast and not can_read_contrast:
         raise UsageError("reads_contrast needs a mean-field encoder, and a model with one scale.")
     # While new networks draw worse than nothing, a learned prior would take s to 0 for good. These infer s at once.
-    starts_near_s = (is_structured and encoder_name == "conditional") or likelihood_name == "negative-binomial"
+    starts_near_s = (is_structured and recipe["encoder"] == "conditional") or likelihood == "negative-binomial"
     sample = _training_sample(data)
-    usual_background = {"images": MID_GREY, "vectors": None}.get(data.preparation.kind, 0.0)
     architecture = Architecture.checked(
+        **{name: recipe.get(name) for name in FROM_THE_RECIPE},
+        **_covariate_settings(data),
+        **_noise_settings(recipe, sigma, learn_sigma, sample.values),
         model=f"{scale_name}-{latent_name}",
         preset=preset,
         twin_of=twin_of,
         shape=data.shape,
-        **_covariate_settings(data),
         data_schema=data.schema,
         has_missing=data.has_missing,
-        latents=first_given(latents, recipe.latents),
         scales=scales,
-        network=recipe.network,
-        encoder=encoder_name,
-        hidden=first_given(hidden, recipe.hidden),
         is_smooth=is_structured and not is_of_vectors,
-        scale_branch=first_given(scale_branch, recipe.scale_branch and user_encoder is None),
-        tempers_scale=recipe.tempers_scale,
-        reads_contrast=can_read_contrast and first_given(reads_contrast, recipe.fading > 0 or has_gain),
-        likelihood=likelihood_name,
-        **_noise_settings(likelihood_name, sigma, learn_sigma, recipe, sample.values),
-        background=first_given(background, usual_background),
+        reads_contrast=can_read_contrast and recipe["reads_contrast"],
         # The named priors and their guides. `make_parts` replaces them by any that were chosen.
         scale_prior=named_scale_prior and PriorSpec.of(named_scale_prior),
-        scale_guide=named_scale_prior and (recipe.scale_guide or scale_family_for(named_scale_prior)),
+        scale_guide=named_scale_prior and (recipe.get("scale_guide") or scale_family_for(named_scale_prior)),
         latent_prior=PriorSpec.of(named_latent_prior),
         latent_guide=latent_name,
         learn_prior=learn_prior,
@@ -191,7 +189,7 @@ def build(
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")
 
-    latent_prior = first_given(latent_prior, named_latent_prior)
+    latent_prior = named_latent_prior if latent_prior is None else latent_prior
     parts = scale_prior, latent_prior, user_likelihood, decoder, user_encoder
     with seeded(seed, 1):  # for any layers of a subclass's own
         vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
@@ -206,11 +204,18 @@ def _training_sample(data: Data) -> Observations:
     if len(data.shape) == 1 or data.covariates:
         count = max(count, chunk_size(math.prod(data.shape), most=MOST_SAMPLED_ROWS))
     sample = data.observations("train", subsample_rows(len(data.train), count)).to(torch.device("cpu"))
-    if sample.mask is not None and data.columns and not (is_seen := sample.mask.any(0)).all():
-        name = data.columns[int(is_seen.int().argmin())]
-        raise UsageError(f"The column {name} has no value in {len(sample):,} training rows. Leave it out.")
     values = sample.values if sample.mask is None else _hot_deck(sample.values, sample.mask)
+    if sample.mask is not None and data.columns and not (is_seen := sample.mask.any(0)).all():
+        values[:, ~is_seen] = _rare_columns(data, (~is_seen).nonzero()[:, 0], len(values))
     return Observations(values.nan_to_num(0, 0, 0), None, sample.covariates)  # `fit` will name any infinite value
+
+
+def _rare_columns(data: Data, columns: Tensor, count: int) -> Tensor:
+    """`count` values for each of some columns that a sample has missed, from the whole training split."""
+    whole = torch.cat([batch[:, columns] for batch in batches(data.train)])
+    if (is_empty := whole.isnan().all(0)).any():
+        raise UsageError(f"The column {data.columns[columns[is_empty][0]]} has no value to train on. Leave it out.")
+    return subsample(_hot_deck(whole, ~whole.isnan()), count)
 
 
 def _hot_deck(x: Tensor, seen: Tensor) -> Tensor:
@@ -244,12 +249,13 @@ def _covariate_settings(data: Data) -> dict[str, Any]:
     return {"covariates": int(train.max()) + 1, "has_classes": True, "absent_classes": absent}
 
 
-def _noise_settings(likelihood: str, sigma: float | None, learn: bool | None, recipe: Recipe, x: Tensor) -> dict:
+def _noise_settings(recipe: Recipe, sigma: float | None, learn: bool | None, x: Tensor) -> dict[str, Any]:
     """A σ that the user or the recipe gives is fixed, and one that is unknown is learned, unless `learn` says."""
+    likelihood = recipe["likelihood"]
     if not has_sigma(likelihood) and (sigma is not None or learn):
         raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
-    if has_sigma(likelihood) and (sigma := first_given(sigma, recipe.sigma)) is not None:
-        return {"sigma": sigma, "learn_sigma": bool(learn)}
+    if has_sigma(likelihood) and (sigma is not None or recipe.get("sigma")):
+        return {"sigma": recipe["sigma"] if sigma is None else sigma, "learn_sigma": bool(learn)}
     x = x.double()
     if x.dim() == 2:  # vectors come in any units
         sigma = float(f"{FIRST_NOISE_SHARE * x.var(0, correction=0).mean().sqrt():.2g}") or None
@@ -258,4 +264,4 @@ def _noise_settings(likelihood: str, sigma: float | None, learn: bool | None, re
             f"The pixels run up to {float(x.abs().max()):.3g}, and the networks and σ start out for values near 1. "
             "Scale the images to the range 0 to 1, or use the Poisson likelihood for counts."
         )
-    return {"sigma": sigma, "learn_sigma": first_given(learn, True)} if has_sigma(likelihood) else {}
+    return {"sigma": sigma, "learn_sigma": learn is None or learn} if has_sigma(likelihood) else {}

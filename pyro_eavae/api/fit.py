@@ -19,7 +19,7 @@ from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.runs.folder import RunFolder, Tensors
 from pyro_eavae.runs.manifest import Provenance, learned_priors
 from pyro_eavae.runs.planning import plan_run
-from pyro_eavae.runs.run import Run, load
+from pyro_eavae.runs.run import Run, load, load_weights
 from pyro_eavae.runs.run_data import kept_tensors, settle_data
 from pyro_eavae.settings import given
 from pyro_eavae.threads import at_most
@@ -144,8 +144,8 @@ def fit(
     [20]
     """
     options = given(locals())
-    if resume and (overwrite or out is None):
-        raise UsageError("resume needs the run's folder as out, and cannot go with overwrite.")
+    if resume and out is None:
+        raise UsageError("resume needs the run's folder as out.")
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of one dict, and this is {callback!r:.60}.")
     path, device = None if out is None else Path(out), pick_device(device)
@@ -166,6 +166,7 @@ def fit(
             result = load(folder.path, device, into=vae, data=data)
         else:
             state = on_rank_zero(folder.read_checkpoint if folder and saved else partial(begin, folder, run, vae, data))
+            load_weights(vae, state.weights, path)
             vae.provenance = run  # from the first step on, the model has seen this data
             state = train(vae, data, plan, state, folder.write_checkpoint if folder else lambda _: None, loss, callback)
             run, fitted = on_rank_zero(lambda: _measure(run.with_settings(checks=len(state.history)), vae, data))
@@ -202,11 +203,10 @@ def _measure(run: Provenance, vae: EAVAE, data: Data) -> tuple[Provenance, Tenso
 
 def _add_to(run: Run, path: Path, detector: bool, keep_data: bool) -> None:
     """Give a run that was resumed the detector or the data that it lacks, if that is now asked for."""
-    lacks_detector, is_kept = detector and not run.detector, run.settings.data.is_kept
-    if lacks_detector:
+    if lacks_detector := detector and not run.detector:
         run.detector = on_rank_zero(lambda: _fit_detector(run.vae, run.load_data()))
-    if lacks_detector or (keep_data and not is_kept):
-        on_rank_zero(lambda: run.save(path, keep_data=keep_data or is_kept, overwrite=True))
+    if lacks_detector or (keep_data and not run.settings.data.is_kept):
+        on_rank_zero(lambda: run.save(path, keep_data=keep_data, overwrite=True))
 
 
 def _fit_detector(vae: EAVAE, data: Data) -> Tensors:

@@ -18,13 +18,12 @@ from pyro_eavae.data.dataset import Data, without_leaks
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import FAILURES, Outputs, is_our_output, locked
-from pyro_eavae.models.fingerprint import AnotherModel, restore
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import FORMAT_VERSION, Provenance, short_digest
 from pyro_eavae.runs.planning import own_constants, plan_run
-from pyro_eavae.runs.run import Run
+from pyro_eavae.runs.run import Run, load_weights
 from pyro_eavae.runs.run_data import same_data, settle_data
 from pyro_eavae.settings import given
 
@@ -190,14 +189,9 @@ def _require_unchanged(saved: Provenance, data: Data, options: Options) -> None:
     saved = saved.with_settings(format_version=FORMAT_VERSION)  # new seeds would get today's defaults, not the run's
     plan_run(vae, settle_data(vae, data, saved), of_fit, saved)
     if vae.parts.user_classes and saved.path:
-        try:
-            if saved.settings.own_constants not in (None, own_constants(vae)):
-                raise AnotherModel("their buffers or frozen weights are others")
-            restore(vae, RunFolder(saved.path).read_weights())
-        except AnotherModel as error:
-            raise UsageError(
-                f"The run in {saved.path} has other settings: your own parts differ ({error}). Give another name."
-            ) from None
+        if saved.settings.own_constants not in (None, own_constants(vae)):
+            raise UsageError(f"The run in {saved.path} has other settings: your parts' buffers or frozen weights.")
+        load_weights(vae, RunFolder(saved.path).read_checkpoint().best, saved.path)
 
 
 def _record_failures(out: Path, failures: dict[str, EavaeError]) -> dict[str, str]:

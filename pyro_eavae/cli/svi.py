@@ -113,8 +113,6 @@ def svi(
     flags = _given(flags)
     if not (flags.keys() & {"model", "init"} or (resume and out)):
         raise UsageError("Give --model, such as --model gamma-laplace; or give --resume a run as --out.")
-    if resume and overwrite:
-        raise UsageError("Give --resume or --overwrite, not both.")
     try:
         from pyro_eavae.api.launch import train_with_twin
         from pyro_eavae.devices import pick_device

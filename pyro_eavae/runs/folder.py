@@ -15,7 +15,6 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +57,6 @@ class RunFolder:
     def has(self, name: str) -> bool:
         return self._file(name).is_file()
 
-    def is_vacant(self) -> bool:
-        return not self.path.exists() or (self.path.is_dir() and not any(self.path.glob("[!.]*")))
-
     def is_finished(self) -> bool:
         return self.has(MANIFEST) and self.read_manifest().is_finished
 
@@ -71,7 +67,7 @@ class RunFolder:
         """Until its first validation, a run has nothing to lose."""
         if self.has(METRICS) or self.has(WEIGHTS):
             return True
-        return self.has(CHECKPOINT) and b"val_loss" in self._file(CHECKPOINT).read_bytes()  # in its history
+        return self.has(CHECKPOINT) and b"val_loss" in self._bytes(CHECKPOINT)  # in its history
 
     def holds(self, run_id: str | None) -> bool:
         return run_id is not None and self.is_resumable() and self.read_manifest().run_id == run_id
@@ -84,11 +80,12 @@ class RunFolder:
 
         When the block ends, a replacement that has finished takes the old run's place.
         """
+        if resume and overwrite:
+            raise UsageError("Give --resume or --overwrite, not both.")
         with files.locked(self.path):
             self._copy_up()  # if a kill came in the middle of that
             self._require_no_foreign_files()
-            target = self.replacement if self.replacement.is_resumable() else self
-            saved = None
+            target, saved = self.replacement if resume and self.replacement.is_resumable() else self, None
             if resume and target.is_resumable():
                 saved = target.read_provenance()._replace(path=self.path.resolve())
                 if target is not self:
@@ -97,13 +94,8 @@ class RunFolder:
                 if not overwrite:
                     raise EavaeError(f"{self.path} already holds a run. Use --resume, --overwrite, or another --out.")
                 target = self.replacement
-            elif overwrite or self.has(MANIFEST) or self.is_vacant():
-                target = self
-            else:
-                raise EavaeError(
-                    f"{self.path} exists, and is not an empty folder. Give another --out, or --overwrite to put the "
-                    "run beside its files."
-                )
+            elif any(self.path.glob("[!.]*")) and not (overwrite or self.has(MANIFEST)):
+                raise EavaeError(f"{self.path} is not an empty folder. Give another --out, or --overwrite to share it.")
             try:
                 yield target, saved
             except EavaeError:
@@ -116,7 +108,7 @@ class RunFolder:
     def take_replacement(self) -> None:
         """The old run's report and twin describe another model, unless the same weights are saved again."""
         with files.locked(self.path):
-            if not (self.has(WEIGHTS) and self._file(WEIGHTS).read_bytes() == self.replacement.read(WEIGHTS)):
+            if not (self.has(WEIGHTS) and self._bytes(WEIGHTS) == self.replacement._bytes(WEIGHTS)):
                 files.remove_run_report(self.path)
             with suppress(EavaeError):  # the old run may be damaged
                 if self.replacement.read_manifest().twin is None and self.twin.holds(self.read_manifest().twin):
@@ -130,9 +122,9 @@ class RunFolder:
         new = RunFolder(self.path / FINISHED)
         for name in files.RUN_FILES if new.has(MANIFEST) else ():
             if name == METRICS:
-                self._write_metrics(new.read(new._metrics_name))
+                self._write_metrics(new._bytes(new._metrics_name))
             elif new.has(name):
-                files.write_atomically(self.path / name, (new.path / name).read_bytes())
+                files.write_atomically(self.path / name, new._bytes(name))
             else:
                 (self.path / name).unlink(missing_ok=True)
         _remove(new.path)
@@ -148,7 +140,7 @@ class RunFolder:
             is_ours = files.holds_run(self.path)
             if is_ours and name == KEPT_DATA:
                 is_ours = self.read_manifest().data.has_file
-            if not is_ours or (name == METRICS and not self._file(name).read_bytes().startswith(b"step,train_loss,")):
+            if not is_ours or (name == METRICS and not self._bytes(name).startswith(b"step,train_loss,")):
                 raise UsageError(f"{self.path / name} exists, and no run wrote it. Move it, or give another --out.")
 
     # Writing.
@@ -168,17 +160,18 @@ class RunFolder:
         """One file, so that its parts cannot disagree after a kill. It holds its own checksum."""
         tensors = joined(**{part: getattr(state, part) for part in CHECKPOINT_PARTS})
         history = json.dumps(state.history)
-        metadata = {"history": history, "checksum": self._checkpoint_checksum(tensors, history)}
+        metadata = {
+            "history": history,
+            "stopped": json.dumps(state.is_stopped),
+            "checksum": self._checksum(tensors, history),
+        }
         files.write_atomically(self.path / CHECKPOINT, _as_bytes(tensors, metadata))
         if state.history:
             self._write_metrics(pd.DataFrame(state.history).to_csv(index=False))
 
     def finish(self, run: Provenance, weights: Tensors, detector: Tensors, metrics: pd.DataFrame) -> None:
         self._write_metrics(metrics.to_csv(index=False))
-        splits = (
-            {SPLIT_RECORD: run.split_record.as_tensors()} if run.split_record and not self.has(SPLIT_RECORD) else {}
-        )
-        self.write(run.settings, {WEIGHTS: weights, DETECTOR: detector, **splits})
+        self.write(run.settings, {WEIGHTS: weights, DETECTOR: detector})
         (self.path / CHECKPOINT).unlink(missing_ok=True)
 
     def write(self, settings: Manifest, tensors: dict[str, Tensors]) -> None:
@@ -216,51 +209,43 @@ class RunFolder:
         record = manifest.data
         whitening = self.read_tensors(PREPARATION)["whitening"] if record.whitened else None
         preparation = Preparation(record.kind, record.log, record.gain, whitening, record.levels)
-        with self._reading(SPLIT_RECORD):
-            split_record = None if record.pictures is None else _split_record(self.read(SPLIT_RECORD))
+        split_record = None if record.pictures is None else SplitRecord.from_tensors(self.read_tensors(SPLIT_RECORD))
         return Provenance(manifest, preparation, split_record, self.path.resolve())
 
     def read_checkpoint(self) -> Checkpoint:
-        manifest, tensors = self.read_manifest(), self.read_tensors(CHECKPOINT)
+        """Where training stands. For a finished run, that is its weights and its metrics."""
+        manifest = self.read_manifest()
+        if manifest.is_finished:
+            weights = migrate.weights(manifest, self.read_tensors(WEIGHTS))
+            return Checkpoint(weights, weights, history=self._read_metrics(manifest.checks))
+        tensors = self.read_tensors(CHECKPOINT)
         with self._reading(CHECKPOINT), safetensors.safe_open(self._file(CHECKPOINT), "numpy") as file:
             metadata = file.metadata()
-            if manifest.run_id and metadata["checksum"] != self._checkpoint_checksum(tensors, metadata["history"]):
+            if manifest.run_id and metadata["checksum"] != self._checksum(tensors, metadata["history"]):
                 raise ValueError("its checksum is wrong, or it is another run's")
         weights, best, optimiser = (migrate.weights(manifest, part_of(tensors, part)) for part in CHECKPOINT_PARTS)
-        return Checkpoint(weights, best, optimiser, json.loads(metadata["history"]))
+        return Checkpoint(weights, best, optimiser, json.loads(metadata["history"]), metadata.get("stopped") == "true")
 
-    def read_weights(self) -> Tensors:
-        """The best weights so far."""
-        if not self.is_finished():
-            return self.read_checkpoint().best
-        return migrate.weights(self.read_manifest(), self.read_tensors(WEIGHTS))
-
-    def read_metrics(self) -> pd.DataFrame:
-        if not self.is_finished():
-            return pd.DataFrame(self.read_checkpoint().history)
-        content, rows = self.read(self._metrics_name), self.read_manifest().checks
+    def _read_metrics(self, rows: int | None) -> list[Any]:
         with self._reading(self._metrics_name):
+            content = self._bytes(self._metrics_name)
             metrics = pd.read_csv(io.BytesIO(content))
             if len(metrics) != rows or not content.endswith(b"\n") or "val_loss" not in metrics:
                 raise ValueError(f"it should have {rows} whole rows")
-        return metrics
+        return metrics.to_dict("records")
 
     def read_tensors(self, name: str) -> Tensors:
         with self._reading(name):
-            return safetensors.torch.load(self.read(name))
-
-    def read(self, name: str) -> bytes:
-        with self._reading(name):
-            content, checksum = self._file(name).read_bytes(), self._read_json().get("checksums", {}).get(name)
+            content, checksum = self._bytes(name), self._read_json().get("checksums", {}).get(name)
             if checksum and checksum != hashlib.sha256(content).hexdigest():
                 raise ValueError(f"its checksum is not that in {MANIFEST}, so it may also be another run's")
-        return content
+            return safetensors.torch.load(content)
 
     def _read_json(self) -> dict[str, Any]:
         if not self.has(MANIFEST):
             raise EavaeError(f"{self.path} is not a run folder: it has no {MANIFEST}. Make one with `svi --out`.")
         with self._reading(MANIFEST):
-            content = json.loads(self._file(MANIFEST).read_bytes())
+            content = json.loads(self._bytes(MANIFEST))
             if content["format_version"] > FORMAT_VERSION:
                 raise EavaeError(
                     f"{self.path} has format version {content['format_version']}, and this pyro-eavae reads up to "
@@ -279,6 +264,9 @@ class RunFolder:
                 "--overwrite."
             ) from None
 
+    def _bytes(self, name: str) -> bytes:
+        return self._file(name).read_bytes()
+
     def _file(self, name: str) -> Path:
         return self.path / FINISHED / name if (self.path / FINISHED / MANIFEST).is_file() else self.path / name
 
@@ -286,7 +274,7 @@ class RunFolder:
     def _metrics_name(self) -> str:
         return SPARE_METRICS if self.has(SPARE_METRICS) else METRICS
 
-    def _checkpoint_checksum(self, tensors: Tensors, history: str) -> str:
+    def _checksum(self, tensors: Tensors, history: str) -> str:
         arrays = {name: tensors[name].cpu().numpy() for name in sorted(tensors)}
         return files.digest([self.read_manifest().run_id, arrays, history])
 
@@ -295,12 +283,6 @@ def _remove(hidden_folder: Path) -> None:
     """What marks it as a run goes first, so that a kill cannot leave half a run."""
     (hidden_folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(hidden_folder, ignore_errors=True)
-
-
-@lru_cache(maxsize=1)
-def _split_record(content: bytes) -> SplitRecord:
-    """Cached, so that the runs of a sweep share one record in memory."""
-    return SplitRecord.from_tensors(safetensors.torch.load(content))
 
 
 def _as_bytes(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:

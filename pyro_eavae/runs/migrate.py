@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from pyro_eavae.models.config import USER_MODULE
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.priors import PriorSpec
 from pyro_eavae.runs.manifest import Manifest
+from pyro_eavae.training.presets import vector_latents
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +119,7 @@ def split_record_of_format_1(source: Source, shape: Shape) -> SplitRecord:
 
 def weights(saved: Manifest, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The weights, or a part of a checkpoint, under today's names."""
-    if not is_older(saved):
+    if saved.format_version > 2:
         return tensors
     for old, new in WEIGHT_PREFIXES.items():
         tensors = {re.sub(f"^{re.escape(old)}", new, name): value for name, value in tensors.items()}
@@ -141,8 +143,8 @@ def detector(old: dict[str, Tensor], is_of_patches: bool) -> dict[str, Tensor]:
     return new
 
 
-def is_older(saved: Manifest) -> bool:
-    """Before format 3, some files were read otherwise, the presets were others, and no parent was recorded."""
+def had_other_presets(saved: Manifest) -> bool:
+    """Then a call that is repeated today gets another plan. Those releases also recorded no parent."""
     return saved.format_version < 3
 
 
@@ -156,7 +158,7 @@ def picture_check(saved: Manifest) -> Callable[[Any], None] | None:
                 "otherwise, so the numbers would be wrong. Train the run again."
             )
 
-    return check if is_older(saved) else None
+    return check if saved.format_version < 3 else None
 
 
 def adapt_model(saved: Manifest, vae: EAVAE) -> Manifest:
@@ -166,6 +168,10 @@ def adapt_model(saved: Manifest, vae: EAVAE) -> Manifest:
     if saved.format_version < 4 and (then.likelihood, now.likelihood) == ("normal", "structured"):
         log.info("The run keeps its likelihood, normal, which was the default when it was trained.")
         older += OF_THE_LIKELIHOOD
+    if saved.format_version < 4 and len(then.shape) == 1:
+        rows = saved.data.sizes[0], sys.maxsize  # the default number of units was not limited by the rows
+        if [now.latents, then.latents] == [vector_latents(then.shape[0], count) for count in rows]:
+            older.append("latents")
     if saved.format_version == 1 and now.encoder == then.encoder != USER_MODULE:
         older += ["latent_guide", "reads_contrast"]
     if (settings := now.model_copy(update={name: getattr(then, name) for name in older})) != now:

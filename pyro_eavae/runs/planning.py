@@ -24,7 +24,8 @@ def plan_run(vae: EAVAE, data: Data, options: dict[str, Any], saved: Provenance 
     defaults = _inherited_plan(before.settings.plan) if before and before.settings.is_finished else {}
     if saved:
         migrate.adapt_model(saved.settings, vae)
-        if (before and before.path == saved.path) or migrate.is_older(saved.settings):  # the call cannot tell them
+        if (before and before.path == saved.path) or migrate.had_other_presets(saved.settings):
+            # The call cannot tell how such a run began.
             parent, defaults = saved.settings.parent, dict(saved.settings.plan)
     if "epochs" in options:
         defaults.pop("steps", None)
@@ -53,9 +54,7 @@ def plan_run(vae: EAVAE, data: Data, options: dict[str, Any], saved: Provenance 
     if vae.queries.reads_labels and old.data.labels != settings.data.labels:
         raise UsageError(f"The run in {saved.path} was trained on other labels. Give another --out.")
     run = saved.with_settings(variant=settings.variant or old.variant, has_detector=settings.has_detector)
-    split_record = saved.split_record or data.split_record
-    # The data may have moved.
-    return run._replace(split_record=split_record).with_data_record(source=data.source, pictures=settings.data.pictures)
+    return run.with_data_record(source=data.source)  # it may have moved
 
 
 def _inherited_plan(plan: Plan) -> dict[str, Any]:

@@ -112,7 +112,7 @@ class Run:
         path : str or Path
             A new or empty folder.
         keep_data : bool, default False
-            Also save the observations, labels and covariates.
+            Also save the observations, labels and covariates. The run's own folder keeps any that it has.
         overwrite : bool, default False
             Replace a run that is there.
 
@@ -137,11 +137,10 @@ class Run:
         self.require_unchanged()
         if not self.settings.is_finished:
             raise UsageError(f"The run is unfinished. Finish it first, with `svi --resume --out {self.path}`.")
-        is_in_place = self._provenance.path == Path(path).resolve()
-        run = self._provenance._replace(path=Path(path).resolve())
-        if not is_in_place:
-            run = run.with_settings(twin=None).with_data_record(keeps_covariates=False)
-        run = run.with_settings(has_detector=bool(self.detector)).with_data_record(is_kept=keep_data)
+        run = self._provenance._replace(path=Path(path).resolve()).with_settings(has_detector=bool(self.detector))
+        if run.path != self._provenance.path:
+            run = run.with_settings(twin=None).with_data_record(is_kept=False, keeps_covariates=False)
+        run = run.with_data_record(is_kept=keep_data or run.settings.data.is_kept)
         kept = kept_tensors(run, self.load_data()) if run.settings.data.has_file else {}
         weights = snapshot(self._trained, with_fingerprint=self._trained.parts.has_user_code)
         with RunFolder(path).claimed(resume=False, overwrite=overwrite) as (folder, _):
@@ -340,25 +339,28 @@ def load(
     if folder.has(MANIFEST) and not (folder.is_finished() or folder.has_trained()):
         raise EavaeError(f"{path} stopped before its first validation. Go on with `svi --resume --out {path}`.")
     run = folder.read_provenance()
-    manifest, weights, metrics, detector = run.settings, folder.read_weights(), folder.read_metrics(), {}
+    manifest, state, detector = run.settings, folder.read_checkpoint(), {}
     if manifest.is_finished:
         detector = migrate.detector(folder.read_tensors(DETECTOR), run.preparation.kind == "patches")
     else:
-        step = metrics["step"].max()
-        warn(f"{path} stopped at step {step} of {manifest.plan.steps}. Finish it with `svi --resume --out`.")
+        warn(f"{path} stopped at step {state.step} of {manifest.plan.steps}. Finish it with `svi --resume --out`.")
     data = data and same_data(run, data)
 
     if into is not None:
-        _require_same_model(migrate.adapt_model(manifest, into), into, weights)
+        _require_same_model(migrate.adapt_model(manifest, into), into, state.best)
     vae = (saved_model(manifest) if into is None else into).to(pick_device(device))
+    load_weights(vae, state.best, path)
+    vae.parts.mark_trained()
+    vae.training_size = manifest.data.sizes[0]
+    return Run(vae.eval(), run, pd.DataFrame(state.history), Path(path), detector, data)
+
+
+def load_weights(vae: EAVAE, weights: Tensors, path: str | Path | None) -> None:
+    """Put the weights of the run in `path` into a model, if it is the one in which they were trained."""
     try:
         restore(vae, weights)
     except AnotherModel as error:
-        fault = "is damaged" if into is None else "was trained in another model"
-        raise UsageError(f"The run in {path} {fault}: {error}.") from None
-    vae.parts.mark_trained()
-    vae.training_size = manifest.data.sizes[0]
-    return Run(vae.eval(), run, metrics, Path(path), detector, data)
+        raise UsageError(f"The run in {path} was trained in another model, or with other settings: {error}.") from None
 
 
 def saved_model(manifest: Manifest) -> EAVAE:

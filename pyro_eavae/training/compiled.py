@@ -1,10 +1,8 @@
-"""Three ways to make a traced graph run faster: simplify it, compile it, and capture it as a CUDA graph."""
+"""Two ways to make a traced graph run faster: compile it, and capture it as a CUDA graph."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,17 +10,9 @@ from torch import Tensor, fx
 from pyro_eavae.errors import warn
 
 log = logging.getLogger(__name__)
-aten = torch.ops.aten
 
 Function = Callable[..., Sequence[Tensor]]
 
-# Frequent operations, each of which takes the same arguments as the tensor's method of its name.
-SAME_AS_METHODS = {
-    *(aten.add, aten.div, aten.mul, aten.sub),
-    *(aten.abs, aten.exp, aten.log, aten.neg, aten.reciprocal, aten.sign, aten.sqrt),
-    *(aten.addcmul, aten.clamp, aten.gt, aten.lerp, aten.lt, aten.mm, aten.pow, aten.sum),
-    *(aten.expand, aten.new_full, aten.select, aten.squeeze, aten.t, aten.unsqueeze, aten.view),
-}
 # torch's generator is faster than the compiler's on a CPU, and draws what Pyro would.
 COMPILER_OPTIONS = {"fallback_random": True}
 CPU_OPTIONS = {
@@ -33,17 +23,6 @@ CPU_OPTIONS = {
 }
 CHATTY_LOGGERS = ("torch.utils.cpp_extension", "torch._inductor.ir")  # about absent CUDA, and about how they call ops
 WARM_UP_CALLS = 3
-
-
-def simplify(traced: fx.GraphModule) -> Function:
-    """The same numbers, from tensors' methods, which are quicker to call than operators."""
-    module = fx.GraphModule({}, copy.deepcopy(traced.graph))
-    for node in module.graph.nodes:
-        operation: Any = getattr(node.target, "overloadpacket", None)
-        if operation in SAME_AS_METHODS and isinstance(node.args[0], fx.Node):
-            node.op, node.target = "call_method", operation.__name__
-    module.recompile()
-    return module.forward
 
 
 def compile_graph(traced: fx.GraphModule, captured: list[Tensor], arguments: list[Tensor]) -> Function | None:

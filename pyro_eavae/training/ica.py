@@ -34,7 +34,6 @@ MOST_UNEVEN = 10  # the ratio of the strongest factor's sd to the weakest's, up 
 SPARE_WEIGHT, SPARE_WEIGHT_IF_CONDITIONAL = 1e-3, 1e-7
 NO_VARIANCE = 1e-3  # of the largest: a direction with less does not count towards the data's rank
 SILENT = 0.01  # of what the strongest unit adds to an observation
-REMEMBERED = 16
 
 _rotations: dict[str, Tensor] = {}  # the variants of a sweep start from the same ones
 
@@ -115,8 +114,13 @@ def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: flo
 def _rotation_to_independence(signals: Iterable[Tensor], sds: Tensor, axes: Tensor) -> Tensor:
     precision = torch.bfloat16 if has_bf16(axes.device) else torch.float32
     white = [_even_out_contrast(batch @ (axes / sds)).to(precision) for batch in signals]
-    # Single pixels are a much nearer start for localised filters than a random rotation is.
-    return _remembered_components(white, axes[subsample_rows(len(axes), len(sds))].T)
+    start = axes[subsample_rows(len(axes), len(sds))].T  # single pixels are near to localised filters
+    start = start + 1e-3 * torch.randn_like(start)  # pixels that always agree would make it singular
+    # The key holds all that decides the result, so a run is the same whether or not another came before it.
+    key = digest([white, start, SWEEPS, torch.get_num_threads(), str(start.device)])
+    if key not in _rotations:
+        _rotations[key] = independent_components(white, start, SWEEPS).cpu()
+    return _rotations[key].to(start.device)
 
 
 def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:
@@ -154,17 +158,6 @@ def _principal_axes(
     second_moment = torch.as_tensor(sum(batch.T @ batch for batch in projected)) / count
     variances, axes = torch.linalg.eigh(second_moment.double())
     return variances, axes if basis is None else basis.double() @ axes
-
-
-def _remembered_components(white: list[Tensor], start: Tensor) -> Tensor:
-    """The key holds all that decides the result, so a run is the same whether or not another came before it."""
-    start = start + 1e-3 * torch.randn_like(start)  # pixels that always agree would make it singular
-    key = digest([white, start, SWEEPS, torch.get_num_threads(), str(start.device)])
-    if key not in _rotations:
-        if len(_rotations) == REMEMBERED:
-            _rotations.clear()
-        _rotations[key] = independent_components(white, start, SWEEPS)
-    return _rotations[key]
 
 
 def independent_components(white: list[Tensor], start: Tensor, sweeps: int) -> Tensor:

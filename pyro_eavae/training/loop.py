@@ -13,7 +13,7 @@ from pyro.infer import ELBO
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_eavae.batching import chunk_size, in_chunks, join_batches, subsample_rows
+from pyro_eavae.batching import chunk_size, free_memory, in_chunks, join_batches, subsample_rows
 from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import seeded
 from pyro_eavae.errors import EavaeError, UsageError
@@ -21,7 +21,7 @@ from pyro_eavae.infer.elbo import loss_terms
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.infer.sites import read_sites
 from pyro_eavae.models.eavae import EAVAE
-from pyro_eavae.models.fingerprint import AnotherModel, restore, snapshot, without_fingerprint
+from pyro_eavae.models.fingerprint import restore, snapshot, without_fingerprint
 from pyro_eavae.models.priors import is_named
 from pyro_eavae.observations import Observations
 from pyro_eavae.progress import progress_bar
@@ -45,12 +45,14 @@ class Checkpoint:
     """All that a run needs to go on. Batches and noise follow from the seed and the step, so they need no state.
 
     `best` holds the weights with the lowest validation loss, and `history` one row of metrics for each validation.
+    A run `is_stopped` once its callback has asked for that.
     """
 
     weights: dict[str, Tensor]
     best: dict[str, Tensor]
     optimiser: dict[str, Tensor] = field(default_factory=dict)
     history: list[Metrics] = field(default_factory=list)
+    is_stopped: bool = False
 
     @property
     def step(self) -> int:
@@ -76,11 +78,7 @@ def train(
     loss: ELBO | None = None,
     callback: Callback | None = None,
 ) -> Checkpoint:
-    """Train on from `state`, and leave the model with its best validation weights, in evaluation mode."""
-    try:
-        restore(vae, state.weights)
-    except AnotherModel as error:
-        raise UsageError(f"The run was started in another model: {error}.") from None
+    """Train on from `state`, whose weights the model has. It ends with its best weights, in evaluation mode."""
     vae.train()
     training_set = TrainingSet(data, plan, vae.device, vae.queries.reads_labels)
     step = TrainingStep(vae, plan, training_set.batch(training_set.rows_of(range(1, 2))[0]), loss)
@@ -88,7 +86,7 @@ def train(
         step.state[name].copy_(moment)
     is_shown = log.isEnabledFor(logging.INFO) and distributed.rank() == 0
     with progress_bar(desc="training", total=plan.steps, initial=state.step, disable=not is_shown) as bar:
-        while not _is_done(plan, state):
+        while not (state.is_stopped or _is_done(plan, state)):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
             spectrum.measure_while_white(vae, data)
@@ -112,7 +110,8 @@ def train(
             shown = {name: f"{metrics[name]:.1f}" for name in ("val_loss", "reconstruction", "kl_z", "kl_s")}
             bar.set_postfix(shown, refresh=False)
             if callback and distributed.on_rank_zero(partial(_asks_to_stop, callback, metrics)):
-                break
+                state.is_stopped = True  # saved, since measuring the model may yet take minutes
+                distributed.on_rank_zero(partial(save, state))
     restore(vae, without_fingerprint(state.best))  # a callback may have changed a setting of the user's code since
     spectrum.measure_finally(vae, data)
     vae.parts.mark_trained()
@@ -129,12 +128,10 @@ class TrainingSet:
         self.count, self.plan, self.device, self.on_device = len(data.train), plan, device, None
         self.read = partial(data.observations, "train", with_labels=with_labels)
         is_fixed = isinstance(data.train, Tensor) or data.source  # a user's Dataset may be augmented at each reading
-        if device.type != "cpu" and is_fixed:
-            free, _ = torch.get_device_module(device).mem_get_info(device)
-            if ROOM_FOR_A_VALUE * data.train.shape.numel() < free:
-                parts = map(self.batch, torch.arange(self.count).split(chunk_size(math.prod(data.shape))))
-                values, *known = join_batches((part.values, *part.keywords.values()) for part in parts)
-                self.on_device = Observations(values, **dict(zip(self.read([0]).keywords, known)))
+        if device.type != "cpu" and is_fixed and ROOM_FOR_A_VALUE * data.train.shape.numel() < free_memory(device):
+            parts = map(self.batch, torch.arange(self.count).split(chunk_size(math.prod(data.shape))))
+            values, *known = join_batches((part.values, *part.keywords.values()) for part in parts)
+            self.on_device = Observations(values, **dict(zip(self.read([0]).keywords, known)))
 
     def rows_of(self, steps: range) -> Tensor:
         """This process's rows for each of the steps, which count from 1.

@@ -9,6 +9,7 @@ from pyro_eavae.settings import Settings
 
 UNFADED_SHARE = 0.15  # of the run, before faded copies count
 WARM_UP_SHARE = 0.1  # of the run, in which a one-cycle rate rises to its peak
+MOST_VALIDATED = 4096
 USUAL_HOLD_AND_RAMP = {"hold": 0.1, "ramp": 0.1}
 
 
@@ -92,7 +93,7 @@ class Plan(Settings):
     fading: float = Field(default=0.0, ge=0, le=1)
     warm_start: bool = False
     check_every: int = Field(ge=1, le=10**6)
-    check_images: int = Field(default=4096, ge=1)
+    check_images: int = Field(default=MOST_VALIDATED, ge=1)
     patience: int | None = Field(default=None, ge=1, le=10**9)
     seed: int = Field(default=0, ge=0, lt=2**32)
     tuned: bool = True

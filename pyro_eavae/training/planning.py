@@ -1,4 +1,4 @@
-"""A recipe and the user's choices, made into a plan; and what is checked before training starts."""
+"""A recipe and the user's options, made into a plan; and what is checked before training starts."""
 
 import copy
 import math
@@ -19,8 +19,8 @@ from pyro_eavae.models.decoders import LinearDecoder
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.observations import Observations
 from pyro_eavae.settings import given
-from pyro_eavae.training.plan import Anneal, Plan
-from pyro_eavae.training.presets import CLIP_NORM, Request, choose_recipe
+from pyro_eavae.training.plan import MOST_VALIDATED, Anneal, Plan
+from pyro_eavae.training.presets import CLIP_NORM, choose_recipe
 
 VALIDATIONS = 25  # in a run, within the limits below
 FEWEST_STEPS_IN_A_ROUND, MOST_STEPS_IN_A_ROUND = 20, 1000
@@ -30,48 +30,44 @@ CHECKED_ROWS, TRIAL_ROWS = 4096, 3
 LARGEST_VALUE = 1e12  # its square must fit in fp32, with room for σ and for sums
 
 
-def make_plan(vae: EAVAE, data: Data, **choices: Any) -> Plan:
-    """The plan of the model's preset. The choices are the fields of `Plan`, and `epochs`."""
-    settings, choices = vae.architecture, given(choices)
-    if "steps" in choices and "epochs" in choices:
+def make_plan(vae: EAVAE, data: Data, **options: Any) -> Plan:
+    """The plan of the model's preset. The options are the fields of `Plan`, and `epochs`."""
+    settings, options = vae.architecture, given(options)
+    if "steps" in options and "epochs" in options:
         raise UsageError("Give steps or epochs, not both.")
     for name in ("epochs", "batch_size"):
-        if not 1 <= choices.get(name, 1) <= 10**6:
-            raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {choices[name]}).")
-    is_linear = isinstance(vae.decoder, LinearDecoder)
-    starts_at_random = not settings.own_decoder and all(weight.requires_grad for weight in vae.decoder.parameters())
-    if choices.get("warm_start") and not is_linear:
+        if not 1 <= options.get(name, 1) <= 10**6:
+            raise UsageError(f"{name}: it must be from 1 to 1,000,000 (got {options[name]}).")
+    if options.get("warm_start") and not isinstance(vae.decoder, LinearDecoder):
         raise UsageError("The warm start needs our linear decoder. Use --network dense.")
-    request = Request(settings.preset, settings.model, settings.twin_of, settings.network, settings.encoder)
-    recipe = choose_recipe(request, data)
-
-    batch_size = min(choices.pop("batch_size", recipe.batch_size), len(data.train))
-    steps_per_epoch = math.ceil(len(data.train) / batch_size)
-    epochs = choices.pop("epochs", recipe.epochs)
-    steps = choices.pop("steps", recipe.steps if epochs is None else epochs * steps_per_epoch)
-    usual = {name: value for name, value in vars(recipe).items() if name in Plan.model_fields}
-    usual |= {"steps": steps, "batch_size": batch_size}
-    usual["warm_start"] = recipe.warm_start and is_linear and starts_at_random
+    recipe = choose_recipe(data, settings.preset, settings.model, settings.twin_of, settings.network, settings.encoder)
+    is_ours = isinstance(vae.decoder, LinearDecoder) and not settings.own_decoder
+    if not (is_ours and all(weight.requires_grad for weight in vae.decoder.parameters())):
+        recipe["warm_start"] = False
     if tail_power(vae.queries.prior_of("z")) > LIGHTER_THAN_A_NORMAL:
-        usual["clip_norm"] = CLIP_NORM  # the gradient grows faster than z does, so one rare unit would derail Adam
+        recipe["clip_norm"] = CLIP_NORM  # the gradient grows faster than z does, so one rare unit would derail Adam
+
+    fields = recipe | options
+    fields["batch_size"] = min(fields["batch_size"], len(data.train))
+    steps_per_epoch = math.ceil(len(data.train) / fields["batch_size"])
+    if "epochs" in fields and "steps" not in options:
+        fields["steps"] = fields["epochs"] * steps_per_epoch
     if settings.preset == "paper":  # it keeps the best epoch
-        usual |= {"check_every": steps_per_epoch, "check_images": len(data.val)}
-    elif recipe.check_every is None:
-        usual["check_every"] = _steps_in_a_round(steps, batch_size, min(len(data.val), recipe.check_images))
-    plan = Plan.checked(**usual | choices)
-    return plan if vae.queries.has_builtin_sites else _without_ignored_betas(plan, vae, data, choices)
+        fields = {"check_every": steps_per_epoch, "check_images": len(data.val)} | fields
+    fields.setdefault("check_every", _steps_in_a_round(fields["steps"], fields["batch_size"], len(data.val)))
+    plan = Plan.checked(**{name: fields.get(name) for name in Plan.model_fields})
+    return plan if vae.queries.has_builtin_sites else _without_ignored_betas(plan, vae, data, options)
 
 
-def _without_ignored_betas(plan: Plan, vae: EAVAE, data: Data, choices: dict[str, Any]) -> Plan:
+def _without_ignored_betas(plan: Plan, vae: EAVAE, data: Data, options: dict[str, Any]) -> Plan:
     """A β must reach both `model` and `guide`. If it does not, a preset's gives way, and a user's is refused."""
-    for site, side in validate.try_user_code(
-        lambda: validate.sites_that_ignore_beta(vae, _trial_batch(vae, data))
-    ).items():
+    ignored = validate.try_user_code(lambda: validate.sites_that_ignore_beta(vae, _trial_batch(vae, data)))
+    for site, side in ignored.items():
         name = f"beta_{site}"
         beta, fault = getattr(plan, name), f"The {side} does not scale {site} by {name}"
         if beta.start == beta.end == 1:
             continue
-        if name in choices:
+        if name in options:
             raise UsageError(f"{fault}. Sample it under `poutine.scale(scale={name})` there, or leave {name} at 1.")
         if beta.end != 1:
             warn(f"{fault}, so training takes β = 1 in place of the preset's {beta.end:g}.")
@@ -89,6 +85,8 @@ def check_data(vae: EAVAE, data: Data) -> None:
         raise UsageError(f"The model was built for the shape {vae.architecture.shape}, and the data's is {data.shape}.")
     if vae.queries.reads_labels and not data.labels.keys() >= {"train", "val"}:
         raise UsageError("The model has an argument `labels`, and the data has none.")
+    if vae.architecture.likelihood == "structured" and data.has_missing and len(data.shape) > 1:
+        raise UsageError("The structured likelihood cannot train on pictures with NaN. Use --likelihood normal.")
     noun, unit = ("vectors", "values") if len(data.shape) == 1 else ("images", "pixels")
     for split in SPLITS:
         whole = getattr(data, split)
@@ -138,7 +136,7 @@ def _without_jit(loss: ELBO | None) -> ELBO | None:
     return plain
 
 
-def _steps_in_a_round(steps: Any, batch_size: int, validated: int) -> int:
+def _steps_in_a_round(steps: Any, batch_size: int, held_out: int) -> int:
     usual = math.ceil(steps / VALIDATIONS) if isinstance(steps, int) else 0  # `Plan` will say what else is wrong
-    fewest = max(FEWEST_STEPS_IN_A_ROUND, TRAINED_PER_VALIDATED * validated // batch_size)
+    fewest = max(FEWEST_STEPS_IN_A_ROUND, TRAINED_PER_VALIDATED * min(held_out, MOST_VALIDATED) // batch_size)
     return min(max(usual, fewest), MOST_STEPS_IN_A_ROUND)

@@ -21,13 +21,20 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.errors import warn
 from pyro_eavae.models.validate import keeps_state_in_python
 from pyro_eavae.observations import Observations
-from pyro_eavae.training.compiled import Function, as_cuda_graph, compile_graph, simplify
+from pyro_eavae.training.compiled import Function, as_cuda_graph, compile_graph
 from pyro_eavae.training.objective import Gradients, Objective
 
 aten = torch.ops.aten
 TRIAL_COEFFICIENTS = (0.7, 1.3, 0.1, 0.9)  # all different, so that a graph which confuses them is found out
 TOLERANCE = 1e-3
 NEGLIGIBLE = 0.01  # of the whole gradient: a part that is shorter is judged as if it were this long
+# Frequent operations that take the same arguments as the tensor's method of their name, which is quicker to call.
+SAME_AS_METHODS = {
+    *(aten.add, aten.div, aten.mul, aten.sub),
+    *(aten.abs, aten.exp, aten.log, aten.neg, aten.reciprocal, aten.sign, aten.sqrt),
+    *(aten.addcmul, aten.clamp, aten.gt, aten.lerp, aten.lt, aten.mm, aten.pow, aten.sum),
+    *(aten.expand, aten.new_full, aten.select, aten.squeeze, aten.t, aten.unsqueeze, aten.view),
+}
 
 
 class TracedGradients:
@@ -40,14 +47,18 @@ class TracedGradients:
     def __init__(self, objective: Objective, example: Observations, compiled: bool = False) -> None:
         self.objective, self.vae = objective, objective.vae
         self.replay: Function | None = None
+        example = Observations(example.values.contiguous(), **{k: v.contiguous() for k, v in example.keywords.items()})
         arguments = [example.values.new_tensor(TRIAL_COEFFICIENTS), *_tensors(example)]
         with _dry_run(self.vae):
             try:
-                graph, captured = self._trace(example, arguments)
+                if self.vae.parts.has_user_code and keeps_state_in_python(self.vae, example):
+                    raise Untraceable("it keeps state, or draws random numbers, outside torch")
+                with _NoExports() if self.vae.parts.has_user_code else nullcontext():
+                    graph, captured = trace(lambda: objective(example, arguments[0]), arguments)
             except (Untraceable, RuntimeError) as reason:  # the second if torch cannot run an operation while traced
                 self._give_up(str(reason))
                 return
-            self.replay = partial(simplify(graph), *captured)
+            self.replay = partial(graph.forward, *captured)
             self.verify(example[list(reversed(range(len(example))))])
             if self.replay is not None and compiled:
                 self.replay = compile_graph(graph, captured, arguments) or self.replay
@@ -71,14 +82,6 @@ class TracedGradients:
             return
         if (errors > TOLERANCE * (lengths + NEGLIGIBLE * lengths[1:].norm())).any():
             self._give_up("its graph and stock Pyro disagree")
-
-    def _trace(self, example: Observations, arguments: list[Tensor]) -> tuple[fx.GraphModule, list[Tensor]]:
-        if self.vae.parts.has_user_code and keeps_state_in_python(self.vae, example):
-            raise Untraceable("it keeps state, or draws random numbers, outside torch")
-        coefficients, values, *known = arguments
-        batch = Observations(values, **dict(zip(example.keywords, known)))
-        with _NoExports() if self.vae.parts.has_user_code else nullcontext():
-            return trace(lambda: self.objective(batch, coefficients), arguments)
 
     def _give_up(self, reason: str) -> None:
         self.replay = None
@@ -162,6 +165,8 @@ class _Tracer(TorchDispatchMode):
         result = operation(*args, **kwargs or {})
         if operation is aten.detach.default:
             self.nodes[result] = self.nodes[args[0]]
+        elif operation.overloadpacket in SAME_AS_METHODS and isinstance(args[0], Tensor):
+            self._remember(result, self.graph.call_method(operation.overloadpacket.__name__, *operands))
         else:
             self._remember(result, self.graph.call_function(operation, *operands))
         return result

@@ -11,7 +11,6 @@ from torch import nn
 
 import pyro_eavae as ea
 from pyro_eavae.observations import Observations
-from pyro_eavae.training.compiled import simplify
 from pyro_eavae.training.objective import Objective
 from pyro_eavae.training.traced import TracedGradients, trace
 
@@ -83,7 +82,7 @@ def test_a_users_compiled_step_follows_and_updates_its_buffers(tiny):
     assert decoder[0].num_batches_tracked == 1
 
 
-def test_simplifying_changes_no_number_and_no_input():
+def test_tracing_changes_no_number_and_no_input():
     def program(x, weight):
         shared = x * weight
         counts = (x > 0).long() * 3
@@ -110,7 +109,7 @@ def test_simplifying_changes_no_number_and_no_input():
     for other in torch.randn(2, 4, 3):
         weight += 1
         expected, before = program(other, weight), other.clone()
-        torch.testing.assert_close(simplify(graph)(*captured, other), expected, rtol=0, atol=0)
+        torch.testing.assert_close(graph(*captured, other), expected, rtol=0, atol=0)
         assert other.equal(before)
 
 
