@@ -1,6 +1,6 @@
 """Labelled arrays: the form in which every analysis answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,15 @@ IMAGE, VECTOR = ("channel", "row", "column"), ("dimension",)
 FEWEST_ROWS = 500
 LEAST_P_VALUE = 1e-15  # a p-value is never 0, though it may be too small for floating point
 
+# What an `xarray.Dataset` is made of. An entry that has a dimension's name is its coordinate.
+Variables = dict[str, xr.Variable | list[str]]
+
 
 def labelled(values: Any, label: str, *dims: str) -> xr.Variable:
-    """Values with the words that an axis or a table shows for them."""
+    """Values with the words that an axis or a table shows for them. Past `dims`, they may be vectors or images."""
     array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    return xr.Variable(dims, array, {"long_name": label})
+    of_observation = {0: (), len(VECTOR): VECTOR, len(IMAGE): IMAGE}[array.ndim - len(dims)]
+    return xr.Variable((*dims, *of_observation), array, {"long_name": label})
 
 
 def labelled_observations(values: Tensor, label: str, shape: Sequence[int], *dims: str) -> xr.Variable:
@@ -36,8 +40,10 @@ def bin_means(values: Tensor, bins: tuple[Tensor, ...]) -> Tensor:
     return torch.stack([values[rows].mean(0) for rows in bins])
 
 
-def bin_errors(values: Tensor, bins: tuple[Tensor, ...]) -> Tensor:
-    return torch.stack([standard_error(values[rows]) for rows in bins])
+def curve_of_means(name: str, label: str, dim: str, samples: Iterable[Tensor]) -> Variables:
+    """The mean of each sample, and as `<name>_error` its standard error."""
+    means, errors = torch.tensor([[sample.mean(), standard_error(sample)] for sample in samples]).T
+    return {name: labelled(means, label, dim), f"{name}_error": labelled(errors, "standard error", dim)}
 
 
 def standard_error(values: Tensor, groups: Tensor | None = None) -> Tensor:

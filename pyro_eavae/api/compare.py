@@ -18,7 +18,6 @@ from pyro_eavae.diagnostics.variants import find_variants, named_variant, runs_o
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.files import FAILURES, WriteError, digest, holds_run, write_atomically
 from pyro_eavae.infer.guide_check import check_guide
-from pyro_eavae.observations import Observations
 from pyro_eavae.report.compare import comparison_report
 from pyro_eavae.report.page import Report, report_folder
 from pyro_eavae.report.subjects import guide_check_of
@@ -103,16 +102,22 @@ def compare(
     failures: dict[str, str] = dict(getattr(runs, "failures", {}))
     given = runs if isinstance(runs, Mapping) else {"": runs}
     opened = {str(name): _opened(each, device, failures) for name, each in given.items()}
-    _require_comparable([run for each in opened.values() for run in each], root, failures)
+    every = [run for each in opened.values() for run in each]
+    if failures and not every:
+        raise EavaeError(next(iter(failures.values())))
+    load_shared_data(every, root)
+    for run in every:
+        if reason := why_incomparable(first := every[0], run):
+            raise UsageError(f"{first.path or first.name} and {run.path or run.name} cannot be compared: {reason}.")
     if isinstance(runs, Mapping):
         variants = [named_variant(name, each) for name, each in opened.items() if each]
     else:
         variants = find_variants(opened[""])
     by_label = runs_of(variants)
-    count = _usual_count(list(by_label.values())) if images is None else images
+    count = _usual_count(every) if images is None else images
     settings = CompareSettings.checked(images=count, temperatures=temperatures, seed=seed)
     # A sweep's page follows its sweep, so there it may be replaced when variants or seeds are added.
-    is_sweep = out and all(run.path and run.path.resolve().parent == Path(out).resolve() for run in by_label.values())
+    is_sweep = out and all(run.path and run.path.resolve().parent == Path(out).resolve() for run in every)
     models = None if is_sweep else {label: run.vae for label, run in by_label.items()}
     origin = ["compare", images, temperatures, seed, models]
     with report_folder(out, origin, overwrite, figure_format=figure_format) as outputs:
@@ -146,15 +151,6 @@ def _opened(given: Runs, device: str, failures: dict[str, str]) -> list[Run]:
     return runs
 
 
-def _require_comparable(runs: Sequence[Run], root: str | Path | None, failures: dict[str, str]) -> None:
-    if failures and not runs:
-        raise EavaeError(next(iter(failures.values())))
-    load_shared_data(runs, root)
-    for run in runs:
-        if reason := why_incomparable(runs[0], run):
-            raise UsageError(f"{runs[0].path or runs[0].name} and {run.path or run.name} cannot be compared: {reason}.")
-
-
 def _usual_count(runs: Sequence[Run]) -> int:
     are_accurate = all(run.vae.queries.guide_is_accurate for run in runs)
     by_size = max(FEWEST_IMAGES, VALUES_COMPARED // math.prod(runs[0].load_data().shape))
@@ -171,27 +167,25 @@ def _measured(label: str, run: Run, settings: CompareSettings) -> tuple[Estimate
             estimates, row = json.loads((run.path / MEASUREMENTS).read_bytes())[key]
             return estimates, row
     log.info("%s: log p(x), predictive checks and coverage.", label)
-    measured = _measure(run, batch, groups, settings)
+    measured = _measure(run, settings)
     if run.path:
         with suppress(WriteError):  # a folder that is read-only is measured each time
             write_atomically(run.path / MEASUREMENTS, json.dumps({key: measured}))
     return measured
 
 
-def _measure(
-    run: Run, batch: Observations, groups: torch.Tensor, settings: CompareSettings
-) -> tuple[Estimates, dict[str, float]]:
+def _measure(run: Run, settings: CompareSettings) -> tuple[Estimates, dict[str, float]]:
     """The run's estimates, and its row of the table."""
-    estimates = estimate_evidence(run, batch, settings.temperatures, settings.seed)
+    estimates = estimate_evidence(run, held_out_batch(run, settings.images), settings.temperatures, settings.seed)
     if isinstance(estimates, str):
         return estimates, {"log_likelihood": math.nan}
     log_likelihood, _, elbo = torch.tensor(estimates)
     row = {
         "log_likelihood": float(log_likelihood.mean()),
-        "log_likelihood_error": float(standard_error(log_likelihood, groups)),
+        "log_likelihood_error": float(standard_error(log_likelihood, held_out_groups(run, settings.images))),
         "elbo_gap": float((log_likelihood - elbo).mean()),
     }
-    few = min(len(batch), max(FEWEST_IMAGES, round(CHECKED_SHARE * len(batch))))
+    few = min(len(elbo), max(FEWEST_IMAGES, round(CHECKED_SHARE * len(elbo))))
     for name in ("prior", "posterior"):
         verdicts = check_run(run, few, settings.seed, REPLICATES, name == "posterior")["verdict"]
         row[f"{name}_misses"] = int(verdicts.isin(MISSES).sum())

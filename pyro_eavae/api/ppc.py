@@ -16,10 +16,12 @@ from pyro_eavae.diagnostics.null_space import null_space
 from pyro_eavae.diagnostics.ppc import UserStatistics, by_name, check_hidden, check_run, user_statistics
 from pyro_eavae.diagnostics.ranking import estimate_evidence, held_out_batch
 from pyro_eavae.diagnostics.variants import find_variants, runs_of
-from pyro_eavae.infer.arviz import arviz_groups
+from pyro_eavae.infer.arviz import NOT_FOR_LOO, arviz_groups
+from pyro_eavae.report.compare import ranking_section
 from pyro_eavae.report.page import Report, report_folder
-from pyro_eavae.report.ppc import ppc_report
+from pyro_eavae.report.ppc import check_section, checks_in_words, hidden_section
 from pyro_eavae.report.section import file_name
+from pyro_eavae.report.subjects import describe, settings_of
 from pyro_eavae.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -101,26 +103,25 @@ def ppc(
     settings = PpcSettings.checked(
         images=images, replicates=replicates, temperatures=temperatures, refine=refine, seed=seed
     )
-    names = _netcdf_names(list(subjects))
-    of_test = user_statistics(of_user, held_out_batch(variants[0].first, images).values[None])  # to tell them apart
+    count, refine, names = settings.images, settings.refine, _netcdf_names(list(subjects))
+    of_test = user_statistics(of_user, held_out_batch(variants[0].first, count).values[None])  # to tell them apart
     origin = ["ppc", [run.vae for run in subjects.values()], settings, of_test]
-    checks: dict[str, dict[str, xr.Dataset]] = {"prior": {}, "posterior": {}}
-    estimates = {}
     with report_folder(out, origin, overwrite, names.values(), figure_format=figure_format) as outputs:
         keep_freed_memory()
+        prior, posterior, estimates = check_section("prior"), check_section("posterior"), {}
         for label, run in subjects.items():
             log.info("%s: predictive checks and log p(x).", label)
             null_size = len(null_space(run.load_data())) if run.vae.queries.measure == "density" else 0
-            for name, results in checks.items():
-                is_posterior = name == "posterior"
-                result = check_run(
-                    run, settings.images, settings.seed, settings.replicates, is_posterior, of_user, settings.refine
-                )
-                results[label] = with_advice(result, run.vae, is_posterior, null_size)
-            estimates[label] = estimate_evidence(run, held_out_batch(run, images), settings.temperatures, settings.seed)
-        hidden, skipped = check_hidden(subjects, settings.images, settings.seed, settings.refine)
-        report = ppc_report(variants, hidden, checks, estimates, settings.model_dump())
-        report.skipped += skipped
+            for check, is_posterior in ((prior, False), (posterior, True)):
+                result = check_run(run, count, settings.seed, settings.replicates, is_posterior, of_user, refine)
+                check.results[label] = with_advice(result, run.vae, is_posterior, null_size)
+            estimates[label] = estimate_evidence(run, held_out_batch(run, count), settings.temperatures, settings.seed)
+        prior.verdicts = [checks_in_words(label, prior, posterior) for label in subjects]
+        hidden, skipped = check_hidden(subjects, count, settings.seed, refine)
+        ranking = ranking_section(variants, estimates, f"The NetCDF files: {NOT_FOR_LOO}")
+        sections = [hidden_section(hidden), prior, posterior, ranking]
+        facts = {"settings": settings.model_dump(), "runs": settings_of(subjects)}
+        report = Report("Predictive checks", [], sections, skipped, facts, about=describe(subjects))
         files = ((names[label], _netcdf(run, settings)) for label, run in subjects.items())
         report.write(out, outputs, files, figure_format)
     return report

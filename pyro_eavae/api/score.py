@@ -20,18 +20,8 @@ from pyro_eavae.runs.chunks import TOO_LARGE, prepared_chunks
 from pyro_eavae.runs.run import Run
 
 MEASURES = [*STATISTICS, "elbo", "outlier_score", "p_value"]
-COLUMNS = [
-    "index",
-    "path",
-    "width",
-    "scale",
-    "outlier_score",
-    "p_value",
-    "flagged",
-    "error",
-    "elbo",
-    *list(STATISTICS)[2:],
-]
+FIRST_COLUMNS = ["index", "path", "width", "scale", "outlier_score", "p_value", "flagged", "error", "elbo"]
+COLUMNS = [*FIRST_COLUMNS, *(name for name in STATISTICS if name not in FIRST_COLUMNS)]
 
 
 def score(

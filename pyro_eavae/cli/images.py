@@ -71,10 +71,12 @@ def score(
     **reading: Any,
 ) -> None:
     """Score files and folders, and flag the images, or a table's rows, that do not belong."""
+    import pandas as pd
+
     from pyro_eavae.api.score import score_chunks
     from pyro_eavae.data.pictures import find_files
-    from pyro_eavae.report.exports import ScoreSummary, append_csv, open_csv
-    from pyro_eavae.report.outliers import MapFolder, top_outliers_page
+    from pyro_eavae.report.exports import save_csv
+    from pyro_eavae.report.outliers import MapFolder, most_unusual, top_outliers_page
     from pyro_eavae.runs.chunks import prepared_chunks
 
     if page:
@@ -87,35 +89,36 @@ def score(
     origin = ["score", run.vae, sorted(run.detector.items()), rate, sorted(known_paths), sorted(reading.items())]
     outputs = Outputs(origin, others + known, overwrite)
     outputs.check(out, *([page] if page else []))
-    map_folder, summary = MapFolder(run, maps, others + known, outputs) if maps else None, ScoreSummary()
-    with (
-        locked(maps) if maps else nullcontext(),
-        leaving_a_core_to_the_reader(),
-        outputs.writing(out) as scratch,
-        open_csv(scratch) as file,
-    ):
+    map_folder, tables, top = MapFolder(run, maps, others + known, outputs) if maps else None, [], list[Any]()
+    with locked(maps) if maps else nullcontext(), leaving_a_core_to_the_reader(), outputs.writing(out) as scratch:
+        scratch.touch()  # a folder that cannot be written fails before the long work
         for files, is_known in ((others, False), (known, True)):
             for table, scored in score_chunks(run, prepared_chunks(run, files, **reading), rate) if files else ():
-                summary.add(table, scored, is_known)
-                table = table if run.vae.architecture.data_schema.columns else table.drop(columns="index")
-                append_csv(table.assign(known_outlier=is_known) if known else table, file)
+                tables.append(table.assign(known_outlier=is_known) if known else table)
+                top = most_unusual(top + scored)
                 if map_folder:
                     map_folder.add(scored)
+        table = pd.concat(tables)
+        save_csv(table if run.vae.architecture.data_schema.columns else table.drop(columns="index"), scratch)
 
-    if not (count := sum(map(len, summary.scores.values()))):
-        raise EavaeError(f"No image could be scored; {out} has the reasons. {summary.errors[0]}")
-    lines = [f"Scored {count:,} {_noun(run)} and flagged {summary.flagged:,}, at a false-alarm rate of {rate:g}."]
-    if errors := summary.errors:
+    errors = [f"{path}: {error}" for path, error in zip(table["path"], table["error"]) if error]
+    if not (count := len(table) - len(errors)):
+        raise EavaeError(f"No image could be scored; {out} has the reasons. {errors[0]}")
+    flagged = table["flagged"].sum()
+    lines = [f"Scored {count:,} {_noun(run)} and flagged {flagged:,}, at a false-alarm rate of {rate:g}."]
+    if errors:
         lines.append(f"{len(errors):,} could not be read: see the error column.")
     if outliers:
-        metrics = ea.outlier_metrics(summary.scores[False], summary.scores[True])
+        metrics = ea.outlier_metrics(
+            *(table["outlier_score"][table["known_outlier"] == each] for each in (False, True))
+        )
         lines.append("AUROC {auroc:.4f}, AUPR {aupr:.4f}, FPR at 95% recall {fpr_at_95_recall:.4f}.".format(**metrics))
     first_error = [f"The first error is {errors[0]}"] if errors else []  # it has a path, so it stays off the page
     click.echo("\n".join([*lines, *first_error, f"Scores: {out}", *([f"Maps: {maps}"] if maps else [])]))
     if map_folder and map_folder.failures:
         warn(f"{len(map_folder.failures):,} of the maps could not be written. {map_folder.failures[0]}")
     if page:
-        outputs.write(page, top_outliers_page(run, summary.top, rate, lines).html())
+        outputs.write(page, top_outliers_page(run, top, rate, lines).html())
         click.echo(f"Page: {page}")
 
 

@@ -1,5 +1,6 @@
 """Does the posterior's uncertainty reach a classifier of draws of z? Experiment 9 of Catoni et al. (2024)."""
 
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from pyro_eavae.experiments.ambiguity import blend
 from pyro_eavae.experiments.domains import domains_of
 from pyro_eavae.experiments.evaluation import MOST_VALUES, Evaluation
 from pyro_eavae.models.eavae import EAVAE
-from pyro_eavae.results import LEAST_P_VALUE, labelled, standard_error
+from pyro_eavae.results import LEAST_P_VALUE, Variables, curve_of_means, labelled
 
 IMAGE_PAIRS, STEPS, DRAWS, IMAGES = 50, 11, 1000, 1000
 EPOCHS_DRAWN_AT_ONCE = 50
@@ -30,49 +31,42 @@ SHORT = Schedule(most_images=10_000, epochs=100, batch_size=256)
 AS_THE_AUTHORS = Schedule(most_images=48_000, epochs=1000, batch_size=1000)  # the paper gives no batch size
 
 
-def classifier_entropy(evaluation: Evaluation) -> xr.Dataset:
+def classifier_entropy(evaluation: Evaluation) -> Variables:
     """The entropy, in nats, of the prediction averaged over draws of z: along blends, and on other domains."""
     assert evaluation.labels is not None
-    vae = evaluation.vae
+    vae, data = evaluation.vae, evaluation.data
     schedule = AS_THE_AUTHORS if vae.architecture.preset in ("long", "paper") else SHORT
-    rows = subsample_rows(
-        len(evaluation.data.train), min(schedule.most_images, 2 * MOST_VALUES // evaluation.x[0].numel())
-    )
+    rows = subsample_rows(len(data.train), min(schedule.most_images, 2 * MOST_VALUES // evaluation.x[0].numel()))
     domains = domains_of(evaluation, IMAGES)
     shares = torch.linspace(0, 1, STEPS)
     with seeded(0):
-        classifier = train_classifier(vae, evaluation.data.train[rows], evaluation.data.labels["train"][rows], schedule)
-        members = [(evaluation.labels == label).nonzero()[:, 0] for label in evaluation.labels.unique()]
+        classifier = train_classifier(vae, data.train[rows], data.labels["train"][rows], schedule)
+        # The same picks for every model, so that the test between twins is paired.
+        picks = [evaluation.x[members][torch.arange(IMAGE_PAIRS) % members.sum()] for members in evaluation.classes]
         curves = []
-        for pair in torch.combinations(torch.arange(len(members))):
-            # The same picks for every model, so that the test between twins is paired.
-            first, second = (evaluation.x[members[k][torch.arange(IMAGE_PAIRS) % len(members[k])]] for k in pair)
+        for first, second in combinations(picks, 2):
             blends = blend(first, second, shares).flatten(0, 1)
             curves.append(entropy(predict(classifier, vae, blends)).unflatten(0, (STEPS, -1)).T)
         along = torch.stack(curves).mean(0)  # the pairs of classes share their picks, so each pick counts once
         predictions = [predict(classifier, vae, x) for x in domains.values()]
     accuracy = (predictions[0].argmax(1) == subsample(evaluation.labels, IMAGES)).double().mean()
-    return xr.Dataset(
-        {
-            "entropy": labelled(along.mean(0), "entropy of the prediction (nats)", "share"),
-            "entropy_error": labelled(standard_error(along), "standard error", "share"),
-            "summed_entropy": labelled(along.sum(1), "entropy summed along a blend", "pick"),
-            "domain_entropy": labelled([float(entropy(p).mean()) for p in predictions], "entropy (nats)", "domain"),
-            "mid_blend": labelled(along[:, STEPS // 2].mean(), "entropy halfway along a blend"),
-            "accuracy": labelled(accuracy, "test accuracy"),
-        },
-        {"share": labelled(shares, "share of the second image", "share"), "domain": list(domains)},
-    )
+    return {
+        **curve_of_means("entropy", "entropy of the prediction (nats)", "share", along.T),
+        "summed_entropy": labelled(along.sum(1), "entropy summed along a blend", "pick"),
+        "domain_entropy": labelled([float(entropy(p).mean()) for p in predictions], "entropy (nats)", "domain"),
+        "mid_blend": labelled(along[:, STEPS // 2].mean(), "entropy halfway along a blend"),
+        "accuracy": labelled(accuracy, "test accuracy"),
+        "share": labelled(shares, "share of the second image", "share"),
+        "domain": list(domains),
+    }
 
 
-def compare_entropy(eavae: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
+def compare_entropy(eavae: xr.Dataset, twin: xr.Dataset) -> Variables:
     test = scipy.stats.ttest_rel(eavae["summed_entropy"], twin["summed_entropy"])
-    return xr.Dataset(
-        {
-            "t": labelled(test.statistic, "paired t of the summed entropy"),
-            "p": labelled(np.maximum(test.pvalue, LEAST_P_VALUE), "its p-value"),
-        }
-    )
+    return {
+        "t": labelled(test.statistic, "paired t of the summed entropy"),
+        "p": labelled(np.maximum(test.pvalue, LEAST_P_VALUE), "its p-value"),
+    }
 
 
 @torch.enable_grad()

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from pyro_eavae.batching import subsample
 from pyro_eavae.data.corruptions import shuffle_pixels
+from pyro_eavae.data.dataset import Source
+from pyro_eavae.data.datasets.foreign import foreign_images, foreign_sources
+from pyro_eavae.data.sources import data_root
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.results import IMAGE, labelled
+from pyro_eavae.results import Variables, labelled
 
 TEST_SET, SHUFFLED = "test set", "shuffled"
 IMAGES, RECONSTRUCTED = 2000, 200
@@ -18,14 +21,19 @@ DENSITY_BINS, TRIMMED = 200, 0.005
 NORMAL_IQR = 1.349  # in sds
 
 
+def other_domains(evaluation: Evaluation) -> dict[str, Source | None]:
+    """Where each lies in the data root, or None if it is absent."""
+    data, substitutes = evaluation.data, {"chestmnist": evaluation.xrays} if evaluation.xrays else {}
+    return foreign_sources(data, data.source.root if data.source else data_root(), substitutes)
+
+
 def domains_of(evaluation: Evaluation, count: int) -> dict[str, Tensor]:
     """At most `count` images of each domain. The model's own comes first."""
-    own = subsample(evaluation.x, count)
-    foreign = {name: subsample(x, count) for name, x in evaluation.foreign().items()}
-    return {TEST_SET: own, SHUFFLED: shuffle_pixels(own), **foreign}
+    own, foreign = subsample(evaluation.x, count), foreign_images(evaluation.data, other_domains(evaluation))
+    return {TEST_SET: own, SHUFFLED: shuffle_pixels(own), **{name: subsample(x, count) for name, x in foreign.items()}}
 
 
-def foreign_domains(evaluation: Evaluation) -> xr.Dataset:
+def foreign_domains(evaluation: Evaluation) -> Variables:
     """Width, s and the sharpness of reconstructions, in each domain."""
     domains = domains_of(evaluation, IMAGES)
     posteriors = [evaluation.guide(x) for x in domains.values()]
@@ -35,33 +43,29 @@ def foreign_domains(evaluation: Evaluation) -> xr.Dataset:
     padded = torch.nn.utils.rnn.pad_sequence(widths, batch_first=True, padding_value=torch.nan)
     examples = torch.cat([x[:1] for x in domains.values()])
     pairs = torch.stack([examples, evaluation.reconstruct(examples)], 1)
-    return xr.Dataset(
-        {
-            "relative_width": labelled(padded.nanmean(1) / evaluation.prior_sd, "mean width / the prior's", "domain"),
-            "auroc": labelled([np.nan, *aurocs], "AUROC of width", "domain"),
-            "second_mode": labelled(modes, "second mode (standard errors)", "domain"),
-            "scale": labelled(scales, "mean s", "domain"),
-            "sharpness": labelled(drawn / drawn[0], "sharpness of reconstructions / the test set's", "domain"),
-            "widths": labelled(padded, "width", "domain", "sample"),
-            "examples": labelled(pairs, "an image and its reconstruction", "domain", "version", *IMAGE),
-            "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
-            "lowest_auroc": labelled(min(aurocs), "lowest AUROC of width"),
-            "foreign_scale": labelled(max(scales[1:]), "highest mean s of another domain"),
-            "foreign_second_mode": labelled(max(modes[1:]), "clearest second mode of another domain"),
-        },
-        {"domain": list(domains)},
-    )
+    return {
+        "relative_width": labelled(padded.nanmean(1) / evaluation.prior_sd, "mean width / the prior's", "domain"),
+        "auroc": labelled([np.nan, *aurocs], "AUROC of width", "domain"),
+        "second_mode": labelled(modes, "second mode (standard errors)", "domain"),
+        "scale": labelled(scales, "mean s", "domain"),
+        "sharpness": labelled(drawn / drawn[0], "sharpness of reconstructions / the test set's", "domain"),
+        "widths": labelled(padded, "width", "domain", "sample"),
+        "examples": labelled(pairs, "an image and its reconstruction", "domain", "version"),
+        "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
+        "lowest_auroc": labelled(min(aurocs), "lowest AUROC of width"),
+        "foreign_scale": labelled(max(scales[1:]), "highest mean s of another domain"),
+        "foreign_second_mode": labelled(max(modes[1:]), "clearest second mode of another domain"),
+        "domain": list(domains),
+    }
 
 
-def compare_sharpness(eavae: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
+def compare_sharpness(eavae: xr.Dataset, twin: xr.Dataset) -> Variables:
     """On the foreign domain where the EA-VAE's reconstructions are sharpest against its twin's."""
     domain = (eavae["sharpness"] / twin["sharpness"]).drop_sel(domain=TEST_SET).fillna(1).idxmax().item()
-    return xr.Dataset(
-        {
-            "sharpness": labelled(eavae["sharpness"].sel(domain=domain), f"the EA-VAE's sharpness on {domain}"),
-            "twin_sharpness": labelled(twin["sharpness"].sel(domain=domain), "the twin's"),
-        }
-    )
+    return {
+        "sharpness": labelled(eavae["sharpness"].sel(domain=domain), f"the EA-VAE's sharpness on {domain}"),
+        "twin_sharpness": labelled(twin["sharpness"].sel(domain=domain), "the twin's"),
+    }
 
 
 def sharpness(x: Tensor) -> Tensor:

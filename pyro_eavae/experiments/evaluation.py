@@ -4,11 +4,11 @@ The paper's experiments are about what the guide has learned, so they ask the gu
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 import torch
+import xarray as xr
 from torch import Tensor
 
 from pyro_eavae.batching import contrast, subsample, subsample_rows
@@ -20,7 +20,7 @@ from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.likelihoods import AddedNoise
 from pyro_eavae.models.posterior import Posterior
 from pyro_eavae.observations import Observations
-from pyro_eavae.results import column_moments
+from pyro_eavae.results import Variables, column_moments, with_column_names
 
 MOST_IMAGES, MOST_VALUES = 10_000, 2**25
 ABLATED_IMAGES, MOST_ABLATIONS = 256, 2**16  # for each unit, and for all
@@ -30,14 +30,12 @@ SHARE_OF_UPPER_QUARTILE = 0.05  # the threshold at any other size
 
 
 class Evaluation:
-    """`batch` is an even sample of the test set, of at `most` so many. `foreign` loads images of other domains."""
+    """`batch` is an even sample of the test set, of at `most` so many. `xrays` is a file to stand in for ChestMNIST."""
 
-    def __init__(
-        self, vae: EAVAE, data: Data, foreign: Callable[[], dict[str, Tensor]] = dict, most: int = MOST_IMAGES
-    ) -> None:
-        self.vae, self.data, self.foreign = vae, data, foreign
+    def __init__(self, vae: EAVAE, data: Data, xrays: str | None = None, most: int = MOST_IMAGES) -> None:
+        self.vae, self.data, self.xrays = vae, data, xrays
         values_each = max(math.prod(data.shape), vae.architecture.latents)
-        rows = subsample_rows(len(data.test), min(most, MOST_IMAGES, MOST_VALUES // values_each))
+        rows = subsample_rows(len(data.test), min(most, MOST_VALUES // values_each))
         self.batch = data.observations("test", rows)
         self.groups = data.groups_of("test")[rows]
         self.labels = data.labels["test"][rows] if data.labels else None
@@ -60,8 +58,16 @@ class Evaluation:
         batch = x if isinstance(x, Observations) else Observations(x)
         return self.vae.reconstruct(batch.values, refine=False, **batch.keywords)
 
+    def dataset(self, variables: Variables) -> xr.Dataset:
+        return with_column_names(xr.Dataset(variables), self.data.columns)
+
     def some(self, count: int) -> Observations:
         return self.batch[subsample_rows(len(self.batch), count)]
+
+    @property
+    def classes(self) -> list[Tensor]:
+        """For each class, a mask of its members."""
+        return [] if self.labels is None else [self.labels == label for label in self.labels.unique()]
 
     @cached_property
     def q(self) -> Posterior:
@@ -92,10 +98,14 @@ class Evaluation:
         """With only this share of their distance from the blank. Covariates stay as they are."""
         return replace(batch, values=torch.lerp(self.blank, batch.values, float(share)))
 
+    def faded_variance(self, share: float, count: int) -> float:
+        """The mean posterior variance of z, over the prior's, for so many observations that are faded to this share."""
+        return float(self.variance_share(self.guide(self.faded(self.some(count), share))).mean())
+
     @cached_property
     def blank_variance(self) -> float:
-        """The posterior variance of z on a blank, as a share of the prior's. Explaining away makes it 1."""
-        return float(self.variance_share(self.guide(self.faded(self.some(BLANKS), 0))).mean())
+        """Explaining away makes it 1."""
+        return self.faded_variance(0, BLANKS)
 
     def variance_share(self, q: Posterior) -> Tensor:
         """Each posterior's variance over the prior's, (N,): of the informative units, or of all if none is."""
@@ -111,11 +121,8 @@ class Evaluation:
     @property
     def is_linear(self) -> bool:
         """Whether the mean observation is s times a sum of filters."""
-        return (
-            self.filters is not None
-            and isinstance(self.vae.likelihood, AddedNoise)
-            and self.vae.queries.has_builtin_sites
-        )
+        adds_noise = isinstance(self.vae.likelihood, AddedNoise)
+        return self.filters is not None and adds_noise and self.vae.queries.has_builtin_sites
 
     @cached_property
     def unit_effects(self) -> Tensor:
@@ -142,6 +149,9 @@ class Evaluation:
     def informative(self) -> Tensor:
         """The numbers of the units that matter to reconstructions."""
         return (self.unit_effects > self.threshold).nonzero()[:, 0]
+
+    def has_linear_responses(self) -> bool:
+        return self.is_linear if self.is_vectors else self.filters is not None and self.data.like == "patches"
 
     @cached_property
     def responses(self) -> Tensor:

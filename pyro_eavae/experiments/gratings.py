@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import xarray as xr
 from torch import Tensor
 
 from pyro_eavae.batching import contrast, subsample
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.results import IMAGE, labelled
+from pyro_eavae.models.posterior import Posterior
+from pyro_eavae.results import Variables, labelled
 
 UNITS, SHOWN_UNITS = 48, 4
 ANGLES, PHASES = torch.arange(16) * math.pi / 16, torch.arange(8) * 2 * math.pi / 8
@@ -54,55 +54,46 @@ class Screen:
         """The grating to which the unit's filter responds most."""
         return Grating(*self.candidates[(self.candidate_pixels @ self.filters[unit]).argmax()])
 
+    def posterior(self, patterns: Tensor) -> Posterior:
+        return self.evaluation.guide(self.gain * self._whiten(patterns))
+
     def response(self, unit: int, patterns: Tensor) -> Tensor:
-        means = self.evaluation.guide(self.gain * self._whiten(patterns)).z_mean[:, unit]
-        return (means - self.rest[unit]).reshape(patterns.shape[:-2])
+        return (self.posterior(patterns).z_mean[:, unit] - self.rest[unit]).reshape(patterns.shape[:-2])
 
     def linear_response(self, unit: int, patterns: Tensor) -> Tensor:
         return self._whiten(patterns).flatten(1) @ self.filters[unit]
-
-    def variance(self, unit: int, patterns: Tensor) -> Tensor:
-        """As a share of the prior's."""
-        sds = self.evaluation.guide(self.gain * self._whiten(patterns)).z_std[:, unit]
-        return sds.square() / self.evaluation.unit_variances[unit]
 
     def _whiten(self, patterns: Tensor) -> Tensor:
         raw = patterns.reshape(-1, 1, self.side, self.side).expand(-1, *self.evaluation.x.shape[1:])
         return self.evaluation.data.preparation.whiten(raw)
 
 
-def gratings(evaluation: Evaluation) -> xr.Dataset:
+def gratings(evaluation: Evaluation) -> Variables:
     screen = Screen(evaluation)
     radii = torch.logspace(0, math.log10(math.hypot(screen.side, screen.side)), RADII)  # the last covers any patch
     each = [_of_one_unit(screen, unit, radii) for unit in subsample(evaluation.informative, UNITS).tolist()]
     median = {name: torch.stack([unit[name] for unit in each]).nanmedian(0).values for name in each[0]}
     response, variance, widths = median["response"], median["variance"], median["half_widths"]
     examples = torch.stack([unit["examples"] for unit in each[:SHOWN_UNITS]], 1)[:, :, None]
-    return xr.Dataset(
-        {
-            "response": labelled(response, "response / that at full contrast", "contrast"),
-            "variance": labelled(variance, "posterior variance / prior variance", "contrast"),
-            "tuning": labelled(median["tuning"], "response / the highest at that contrast", "level", "turn"),
-            "by_size": labelled(median["by_size"], "response / the highest", "radius"),
-            "examples": labelled(examples, "what four units are shown, before whitening", "kind", "unit", *IMAGE),
-            "last_doubling": labelled(response[-1] / response[-2], "response at full contrast / at half"),
-            "half_width": labelled(widths[-1], "half-width of tuning at half height, at full contrast (degrees)"),
-            "broadening": labelled(widths[-1] / widths[0], "that width / the width at a quarter of the contrast"),
-            "surround_suppression": labelled(
-                median["surround"], "share of the response lost from the best size to full"
-            ),
-            "linear_surround_suppression": labelled(median["linear_surround"], "the same for the linear filter"),
-            "cross_suppression": labelled(median["cross"], "share of the response lost to an orthogonal grating"),
-            "quenching": labelled(variance[-1] / variance[0], "posterior variance at full contrast / on a blank"),
-        },
-        {
-            "contrast": labelled(CONTRASTS, "contrast of the preferred grating / full", "contrast"),
-            "level": [f"contrast {level:g}" for level in TUNING_CONTRASTS.tolist()],
-            "turn": labelled(TURNS, "angle from the preferred one (degrees)", "turn"),
-            "radius": labelled(radii, "radius of the grating (pixels)", "radius"),
-            "kind": ["preferred", "centre only", "crossed"],
-        },
-    )
+    return {
+        "response": labelled(response, "response / that at full contrast", "contrast"),
+        "variance": labelled(variance, "posterior variance / prior variance", "contrast"),
+        "tuning": labelled(median["tuning"], "response / the highest at that contrast", "level", "turn"),
+        "by_size": labelled(median["by_size"], "response / the highest", "radius"),
+        "examples": labelled(examples, "what four units are shown, before whitening", "kind", "unit"),
+        "last_doubling": labelled(response[-1] / response[-2], "response at full contrast / at half"),
+        "half_width": labelled(widths[-1], "half-width of tuning at half height, at full contrast (degrees)"),
+        "broadening": labelled(widths[-1] / widths[0], "that width / the width at a quarter of the contrast"),
+        "surround_suppression": labelled(median["surround"], "share of the response lost from the best size to full"),
+        "linear_surround_suppression": labelled(median["linear_surround"], "the same for the linear filter"),
+        "cross_suppression": labelled(median["cross"], "share of the response lost to an orthogonal grating"),
+        "quenching": labelled(variance[-1] / variance[0], "posterior variance at full contrast / on a blank"),
+        "contrast": labelled(CONTRASTS, "contrast of the preferred grating / full", "contrast"),
+        "level": [f"contrast {level:g}" for level in TUNING_CONTRASTS.tolist()],
+        "turn": labelled(TURNS, "angle from the preferred one (degrees)", "turn"),
+        "radius": labelled(radii, "radius of the grating (pixels)", "radius"),
+        "kind": ["preferred", "centre only", "crossed"],
+    }
 
 
 def _of_one_unit(screen: Screen, unit: int, radii: Tensor) -> dict[str, Tensor]:
@@ -123,7 +114,7 @@ def _of_one_unit(screen: Screen, unit: int, radii: Tensor) -> dict[str, Tensor]:
     crossed = test + SUPPRESSED_CONTRAST * Grating(best.angle + math.pi / 2, best.frequency, PHASES).draw(screen.side)
     return {
         "response": response / response[-1],
-        "variance": screen.variance(unit, by_contrast),
+        "variance": screen.posterior(by_contrast).z_std[:, unit].square() / screen.evaluation.unit_variances[unit],
         "tuning": tuning,
         "half_widths": torch.tensor([half_width(curve) for curve in tuning]),
         "by_size": by_size / by_size.max(),

@@ -12,13 +12,13 @@ from torch import Tensor
 from pyro_eavae.batching import subsample, subsample_rows
 from pyro_eavae.devices import seeded
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.results import bin_errors, bin_means, equal_groups, labelled, rank_correlation
+from pyro_eavae.results import Variables, bin_means, curve_of_means, equal_groups, labelled, rank_correlation
 
 PAIRS, BINS = 100, 21
 FITS, MOST_TARGETS, STEPS, BATCH = 5, 128, 1000, 256
 
 
-def bow_ties(evaluation: Evaluation) -> xr.Dataset:
+def bow_ties(evaluation: Evaluation) -> Variables:
     """How much one unit's spread grows with another's activity, for linear responses and for posterior means."""
     responses, mean = evaluation.responses, evaluation.q.z_mean[:, evaluation.informative]
     generator = np.random.default_rng(0)
@@ -30,21 +30,17 @@ def bow_ties(evaluation: Evaluation) -> xr.Dataset:
     shown = pairs[int((linear[:, 1] - linear[:, 0]).argmax())]
     histograms = [_conditional_histogram(*values[:, shown].T) for values in (responses, mean)]
     centres = np.linspace(-3, 3, BINS)
-    return xr.Dataset(
-        {
-            "histograms": labelled(histograms, "frequency / the column's highest", "quantity", "second", "first"),
-            "gaps": labelled(gaps, "sd of μ: outer minus central quartiles", "pair"),
-            "central": labelled(posterior[:, 0].mean(), "relative sd of μ, partner in its central quartiles"),
-            "outer": labelled(posterior[:, 1].mean(), "relative sd of μ, partner in its outer quartiles"),
-            "gap": labelled(gaps.mean(), "gap between the two"),
-            "linear_gap": labelled((linear[:, 1] - linear[:, 0]).mean(), "the same gap for linear responses"),
-        },
-        {
-            "quantity": ["linear response L", "posterior mean μ"],
-            "first": labelled(centres, "first unit (sds)", "first"),
-            "second": labelled(centres, "second unit (sds)", "second"),
-        },
-    )
+    return {
+        "histograms": labelled(histograms, "frequency / the column's highest", "quantity", "second", "first"),
+        "gaps": labelled(gaps, "sd of μ: outer minus central quartiles", "pair"),
+        "central": labelled(posterior[:, 0].mean(), "relative sd of μ, partner in its central quartiles"),
+        "outer": labelled(posterior[:, 1].mean(), "relative sd of μ, partner in its outer quartiles"),
+        "gap": labelled(gaps.mean(), "gap between the two"),
+        "linear_gap": labelled((linear[:, 1] - linear[:, 0]).mean(), "the same gap for linear responses"),
+        "quantity": ["linear response L", "posterior mean μ"],
+        "first": labelled(centres, "first unit (sds)", "first"),
+        "second": labelled(centres, "second unit (sds)", "second"),
+    }
 
 
 def conditional_sds(given: Tensor, other: Tensor) -> Tensor:
@@ -59,7 +55,7 @@ def _conditional_histogram(given: Tensor, other: Tensor) -> np.ndarray:
     return counts / counts.max(0).clip(min=1)
 
 
-def divisive_normalisation(evaluation: Evaluation) -> xr.Dataset:
+def divisive_normalisation(evaluation: Evaluation) -> Variables:
     """Five fits of μ_i = L_i / √(Σ_{j≠i} w_ji L_j² + σ₀²), for at most 128 units i and every informative j."""
     targets = subsample_rows(len(evaluation.informative), MOST_TARGETS)
     responses, mean = evaluation.responses, evaluation.q.z_mean[:, evaluation.informative[targets]]
@@ -67,24 +63,20 @@ def divisive_normalisation(evaluation: Evaluation) -> xr.Dataset:
         weights, floor = fit_normalisation(responses, mean, targets)
     error = (normalise(responses, targets, weights, floor) - mean).square().mean()
     others = weights[:, torch.arange(responses.shape[1])[:, None] != targets]
-    return xr.Dataset(
-        {
-            "weights": labelled(subsample(others.T, 20_000).T, "normalisation weight w", "fit", "weight"),
-            "median_weight": labelled(others.median(), "median weight"),
-            "floor": labelled(floor.sqrt().mean(), "σ₀"),
-            "explained": labelled(1 - error / mean.var(), "share of μ's variance that the fit explains"),
-        }
-    )
+    return {
+        "weights": labelled(subsample(others.T, 20_000).T, "normalisation weight w", "fit", "weight"),
+        "median_weight": labelled(others.median(), "median weight"),
+        "floor": labelled(floor.sqrt().mean(), "σ₀"),
+        "explained": labelled(1 - error / mean.var(), "share of μ's variance that the fit explains"),
+    }
 
 
-def compare_weights(eavae: xr.Dataset, twin: xr.Dataset) -> xr.Dataset:
+def compare_weights(eavae: xr.Dataset, twin: xr.Dataset) -> Variables:
     distances = scipy.stats.ks_2samp(eavae["weights"], twin["weights"], axis=1, method="asymp").statistic
-    return xr.Dataset(
-        {
-            "distance": labelled(distances.mean(), "Kolmogorov-Smirnov distance between the weights"),
-            "distance_sd": labelled(distances.std(ddof=1), "its sd over the five fits"),
-        }
-    )
+    return {
+        "distance": labelled(distances.mean(), "Kolmogorov-Smirnov distance between the weights"),
+        "distance_sd": labelled(distances.std(ddof=1), "its sd over the five fits"),
+    }
 
 
 def normalise(responses: Tensor, targets: Tensor, weights: Tensor, floor: Tensor) -> Tensor:
@@ -109,18 +101,17 @@ def fit_normalisation(responses: Tensor, mean: Tensor, targets: Tensor) -> tuple
     return log_weights.detach().exp() * others, log_floor.detach().exp()
 
 
-def normalisation_index(evaluation: Evaluation) -> xr.Dataset:
+def normalisation_index(evaluation: Evaluation) -> Variables:
     """Per image, the slope of μ on L over the informative units. Smaller means more suppression."""
     mean = evaluation.q.z_mean[:, evaluation.informative]
     index, clear = slopes(evaluation.responses, mean), evaluation.contrast > evaluation.noise_level
-    result = xr.Dataset({"noise_level": labelled(evaluation.noise_level, "noise level σ")})
+    result = Variables(noise_level=labelled(evaluation.noise_level, "noise level σ"))
     # A flat patch, such as burnt-out sky, has only rounding error for L, and any slope at all.
     defined = index.isfinite() & (evaluation.contrast > 1e-3 * evaluation.noise_level)
     for name, label, values in [("signal", "‖μ‖", mean.norm(dim=1)), ("contrast", "contrast", evaluation.contrast)]:
         bins = equal_groups(values[defined], 20)
-        result = result.assign_coords({name: labelled(bin_means(values[defined], bins), label, name)})
-        result[f"by_{name}"] = labelled(bin_means(index[defined], bins), "normalisation index", name)
-        result[f"by_{name}_error"] = labelled(bin_errors(index[defined], bins), "standard error", name)
+        result[name] = labelled(bin_means(values[defined], bins), label, name)
+        result |= curve_of_means(f"by_{name}", "normalisation index", name, [index[defined][rows] for rows in bins])
         tenths = bin_means(index[clear], equal_groups(values[clear], 10))
         result[f"at_low_{name}"] = labelled(tenths[0], f"index above the noise level, bottom tenth by {label}")
         result[f"at_high_{name}"] = labelled(tenths[-1], f"index above the noise level, top tenth by {label}")

@@ -3,22 +3,17 @@
 import xarray as xr
 
 from pyro_eavae.diagnostics import audit
-from pyro_eavae.diagnostics.audit import CORRUPTED, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
-from pyro_eavae.diagnostics.calibration import FEWEST_USABLE
+from pyro_eavae.diagnostics.audit import CORRUPTED, FEWEST_USABLE, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Curve, Dots, Histogram
 from pyro_eavae.report.section import Section
 from pyro_eavae.report.subjects import data_name, describe, settings_of
 from pyro_eavae.runs.run import Run
 
-BANDS = (
-    "90% intervals hold {0[0]:.0%} to {0[1]:.0%} of the true mass, its 50% intervals hold {1[0]:.0%} to {1[1]:.0%}, "
-    "and its median sd is {2[0]:g} to {2[1]:g} times the true one"
-)
 RULE = (
-    f"A group passes if, for z, the guide's {BANDS.format(*audit.FOR_Z.values())}; and if, for any other site, its "
-    f"{BANDS.format(*audit.FOR_OTHER_SITES.values())}. It is unknown unless {audit.LEAST_CONVERGED:.0%} of its members "
-    f"reach R-hat below {MOST_R_HAT} and an effective sample size above {LEAST_ESS}, and the sampler agrees with NUTS."
+    "A group passes if each of its points lies between the lines, and points to their left mean overconfidence. "
+    f"It is unknown unless {audit.LEAST_CONVERGED:.0%} of its members reach R-hat below {MOST_R_HAT} and an effective "
+    f"sample size above {LEAST_ESS}, and the sampler agrees with NUTS. Here z means the informative units."
 )
 NO_SIMULATIONS = (
     "There is nothing to rank: the prior draws data too large for floating point, or the model has a second observed "
@@ -33,19 +28,13 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     def part(*names: str) -> dict[str, xr.Dataset]:
         return {run.name: result[[name for name in names if name in result]]}
 
-    pseudo = ["Cross-entropy on grey pixels is no density, so log p(x) is a pseudo-likelihood here."]
     sections = [
         Section(
             "coverage",
             f"The {subject} against the model's posterior",
             part("verdict", "group_contrast", *(f"{site}_{figure}" for site in sites for figure in audit.OF_SITES)),
-            [
-                Dots(f"{site}_{figure}", levels={"right": right})
-                for figure, right in (("coverage_90", 0.9), ("coverage_50", 0.5), ("sd_ratio", 1))
-                for site in sites
-            ],
-            notes=["Points below the line mean an overconfident guide; z means the informative units.", RULE],
-            tabled=["group"],
+            [_agreement(site, figure) for figure in audit.FOR_Z for site in sites],
+            notes=[RULE],
             question="Are the error bars the right size?",
             terms="Coverage is how much of the model's posterior, as MCMC finds it, lies inside a claimed interval.",
         ),
@@ -55,7 +44,6 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             part("converged", "r_hat", "ess", "nuts_sd_ratio", "nuts_mean_error"),
             [Histogram("r_hat", marks={"at most": MOST_R_HAT}), Histogram("ess", marks={"at least": LEAST_ESS})],
             "on a few observations, the batched sampler's sds are {nuts_sd_ratio} times those of Pyro's NUTS.",
-            tabled=["group"],
             question="Did the sampler find the model's posterior?",
             terms="R-hat is near 1 when separate chains agree. The effective sample size counts independent draws.",
         ),
@@ -76,13 +64,11 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
             "evidence",
             "log p(x) and the ELBO's gap",
             part("log_likelihood", "log_likelihood_error", "image_log_likelihood", "elbo_gap", "pareto_k"),
-            [Dots("elbo_gap", levels={"exact guide": 0}), Dots("pareto_k", levels={"reliable below": 0.7})],
+            [Dots("elbo_gap", marks={"exact guide": 0}, log=True), Dots("pareto_k", marks={"reliable below": 0.7})],
             notes=[
                 "The gap is the KL from the guide to the model's posterior, in nats. Above a k̂ of 0.7 the guide is no "
                 "safe importance proposal, which is why log p(x) comes from annealed importance sampling.",
-                *(pseudo if run.vae.queries.measure == "pseudo-likelihood" else []),
             ],
-            tabled=["group"],
             question="How much of log p(x) does the guide lose?",
             terms="The ELBO is the lower bound on log p(x) that training raises. k̂ measures the weights' tail.",
         ),
@@ -93,6 +79,11 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
     summary = in_words(result, betas, settings.refine, run.vae.queries.guide_is_accurate)
     title = f"Audit of {run.name} on {data_name(run)}"
     return Report(title, summary, sections, facts=facts, about=describe({run.name: run}))
+
+
+def _agreement(site: str, figure: str) -> Dots:
+    least, most = (audit.FOR_Z if site == "z" else audit.FOR_OTHER_SITES)[figure]
+    return Dots(f"{site}_{figure}", marks={"least that passes": least, "most": most})
 
 
 def in_words(result: xr.Dataset, betas: tuple[float, float], refined: bool, is_default: bool) -> list[str]:

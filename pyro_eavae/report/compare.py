@@ -25,14 +25,14 @@ NEED_RIVALS = ["rank", "verdict", "gap", "gap_error", "margin", "seed_gaps"]
 def comparison_report(variants: Sequence[Variant], estimates: Mapping[str, Estimates], table: pd.DataFrame) -> Report:
     runs, numbers = runs_of(variants), table.drop(columns=["name", "seed", "path"])
     columns = {name: labelled(numbers[name], name.replace("_", " "), "run") for name in numbers.columns}
-    each_run = Section("runs", "Each run", {"all runs": xr.Dataset(columns, {"run": list(runs)})}, tabled=["run"])
+    each_run = Section("runs", "Each run", {"all runs": xr.Dataset(columns, {"run": list(runs)})})
     each_run.notes = describe({next(iter(variant.runs)): variant.first for variant in variants})
     title = f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)} on {data_name(variants[0].first)}"
     sections = [ranking_section(variants, estimates), each_run]
     return Report(title, [], sections, facts={"runs": settings_of(runs)}, table=table)
 
 
-def ranking_section(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> Section:
+def ranking_section(variants: Sequence[Variant], estimates: Mapping[str, Estimates], *notes: str) -> Section:
     rankings, results, verdicts = rank_runs(variants, estimates), {}, list[str]()
     for number, ranking in enumerate(rankings, 1):
         label = "all runs" if len(rankings) == 1 else f"set {number}"
@@ -42,7 +42,7 @@ def ranking_section(variants: Sequence[Variant], estimates: Mapping[str, Estimat
         verdicts.append("Runs on different data, preparation or likelihood are not ranked against each other.")
     verdicts += [f"{run} is not ranked: {without_paths(why)}" for run, why in estimates.items() if isinstance(why, str)]
     panels, verdicts = [Seeds("seed_gaps")], list(filter(None, verdicts))
-    return Section("ranking", "Held-out log p(x)", results, panels, notes=[METHOD], tabled=["run"], verdicts=verdicts)
+    return Section("ranking", "Held-out log p(x)", results, panels, notes=[METHOD, *notes], verdicts=verdicts)
 
 
 def _standings(ranking: xr.Dataset) -> Iterator[str]:

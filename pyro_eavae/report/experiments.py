@@ -14,16 +14,13 @@ from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.experiments.gratings import gratings
 from pyro_eavae.experiments.normalisation import bow_ties, compare_weights, divisive_normalisation, normalisation_index
 from pyro_eavae.experiments.representation import filters, latent_maps
-from pyro_eavae.report.panels import Curve, Dots, Heatmap, Histogram, Panel, Pictures, Scatter
+from pyro_eavae.report.panels import Curve, Dots, Heatmap, Histogram, Histograms, Panel, Pictures
+from pyro_eavae.results import Variables
 
 
 class Need(NamedTuple):
     what: str
     is_met: Callable[[Evaluation], bool]
-
-
-def _has_patch_filters(evaluation: Evaluation) -> bool:
-    return evaluation.filters is not None and evaluation.data.like == "patches"
 
 
 SCALE = Need("a scale latent, and only one", lambda evaluation: evaluation.vae.scale.count == 1)
@@ -33,47 +30,30 @@ SET = Need("eight test observations", lambda evaluation: len(evaluation.x) >= 8)
 PICTURES = Need("pictures, and not vectors", lambda evaluation: not evaluation.is_vectors)
 ALONE = Need("a model without covariates", lambda evaluation: evaluation.batch.covariates is None)
 WHOLE = Need("whole images with pixels from 0 to 1", lambda evaluation: evaluation.data.preparation.kind == "images")
-CLASSES = Need(
-    "labels of 2 to 20 classes",
-    lambda evaluation: evaluation.labels is not None and 2 <= len(evaluation.labels.unique()) <= 20,
-)
+CLASSES = Need("labels of 2 to 20 classes", lambda evaluation: 2 <= len(evaluation.classes) <= 20)
 SMALL = Need("at most 64 latents", lambda evaluation: evaluation.vae.architecture.latents <= 64)
 THREE = Need(
     "exactly 3 latents", lambda evaluation: evaluation.vae.architecture.latents == 3 and evaluation.vae.scale.count < 2
 )
-LINEAR = Need(
-    "a linear decoder of patches, or of vectors that are not counts",
-    lambda evaluation: evaluation.is_linear if evaluation.is_vectors else _has_patch_filters(evaluation),
-)
-WHITENING = Need(
-    "patches whose whitening is known", lambda evaluation: evaluation.data.preparation.whitening is not None
-)
+LINEAR = Need("a linear decoder of patches, or of vectors that are not counts", Evaluation.has_linear_responses)
+WHITENED = Need("patches of a known whitening", lambda evaluation: evaluation.data.preparation.whitening is not None)
+NOISE_LEVEL = {"σ": "noise_level"}
 PRIOR_SD = {"prior": "prior_sd"}
 
 
 class Experiment(NamedTuple):
-    """Its number is its place in the table. `compare` takes the results of an EA-VAE and of its twin."""
+    """`compare` takes the results of an EA-VAE and of its twin."""
 
-    name: str
     title: str
-    compute: Callable[[Evaluation], xr.Dataset]
+    compute: Callable[[Evaluation], Variables]
     needs: Sequence[Need]
     panels: Sequence[Panel]
     reading: str
-    tabled: Sequence[str] = ()
-    compare: Callable[[xr.Dataset, xr.Dataset], xr.Dataset] | None = None
-
-    @property
-    def number(self) -> int:
-        return EXPERIMENTS.index(self) + 1
-
-    def unmet(self, evaluation: Evaluation) -> Need | None:
-        return next((need for need in self.needs if not need.is_met(evaluation)), None)
+    compare: Callable[[xr.Dataset, xr.Dataset], Variables] | None = None
 
 
-EXPERIMENTS = [
-    Experiment(
-        "contrast",
+EXPERIMENTS = {
+    "contrast": Experiment(
         "Uncertainty against contrast",
         contrast_response,
         [UNIT],
@@ -85,8 +65,7 @@ EXPERIMENTS = [
         ],
         "noise variance is {blank} of the prior's on a blank, and {top_tenth} in the top tenth by contrast.",
     ),
-    Experiment(
-        "filters",
+    "filters": Experiment(
         "Reconstructions and filters",
         filters,
         [],
@@ -99,24 +78,17 @@ EXPERIMENTS = [
         "{informative_units} of {units} units are informative; their filters have localisation {localisation} and "
         "orientation {orientation}.",
     ),
-    Experiment(
-        "scale",
+    "scale": Experiment(
         "The scale against contrast",
         scale_response,
         [SCALE],
         [
-            Scatter(
-                "s_mean",
-                interval=("s_low", "s_high"),
-                levels={"prior median": "prior_median"},
-                marks={"σ": "noise_level"},
-            ),
-            Scatter("s_sd", marks={"σ": "noise_level"}),
+            Curve("s_mean", {"prior median": "prior_median"}, NOISE_LEVEL, interval=("s_low", "s_high"), points=True),
+            Curve("s_sd", points=True, marks=NOISE_LEVEL),
         ],
         "s has a rank correlation of {rank_correlation} with contrast above the noise level.",
     ),
-    Experiment(
-        "average",
+    "average": Experiment(
         "The average image",
         average_image,
         [PICTURES, ALONE, WHOLE],
@@ -126,16 +98,14 @@ EXPERIMENTS = [
         ],
         "the average image has width {average_width}, and a share of {share_wider} of test images are wider.",
     ),
-    Experiment(
-        "morphing",
+    "morphing": Experiment(
         "Morphing between classes",
         morphing,
         [PICTURES, ALONE, WHOLE, CLASSES],
-        [Curve("width", levels=PRIOR_SD), Curve("peaks_by_window"), Pictures("blends")],
+        [Curve("width", from_zero=False), Curve("peaks_by_window"), Pictures("blends")],
         "width peaks between the two classes for {peaks} of {pairs} pairs.",
     ),
-    Experiment(
-        "corruption",
+    "corruption": Experiment(
         "Blur and noise",
         corruption,
         [PICTURES, ALONE, WHOLE],
@@ -149,50 +119,42 @@ EXPERIMENTS = [
         "width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise with "
         "rescaling; noise alone gives {noise_alone_ratio}, and rescaling alone {rescaling_alone_ratio}.",
     ),
-    Experiment(
-        "domains",
+    "domains": Experiment(
         "Foreign domains",
         foreign_domains,
         [PICTURES, ALONE, SET],
         [
-            Histogram("widths", by="domain", log=True, marks=PRIOR_SD),
-            Dots("auroc", levels={"chance": 0.5}),
+            Histograms("widths", log=True, marks=PRIOR_SD),
+            Dots("auroc", marks={"chance": 0.5}),
             Dots("scale"),
             Pictures("examples"),
         ],
         "the lowest AUROC of width, for another domain against the test set, is {lowest_auroc}.",
-        tabled=["domain"],
         compare=compare_sharpness,
     ),
-    Experiment(
-        "latent-maps",
+    "latent-maps": Experiment(
         "Contrast across the latent space",
         latent_maps,
         [PICTURES, ALONE, THREE],
         [Heatmap("maps"), Heatmap("sphere")],
         "at fixed s, or on a plain VAE's evenest plane, decoded contrast varies by {evenest} of its mean.",
-        tabled=["plane"],
     ),
-    Experiment(
-        "classifier",
+    "classifier": Experiment(
         "A classifier on samples of z",
         classifier_entropy,
         [PICTURES, ALONE, WHOLE, CLASSES, SMALL],
         [Curve("entropy"), Dots("domain_entropy")],
         "halfway between two classes, the prediction has an entropy of {mid_blend} nats.",
-        tabled=["domain"],
         compare=compare_entropy,
     ),
-    Experiment(
-        "bow-ties",
+    "bow-ties": Experiment(
         "Bow-tie dependence",
         bow_ties,
         [ALONE, LINEAR, UNITS, SET],
-        [Heatmap("histograms"), Histogram("gaps", marks={"independent": 0})],
+        [Heatmap("histograms", log=False), Histogram("gaps", marks={"independent": 0})],
         "a unit's relative sd rises by {gap} when its partner is active, against {linear_gap} for linear responses.",
     ),
-    Experiment(
-        "normalisation",
+    "normalisation": Experiment(
         "Divisive normalisation",
         divisive_normalisation,
         [ALONE, LINEAR, UNITS, SET],
@@ -200,43 +162,41 @@ EXPERIMENTS = [
         "divisive normalisation with a median weight of {median_weight} explains {explained} of μ's variance.",
         compare=compare_weights,
     ),
-    Experiment(
-        "suppression",
+    "suppression": Experiment(
         "The normalisation index",
         normalisation_index,
         [ALONE, LINEAR, UNITS, SET],
-        [Curve("by_contrast", marks={"σ": "noise_level"}), Curve("by_signal")],
+        [Curve("by_contrast", marks=NOISE_LEVEL), Curve("by_signal")],
         "above σ, its rank correlation is {contrast_correlation} with contrast and {signal_correlation} with ‖μ‖.",
     ),
-    Experiment(
-        "gratings",
+    "gratings": Experiment(
         "Units as neurons, shown gratings (not in the paper)",
         gratings,
-        [PICTURES, ALONE, LINEAR, WHITENING, UNIT],
+        [PICTURES, ALONE, LINEAR, WHITENED, UNIT],
         [
-            Curve("response", linear=True),
+            Curve("response", log=False),
             Curve("variance", levels={"prior": 1}),
-            Curve("tuning", linear=True),
-            Curve("by_size", linear=True),
+            Curve("tuning", log=False),
+            Curve("by_size", log=False),
             Pictures("examples"),
         ],
         "the surround takes away {surround_suppression} of a unit's response, and an orthogonal grating "
         "{cross_suppression}; at four times the contrast, tuning is {broadening} times as wide.",
     ),
-]
+}
+NAMES = dict(enumerate(EXPERIMENTS, 1))  # by the experiments' numbers
 
 
-def select(only: Iterable[str | int] | str | int | None) -> list[Experiment]:
-    """The experiments with these names or numbers, or all of them."""
-    if not only and only != 0:
-        return EXPERIMENTS
-    known = {key: experiment for experiment in EXPERIMENTS for key in (experiment.name, str(experiment.number))}
+def select(only: Iterable[str | int] | str | int | None) -> list[int]:
+    """The numbers of the experiments that have these names or numbers, or of all."""
+    known = {str(key): number for number, name in NAMES.items() for key in (name, number)}
     wanted = split_choices(only)
     if unknown := [key for key in wanted if key not in known]:
-        names = ", ".join(f"{experiment.number} {experiment.name}" for experiment in EXPERIMENTS)
+        names = ", ".join(f"{number} {name}" for number, name in NAMES.items())
         raise UsageError(f"Unknown experiment {unknown[0]!r}. Give a number or a name: {names}.")
-    return [experiment for experiment in EXPERIMENTS if any(known[key] is experiment for key in wanted)]
+    return sorted({known[key] for key in wanted} or NAMES)
 
 
-def split_choices(only: Iterable[str | int] | str | int) -> list[str]:
-    return [key.strip() for item in ([only] if isinstance(only, str | int) else only) for key in str(item).split(",")]
+def split_choices(only: Iterable[str | int] | str | int | None) -> list[str]:
+    items = [only] if isinstance(only, str | int) else only or []
+    return [key.strip() for item in items for key in str(item).split(",") if key]

@@ -21,6 +21,7 @@ from pyro_eavae.report.page import Report
 from pyro_eavae.report.section import Image, Table
 from pyro_eavae.runs.run import Run
 
+TOP_OUTLIERS = 24
 MID_GREY_SDS, NOTABLE_SDS = 4.0, 2.0
 ONE_SD_ABOVE = 0.841  # the quantile of a Normal
 LEAST_WIDTH = 96
@@ -34,6 +35,11 @@ READING = (
     f"share one scale: black is usual, and mid-grey is {MID_GREY_SDS:g} sds above it."
 )
 OF_PATCHES = "Each row shows a picture's least likely patch, beside the map of the whole picture."
+
+
+def most_unusual(scored: list[tuple[str, Assessment]]) -> list[tuple[str, Assessment]]:
+    """Scores compare only within one size of picture, so they only break ties."""
+    return sorted(scored, key=lambda pair: (pair[1].p_value, -pair[1].score))[:TOP_OUTLIERS]
 
 
 def top_outliers_page(run: Run, top: Sequence[tuple[str, Assessment]], rate: float, summary: list[str]) -> Report:

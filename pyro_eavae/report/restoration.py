@@ -15,6 +15,7 @@ from pyro_eavae.report.section import Image, Section, Table, show
 from pyro_eavae.restoration.residuals import CHECKS
 from pyro_eavae.restoration.result import Restoration
 from pyro_eavae.results import labelled
+from pyro_eavae.settings import Settings
 
 SHOWN_SIDE = 208
 MOST_SHOWN = 16  # of the pictures with warnings, and again of those without
@@ -47,13 +48,13 @@ class Page:
         if result.error:
             self.skipped.append(f"{result.name}: {result.error}")
             return
-        picture, noises, _, std = result.restored
+        picture, _, std = result.restored
         self.names.append(result.name)
         self.numbers.append(
             {
                 "noise sd": result.sigma,
                 "noise variance per unit of brightness": np.median([n.slope for frame in result.noise for n in frame]),
-                "spectrum": "white" if all(noise.is_white for noise in noises) else "correlated",
+                "spectrum": "white" if all(noise.is_white for noise in picture.noises) else "correlated",
                 "share missing": 1 - picture.seen.mean(),
                 "hot or dead pixels": picture.faulty,
                 "mean sd": float(np.nanmean(std)),
@@ -77,7 +78,7 @@ class Page:
             summary.append(f"{faulty:,} lone hot or dead pixels were filled. Their intervals hold their readings too.")
         return summary
 
-    def report(self, facts: dict[str, Any]) -> Report:
+    def report(self, settings: Settings) -> Report:
         columns = pd.DataFrame(self.numbers).to_dict("list")
         table = {
             name: labelled(np.array(values), LABELS.get(name, name), "picture") for name, values in columns.items()
@@ -90,17 +91,17 @@ class Page:
             notes=[
                 f"{name}: noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
             ],
-            tabled=["picture"],
             question="Was it only noise that was removed?",
             terms="Each check is a ratio, for one picture.",
         )
         lead = [Table("", ("picture", *VIEWS), self.rows[True] + self.rows[False])]
+        facts = {"settings": settings.model_dump(exclude_unset=True)}
         return Report("Restored pictures", self.summary(), [checks], self.skipped, facts, lead, about=ABOUT)
 
 
 def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
     """The four pictures as RGB bytes, and the sd that is brightest. Of a stack, the middle frame."""
-    picture, _, means, stds = result.restored
+    picture, means, stds = result.restored
     frame = len(means) // 2
     top, left = (max(0, length - SHOWN_SIDE) // 2 for length in means.shape[2:])
     channels = slice(3 if means.shape[1] >= 3 else 1)

@@ -6,7 +6,6 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyro_eavae.errors import UsageError
-from pyro_eavae.report.panels import Panel, Series, label_of
-from pyro_eavae.report.style import ReportFigure, colours, styled
+from pyro_eavae.report.panels import Panel, Series, coloured, label_of
+from pyro_eavae.report.style import ReportFigure, styled
 from pyro_eavae.results import LEAST_P_VALUE
 
 LARGEST_JSON_ARRAY = 500
@@ -27,6 +26,7 @@ USUAL_LEGEND, LEGEND_ROW = 3, 0.05  # entries, and each further one's share of a
 QUESTIONS = tomllib.loads(Path(__file__).with_name("questions.toml").read_text("utf-8"))
 # Each format, and the metadata that keep its files free of a date.
 FIGURE_FORMATS = {"svg": {"Date": None, "Creator": "pyro-eavae"}, "pdf": {"CreationDate": None}, "png": {}}
+PAGES = jinja2.Environment(loader=jinja2.PackageLoader("pyro_eavae.report", ""), autoescape=True)
 
 
 class Table(NamedTuple):
@@ -49,8 +49,8 @@ class Image(NamedTuple):
 class Section:
     """One question. `results` holds each run's answer, and `reading` is a sentence to fill from its numbers.
 
-    Every single number of a result is tabled, and so is every variable along a dimension in `tabled`. The `verdicts`
-    go to the top of the page.
+    Every single number of a result is tabled, and so is every variable that has one for each of some names, such as
+    for each domain. `comparison` is of an EA-VAE with its twin. The `verdicts` go to the top of the page.
     """
 
     name: str
@@ -59,7 +59,6 @@ class Section:
     panels: Sequence[Panel] = ()
     reading: str = ""
     notes: Sequence[str] = ()
-    tabled: Sequence[str] = ()
     comparison: xr.Dataset | None = None
     question: str = ""
     terms: str = ""
@@ -78,35 +77,31 @@ class Section:
                 figure = figures[name] = ReportFigure(layout="constrained")
                 panel.plot(axes := figure.add_subplot(), runs)
                 long_legend = max(0, len(axes.get_legend_handles_labels()[1]) - USUAL_LEGEND) * LEGEND_ROW
-                figure.set_figheight(figure.get_figheight() * (panel.height(runs[0].result) + long_legend))
+                figure.set_figheight(figure.get_figheight() * (panel.height(runs[0].result[panel.name]) + long_legend))
         return figures
 
     def plot(self, name: str, axes: Axes) -> None:
         """Draw the one of `figures` that has this name on your own matplotlib axes."""
-        if name not in (plots := self._plots()):
-            raise UsageError(f"The section {self.name} has no figure {name!r}. It has {list(plots)}.")
-        panel, runs = plots[name]
         with styled():
+            if name not in (plots := self._plots()):
+                raise UsageError(f"The section {self.name} has no figure {name!r}. It has {list(plots)}.")
+            panel, runs = plots[name]
             panel.plot(axes, runs)
 
     @property
     def table(self) -> pd.DataFrame:
         """The numbers of the page's tables: a row for each run, or for each run and each row of its own table."""
-        frames = {}
+        frames = []
         for run, result in self.results.items():
-            dims = {(), *((dim,) for dim in self.tabled)}
-            numbers = result[[name for name, values in result.data_vars.items() if values.dims in dims]]
-            frames[run] = numbers.to_dataframe() if numbers.dims else pd.DataFrame([_numbers(numbers, raw=True)])
-        table = pd.concat(frames, names=["run"]) if frames else pd.DataFrame()
-        if table.index.nlevels == 1:
-            return table
-        return table.droplevel(0 if "run" in self.tabled else [] if self.tabled else 1)
+            numbers = _tabled(result) if "run" in result.dims else _tabled(result).expand_dims(run=[run])
+            frames.append(numbers.to_dataframe(list(dict.fromkeys(["run", *numbers.dims]))))
+        return pd.concat(frames) if frames else pd.DataFrame()
 
     def readings(self) -> list[str]:
         """One sentence per run. A clause is left out if the run lacks one of its numbers."""
         sentences = []
         for run, result in self.results.items():
-            numbers = {name: show(value) for name, value in _numbers(result).items() if value == value}
+            numbers = {name: _in_words(number) for name, number in _numbers(result).items() if number.notnull()}
             clauses = self.reading.removesuffix(".").split("; ")
             known = [clause for clause in clauses if clause and numbers.keys() >= set(re.findall(r"{(\w+)}", clause))]
             if known:
@@ -128,40 +123,28 @@ class Section:
 
     def tables(self) -> Iterator[Table]:
         for results in (self.results, {"EA-VAE against its twin": self.comparison} if self.comparison else {}):
-            labels = {name: label_of(result[name]) for result in results.values() for name in _numbers(result)}
-            rows = [
-                [label, *(_numbers(result).get(name) for result in results.values())] for name, label in labels.items()
-            ]
+            columns = list(map(_numbers, results.values()))
+            labels = {name: label_of(number) for column in columns for name, number in column.items()}
+            rows = [[label, *(_in_words(column.get(name)) for column in columns)] for name, label in labels.items()]
             if rows:
                 yield Table("", ["", *results], rows)
-        for dim in self.tabled:
-            for run, result in self.results.items():
-                columns = [values for values in result.data_vars.values() if values.dims == (dim,)]
-                rows = list(map(list, zip(*(values.values.tolist() for values in (result[dim], *columns)))))
-                yield Table(run, [dim, *map(label_of, columns)], rows)
+        for run, result in self.results.items():
+            if lists := [values for values in _tabled(result).values() if values.ndim]:
+                lists.insert(0, result[lists[0].dims[0]])
+                yield Table(run, list(map(label_of, lists)), list(zip(*(values.values.tolist() for values in lists))))
 
     def as_json(self) -> dict[str, Any]:
         results = self.results | ({"comparison": self.comparison} if self.comparison else {})
-        return {
-            run: {
-                name: _plain(array)
-                for name, array in result.variables.items()
-                if array.ndim < 3 and array.size <= LARGEST_JSON_ARRAY
-            }
-            for run, result in results.items()
-        }
+        return {run: dict(_short_arrays(result)) for run, result in results.items()}
 
     def _plots(self) -> dict[str, tuple[Panel, list[Series]]]:
         """By the figure's name. A panel with room for only one run has a figure for each, numbered from 1."""
-        every = [Series(run, result, colour) for (run, result), colour in zip(self.results.items(), colours())]
         plots: dict[str, tuple[Panel, list[Series]]] = {}
         for panel in self.panels:
-            runs = [each for each in every if panel.name in each.result]
-            if panel.is_per_run and len(every) > 1:
-                numbers = {run: number for number, run in enumerate(self.results, 1)}
-                plots |= {f"{panel.name}-{numbers[each.run]}": (panel, [each]) for each in runs}
-            elif runs:
-                plots[panel.name] = panel, runs
+            for number, series in enumerate(coloured(self.results), 1):
+                if panel.name in series.result:
+                    name = f"{panel.name}-{number}" if panel.is_per_run and len(self.results) > 1 else panel.name
+                    plots.setdefault(name, (panel, []))[1].append(series)
         return plots
 
     def __repr__(self) -> str:
@@ -184,20 +167,28 @@ def show(value: Any) -> str:
     return str(value)
 
 
-@cache
 def template() -> jinja2.Template:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True)
-    environment.filters["show"] = show
-    return environment.get_template("page.html")
+    return PAGES.get_template("page.html", globals={"show": show})
 
 
-def _numbers(result: xr.Dataset, raw: bool = False) -> dict[str, Any]:
-    """Its single numbers. Unless `raw`, a p-value that is too small for floating point is given in words."""
-    numbers = {str(name): values.item() for name, values in result.data_vars.items() if values.ndim == 0}
-    vanishing = [name for name in numbers if "p-value" in label_of(result[name]) and numbers[name] <= LEAST_P_VALUE]
-    return numbers if raw else numbers | dict.fromkeys(vanishing, f"below {LEAST_P_VALUE:g}")
+def _numbers(result: xr.Dataset) -> dict[str, xr.DataArray]:
+    return {str(name): values for name, values in result.items() if values.ndim == 0}
 
 
-def _plain(array: xr.Variable) -> Any:
-    values = array.values
-    return (np.where(np.isfinite(values), values, None) if values.dtype.kind == "f" else values).tolist()  # type: ignore[call-overload]
+def _in_words(number: xr.DataArray | None) -> str:
+    if number is not None and "p-value" in label_of(number) and number <= LEAST_P_VALUE:
+        return f"below {LEAST_P_VALUE:g}"
+    return show(number if number is None else number.item())
+
+
+def _tabled(result: xr.Dataset) -> xr.Dataset:
+    along_names = [(dim,) for dim in result.dims if result[dim].dtype.kind in "UO"]
+    return result[[name for name, values in result.items() if values.dims in [(), *along_names]]]
+
+
+def _short_arrays(result: xr.Dataset) -> Iterator[tuple[Any, Any]]:
+    """As plain lists, with None for what is not finite."""
+    for name, array in result.variables.items():
+        if array.ndim < 3 and array.size <= LARGEST_JSON_ARRAY:
+            is_finite = array.dtype.kind != "f" or np.isfinite(array.values)
+            yield name, np.where(is_finite, array.values, np.array(None)).tolist()

@@ -1,8 +1,6 @@
 """How figures look: as the user's matplotlib `rcParams` say, and as below where those are matplotlib's defaults."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -28,11 +26,6 @@ DEFAULTS: dict[Any, Any] = {
 def styled() -> AbstractContextManager[None]:
     is_unset = {name: matplotlib.rcParams[name] == matplotlib.rcParamsDefault[name] for name in DEFAULTS}
     return matplotlib.rc_context({name: value for name, value in DEFAULTS.items() if is_unset[name]})
-
-
-def colours() -> Iterator[str]:
-    with styled():
-        return cycle(matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", COLOURS))
 
 
 class ReportFigure(Figure):

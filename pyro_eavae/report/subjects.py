@@ -14,6 +14,7 @@ from pyro_eavae.runs.run import Run
 
 # From a root at the start of a word, up to the last separator. A folder's name may have spaces inside it.
 FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
+PSEUDO = "Cross-entropy on grey pixels is no density, so log p(x) is a pseudo-likelihood, and replicates are means."
 WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
 
 
@@ -49,6 +50,8 @@ def _describe_one(label: str, run: Run) -> str:
         sentences.append(f"It stopped or diverged before its {plan.steps:,} steps were done.")
     if run.settings.data.covariates:
         sentences.append("It is conditioned on covariates.")
+    if run.vae.queries.measure == "pseudo-likelihood":
+        sentences.append(PSEUDO)
     if plan.fading:
         sentences.append("Its encoder was also trained on faded observations.")
     if parts := run.settings.own_parts:

@@ -16,14 +16,6 @@ from pyro_eavae.reproduction.studies import ORIGINALS
 BESIDE = "conditional_encoder"
 COLUMNS = ("experiment", "claim", "study", "model", "place", "paper", "ours", "verdict", "rule", "control", BESIDE)
 EXTRAS_COLUMNS = ("claim", "study", "ours", "verdict", "control", BESIDE)
-OUTCOMES = {
-    Verdict.HOLDS: "hold",
-    Verdict.SMALL: "show a small effect",
-    Verdict.UNCLEAR: "cannot be told from the seeds' noise",
-    Verdict.FAILS: "do not hold",
-    Verdict.UNTESTED: "were not tested, since an untrained model meets them too",
-    Verdict.NOT_RUN: "were not run",
-}
 
 
 def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[str, Any]) -> Report:
@@ -34,29 +26,24 @@ def make_page(reports: dict[str, list[Report]], skipped: list[str], facts: dict[
     for study, (first, *_) in reports.items():
         for index, section in enumerate(first.sections):
             notes = [*([*first.summary, *first.about] if index == 0 else []), *section.notes]
-            sections.append(
-                replace(section, name=f"{study}-{section.name}", title=f"{study}: {section.title}", notes=notes)
-            )
+            name, title = f"{study}-{section.name}", f"{study}: {section.title}"
+            sections.append(replace(section, name=name, title=title, notes=notes))
         skipped = [*skipped, *(line for line in first.skipped if "needs a scale latent" not in line)]
-    title = "The Explaining-Away VAE paper, redone"
-    return Report(
-        title, _summary(facts), sections, without_paths(list(dict.fromkeys(skipped))), without_paths(facts), tables
-    )
+    skipped, facts = without_paths([list(dict.fromkeys(skipped)), facts])
+    return Report("The Explaining-Away VAE paper, redone", _summary(facts), sections, skipped, facts, tables)
 
 
 def _summary(facts: dict[str, Any]) -> list[str]:
     counts, seeds = Counter(row["verdict"] for row in facts["claims"]), facts["seeds"]
-    outcomes = [
-        f"{counts[verdict]} {words}" for verdict, words in OUTCOMES.items() if counts[verdict] or words == "hold"
-    ]
+    outcomes = ", ".join(f"{verdict} ({counts[verdict]})" for verdict in Verdict if counts[verdict])
     shortened = f", cut to {facts['steps']} steps" if facts["steps"] else ""
     medians = f"Figures in the tables are medians over seeds {', '.join(map(str, seeds))}. " if seeds[1:] else ""
     stand_ins = {name: Path(path.removeprefix(NAMED)).name for name, path in facts["substitutes"].items()}
     return [
-        f"Of {counts.total()} claims, {'; '.join(outcomes)}.",
+        f"Verdicts on {counts.total()} claims: {outcomes}.",
         f"Preset {facts['preset']}{shortened}. {medians}The plots show seed {seeds[0]}. Verdicts come from plain "
-        "mean-field encoders, as in the paper: the conditional encoder has divisive normalisation built in. The "
-        "control is the same pair of models after one step of training.",
+        "mean-field encoders, as in the paper: the conditional encoder has divisive normalisation built in. A claim "
+        "is not tested if it also holds for the control, which is the same pair of models after one step of training.",
         *(f"{stand_in} stands in for {ORIGINALS[name]}." for name, stand_in in stand_ins.items()),
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import xarray as xr
 
-from pyro_eavae.api.analyze import analyze_labelled, make_evaluation
+from pyro_eavae.api.analyze import experiment_section, experiments_report
 from pyro_eavae.api.build import build
 from pyro_eavae.api.fit import fit
 from pyro_eavae.api.launch import source_for
@@ -19,12 +19,11 @@ from pyro_eavae.data.sources import NAMED, data_root, load_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.report.experiments import EXPERIMENTS, select, split_choices
+from pyro_eavae.report.experiments import select, split_choices
 from pyro_eavae.report.page import Report, report_folder
-from pyro_eavae.reproduction.claims import CLAIMS
+from pyro_eavae.reproduction.claims import CLAIMS, Control, judge
 from pyro_eavae.reproduction.page import make_page
 from pyro_eavae.reproduction.studies import ORIGINALS, STUDIES, Study
-from pyro_eavae.reproduction.verdicts import Control, judge
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +99,7 @@ def reproduce(
     seeds = list(range(seeds) if isinstance(seeds, int) else dict.fromkeys(seeds))
     studies, root = _chosen(only, preset), data_root(root)
     stand_ins = _stand_ins(substitutes or {}, root)
+    xrays = stand_ins.get("chestmnist")
     pick_device(device)
     facts: dict[str, Any] = {"preset": preset, "steps": steps, "seeds": seeds, "substitutes": stand_ins}
     training = {"device": device, "fading": 0, "detector": False}
@@ -113,9 +113,12 @@ def reproduce(
             if failed := [label for label in variants if len(runs.get(label, ())) < len(seeds)]:
                 skipped.append(f"{study.name}: {' and '.join(failed)} failed in training.")
                 continue
-            by_seed = [dict(zip(runs, of_one_seed)) for of_one_seed in zip(*runs.values())]
-            reports[study.name] = [analyze_labelled(each, select(study.experiments), stand_ins) for each in by_seed]
-        control = _controls(data_sets, preset, seeds[0], stand_ins, training)
+            for of_one_seed in (dict(zip(runs, each)) for each in zip(*runs.values())):
+                evaluations = {label: Evaluation(run.vae, run.load_data(), xrays) for label, run in of_one_seed.items()}
+                reports.setdefault(study.name, []).append(
+                    experiments_report(of_one_seed, evaluations, study.experiments)
+                )
+        control = _controls(data_sets, preset, seeds[0], xrays, training)
         for kind, is_extra in (("claims", False), ("extras", True)):
             facts[kind] = [judge(claim, reports, preset, control) for claim in CLAIMS if claim.is_extra == is_extra]
         report = make_page(reports, skipped, facts)
@@ -138,7 +141,7 @@ def _load(
 
 
 def _controls(
-    data_sets: dict[str, Data], preset: str, seed: int, stand_ins: dict[str, str], training: dict[str, Any]
+    data_sets: dict[str, Data], preset: str, seed: int, xrays: str | None, training: dict[str, Any]
 ) -> Control:
     """Results of models that have learned nothing: they have any warm start, and then one step of training."""
 
@@ -147,20 +150,20 @@ def _controls(
         log.info("%s: the control of %s.", name, label)
         study, data = next(study for study in STUDIES if study.name == name), data_sets[name]
         vae = build(data=data, seed=seed, **study.variants(preset)[label])
-        return make_evaluation(fit(vae, data, steps=1, seed=seed, **training).vae, data, stand_ins)
+        return Evaluation(fit(vae, data, steps=1, seed=seed, **training).vae, data, xrays)
 
     @cache
     def control(name: str, label: str, number: int) -> xr.Dataset:
-        evaluation, experiment = untrained(name, label), EXPERIMENTS[number - 1]
-        return xr.Dataset() if experiment.unmet(evaluation) else experiment.compute(evaluation)
+        section, _ = experiment_section(number, {label: untrained(name, label)})
+        return section.results.get(label, xr.Dataset())
 
     return control
 
 
 def _chosen(only: Iterable[str | int] | str | None, preset: str) -> list[Study]:
-    keys, names = split_choices(only or []), [study.name for study in STUDIES]
+    keys, names = split_choices(only), [study.name for study in STUDIES]
     try:
-        numbers = {experiment.number for experiment in select([key for key in keys if key not in names])}
+        numbers = set(select([key for key in keys if key not in names]))
     except UsageError as error:
         raise UsageError(f"{error} Or give a study: {', '.join(names)}.") from None
     usual = [study for study in STUDIES if not (study.is_slow and preset == "quick")]

@@ -12,7 +12,7 @@ from matplotlib.text import Text
 import pyro_eavae as ea
 from pyro_eavae.diagnostics.ranking import rank
 from pyro_eavae.report.mosaic import mosaic
-from pyro_eavae.report.panels import Curve, Histogram, Pictures, Seeds
+from pyro_eavae.report.panels import Curve, Histogram, Histograms, Pictures, Seeds
 from pyro_eavae.report.section import Section
 from pyro_eavae.results import labelled
 
@@ -24,13 +24,13 @@ def drawn(panel, coords=None, **variables):
     return figure.axes[0]
 
 
-def widths_section(**options):
+def widths_section():
     def result(width):
         curve = labelled(width * np.array([1, 1.1, 1.3]), "posterior width", "blur")
         return xr.Dataset({"width": curve, "ratio": labelled(width, "a ratio")}, {"blur": [0, 1, 2]})
 
     results = {"costs $5_$": result(0.05), "twin": result(0.04)}
-    return Section("blur", "Blur", results, [Curve("width", levels={"prior": 1})], **options)
+    return Section("blur", "Blur", results, [Curve("width", levels={"prior": 1})])
 
 
 def test_wild_replicates_do_not_change_how_real_images_look():
@@ -42,7 +42,8 @@ def test_histograms_share_their_bins_and_a_heavy_tail_gets_a_logarithmic_axis():
     values = np.array([[1], [1.5]]) + RNG.random((2, 200))
     for tail, scale in ((2, "linear"), (1e4, "log")):
         values[1, 0] = tail
-        axes = drawn(Histogram("values", by="source"), values=labelled(values, "contrast", "source", "image"))
+        sources = {"source": ["observed", "replicated"]}
+        axes = drawn(Histograms("values"), sources, values=labelled(values, "contrast", "source", "image"))
         assert axes.get_xscale() == scale
         assert len({tuple(steps.get_data().edges) for steps in axes.patches}) == 1
         assert [steps.get_data().values.sum() for steps in axes.patches] == pytest.approx([1] * len(axes.patches))
@@ -127,9 +128,10 @@ def test_a_figure_can_be_drawn_on_the_users_axes():
 
 def test_a_sections_numbers_are_a_data_frame():
     assert widths_section().table["ratio"].to_dict() == {"costs $5_$": 0.05, "twin": 0.04}
-    assert widths_section(tabled=["blur"]).table.loc[("twin", 2), "width"] == pytest.approx(0.052)
+    by_domain = xr.Dataset({"width": labelled([0.1, 0.3], "width", "domain")}, {"domain": ["digits", "x-rays"]})
+    assert Section("domains", "", {"twin": by_domain}).table.loc[("twin", "x-rays"), "width"] == 0.3
     ranking = rank({"a": torch.tensor([1.0, 2]), "b": torch.tensor([-5.0, -4])})
-    assert Section("ranking", "", {"all runs": ranking}, tabled=["run"]).table["gap"].to_dict() == {"a": 0, "b": -6}
+    assert Section("ranking", "", {"all runs": ranking}).table["gap"].to_dict() == {"a": 0, "b": -6}
 
 
 @pytest.mark.parametrize(("kind", "start"), [("svg", b"<?xml"), ("pdf", b"%PDF"), ("png", b"\x89PNG")])

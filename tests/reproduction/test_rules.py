@@ -7,8 +7,7 @@ import xarray as xr
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.section import Section
 from pyro_eavae.reproduction import rules
-from pyro_eavae.reproduction.claims import CLAIMS, FIGURE
-from pyro_eavae.reproduction.verdicts import judge
+from pyro_eavae.reproduction.claims import CLAIMS, FIGURE, judge
 from pyro_eavae.results import LEAST_P_VALUE
 
 HOLDS, SMALL, UNCLEAR, FAILS, UNTESTED, NOT_RUN = rules.Verdict
