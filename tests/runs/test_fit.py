@@ -305,3 +305,38 @@ def test_a_sweep_on_vectors_can_be_checked_and_compared_from_its_folders_alone(c
     cli("audit", "both/scaled-seed0", "--images", 5, "--draws", 8, "--nuts-images", 0, "--out", "audit")
     table = ea.compare(["both/scaled-seed0", "both/plain-seed0"], images=5, temperatures=2).table
     assert sorted(table["name"]) == ["plain", "scaled"] and table["log_likelihood"].notna().all()
+
+
+def test_saving_a_run_over_itself_keeps_the_data_that_it_holds():
+    data = vectors()
+    train(small(data), data, out="run", keep_data=True)
+    ea.load("run").save("run", overwrite=True)
+    assert ea.load("run").load_data().test.equal(data.test)
+    assert not (ea.load("run").save("shared") / "data.safetensors").exists()
+
+
+def test_a_run_that_its_callback_stopped_stays_stopped_after_a_kill(monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    data, options = vectors(), {"steps": 6, "check_every": 2, "out": "run", "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pyro_eavae.api.fit.check_guide", killed)
+        train(small(data), data, callback=lambda row: True, **options)
+    assert train(small(data), data, **options).metrics["step"].tolist() == [2]
+
+
+def test_pictures_with_holes_are_refused_by_the_structured_likelihood_whichever_it_was_built_on():
+    x = torch.rand(60, 1, 8, 8)
+    whole, holed = (ea.Data(each[:40], each[40:50], each[50:]) for each in (x, x.masked_fill(x > 0.99, torch.nan)))
+    for built_on in (whole, holed):
+        with pytest.raises(ea.EavaeError, match="cannot train on pictures with NaN"):
+            train(ea.build("lognormal-normal", built_on), holed)
+
+
+def test_a_column_that_few_rows_have_is_modelled():
+    x = np.random.default_rng(0).normal(size=(60_000, 4))
+    x[8:, 2], x[:2, 2] = np.nan, np.nan
+    x[2:8, 2] += 500
+    data = ea.load_data(x)
+    assert ea.build("lognormal-normal", data).likelihood.offset[2] == pytest.approx(500, abs=3)

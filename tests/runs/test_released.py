@@ -36,7 +36,9 @@ def scans():
 
 
 @pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
-@pytest.mark.parametrize("name", ["v1-patches", "v1-images", "v1-folder", "v2-patches", "v2-images", "v3-patches"])
+@pytest.mark.parametrize(
+    "name", ["v1-patches", "v1-images", "v1-folder", "v2-patches", "v2-images", "v3-patches", "v4-patches", "v4-images"]
+)
 def test_a_released_run_folder_opens_whole(name):
     run, expected = ea.load(RELEASED / name), expected_of(name)
     q, table = run.vae.posterior(expected["x"], refine=False), ea.score(run, expected["pictures"].numpy())
@@ -90,7 +92,7 @@ def test_going_on_from_format_1_holds_out_nothing_that_it_trained_on(cli, scans)
 
 
 @pytest.mark.usefixtures("no_figures")
-@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished"])
+@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished", "v4-unfinished"])
 def test_a_released_checkpoint_resumes(cli, name):
     shutil.copytree(RELEASED / name, "run")
     cli("svi", "--resume", "--out", "run")
@@ -133,3 +135,21 @@ def test_a_released_run_can_be_saved_again(name):
     before = ea.score(run, pictures)
     assert ea.score(ea.load(run.save("again")), pictures).equals(before)
     assert ea.load("again").settings == run.settings
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
+def test_a_released_run_on_a_table_opens_with_its_names_and_holes():
+    run, expected = ea.load(RELEASED / "v4-table"), expected_of("v4-table")
+    data = run.load_data()
+    q = run.vae.posterior(data.test, covariates=data.covariates["test"], refine=False)
+    found = {"x": data.test, "z_mean": q.z_mean, "s_mean": q.s_mean}
+    found["decoded"] = run.vae.decode(q.z_mean, q.s_mean, covariates=data.covariates["test"])
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert (data.columns, data.schema.covariates[0].classes) == (list("abcde"), ("left", "right"))
+
+
+@pytest.mark.filterwarnings("ignore::pyro_eavae.EavaeWarning")
+def test_a_released_structured_likelihood_gives_the_same_density():
+    vae, expected = ea.load(RELEASED / "v4-images").vae, expected_of("v4-images")
+    found = vae.x_given(expected["z_mean"], expected["s_mean"]).log_prob(expected["x"])
+    torch.testing.assert_close(found, expected["log_prob"], rtol=1e-4, atol=1e-3)
