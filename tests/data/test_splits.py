@@ -88,7 +88,7 @@ def test_other_tensors_cannot_resume_a_run():
     x = torch.rand(40, 1, 8, 8)
     train(ea.Data(x[:20], x[20:30], x[30:]), out="run")
     train(ea.Data(x[:20].clone(), x[20:30], x[30:]), out="run", resume=True)
-    with pytest.raises(ea.EavaeError, match="other images"):
+    with pytest.raises(ea.EavaeError, match="other observations"):
         train(ea.Data(x[20:], x[:10], x[10:20]), out="run", resume=True)
 
 

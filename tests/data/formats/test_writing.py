@@ -158,7 +158,7 @@ def test_a_tiff_keeps_what_describes_it(name, kind):
     [
         ("OME", [b'PhysicalSizeX="110"', b'PhysicalSizeXUnit="nm"', b'SizeZ="3"'], [b"DAPI"]),
         ("ImageJ", [b"finterval=2.5", b"tunit=min", b"unit=um", b"slices=3"], ["a".encode("utf-16-le") + b"b"]),
-        ("GeoTIFF", [struct.pack(">3d", 10, 20, 0)], []),
+        ("GeoTIFF", [struct.pack("<3d", 10, 20, 0)], []),
         ("a maker's note", [], [b"hello", "µm".encode()]),
         ("an array of two bands", [], [b"mine"]),
         ("planes", [], [b"scope", PROFILE]),
