@@ -49,7 +49,8 @@ def uncertainty_in_a_decision(page, printed):
     results = page.results.set_index(["model", "pictures", "code"])
     assert (results.xs("clear", level="pictures")["accuracy"] > 0.7).all()  # chance is 0.2
     faded = results.xs("faded", level="pictures")["confidence"]
-    assert faded["lognormal-normal", "draws"] < min(faded["lognormal-normal", "mean"], faded["vae-normal", "draws"])
+    doubt = faded.xs("mean", level="code") - faded.xs("draws", level="code")  # what the posterior's width adds
+    assert faded["lognormal-normal", "draws"] < 0.5 and doubt["lognormal-normal"] > doubt["vae-normal"] + 0.1
     assert page.p.columns.tolist() == [f"class {number}" for number in range(5)]
     assert page.p.mean().idxmax() == "class 0"  # the incoming pictures' own
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,14 +117,7 @@ class GuideSummary(NamedTuple):
 
 def posterior(vae: BaseVAE, batch: Observations, refine: bool | None = None) -> Posterior:
     inference = generic.posterior(vae, batch, refine)
-    as_made = _fingerprints(vae, batch)
-
-    def sample(count: int) -> Draws:
-        if _fingerprints(vae, batch) != as_made:
-            raise UsageError("The data or the weights have changed since this posterior was made. Make it again.")
-        return inference.sample(count)
-
-    return _with_moments(inference.moments(), sample)
+    return _with_moments(inference.moments(), partial(_draws, vae, inference, _fingerprints(vae, inference.batch)))
 
 
 @torch.no_grad()
@@ -154,6 +148,12 @@ def decode(vae: BaseVAE, z: Tensor, s: Tensor | None = None, covariates: Any = N
         latents = {"z": z.expand((*leading, -1)).to(blank.x), "s": s.expand((*leading, *scales)).to(blank.x)}
         means = mean_of_x(with_globals_fixed(repeated), latents, is_seen=False)
         return means.reshape(*leading, *blank.x.shape[1:]).to(z.device)
+
+
+def _draws(vae: BaseVAE, inference: generic.Inference, as_made: tuple[int, int], count: int) -> Draws:
+    if _fingerprints(vae, inference.batch) != as_made:
+        raise UsageError("The data or the weights have changed since this posterior was made. Make it again.")
+    return inference.sample(count)
 
 
 def _with_moments(moments: Moments, sampler: Callable[[int], Draws]) -> Posterior:

@@ -23,7 +23,7 @@ from pyro_eavae.models.guides.mean_field import Encoding
 
 
 @pytest.fixture
-def planted():
+def planted(monkeypatch):
     """Three classes of 8×8 images, and a model whose width is exp(−20 · contrast) and whose mean reads the class."""
     labels = torch.arange(900) % 3
     patterns = torch.linalg.qr(torch.randn(64, 3))[0].T
@@ -37,8 +37,9 @@ def planted():
 
     vae = ea.build("lognormal-normal", data, network="dense", latents=4, sigma=0.01, model_class=Planted)
     vae.decoder.load_state_dict({"weight": patterns.T, "bias": torch.zeros(64)})
-    vae.queries.mark_guide(True)
-    return Evaluation(vae, data, lambda: {"flat": torch.full((20, 1, 8, 8), 0.5), "loud": 3 * x[:30]})
+    foreign = {"flat": torch.full((20, 1, 8, 8), 0.5), "loud": 3 * x[:30]}
+    monkeypatch.setattr("pyro_eavae.experiments.domains.foreign_images", lambda *_: foreign)
+    return Evaluation(vae, data)
 
 
 def test_1_a_linear_gaussian_model_has_constant_noise_variance():
@@ -75,7 +76,9 @@ def test_2_localisation_and_orientation_of_known_shapes():
 def test_3_scale(planted):
     result = scale_response(planted)
     assert result["rank_correlation"] == pytest.approx(1, abs=1e-3)
-    assert result["s_mean"].values == pytest.approx(8 * result["contrast"].values, rel=0.005)
+    assert result["growth"] == pytest.approx(1.095 / 1.005, rel=0.05)  # the guide's s is in proportion to contrast
+    faintest = planted.vae.posterior(planted.x[planted.contrast.argmin()][None])  # refined, and so not the guide's
+    assert result["s_mean"][0] == pytest.approx(faintest.s_mean.item(), rel=0.02)
     assert (result["s_high"] - result["s_low"]).values == pytest.approx(3.29 * result["s_sd"].values, rel=0.12)
 
 
@@ -115,12 +118,12 @@ def test_6_the_controls_tell_fading_from_noise(planted):
 
 def test_7_domains(planted):
     assert auroc(torch.tensor([0.0, 2]), torch.tensor([1.0, 3])) == 0.75
-    result = foreign_domains(planted)
+    result = xr.Dataset(foreign_domains(planted))
     assert result["auroc"].sel(domain=["flat", "loud"]).values.tolist() == [1, 0]
     assert result["relative_width"].sel(domain="flat") == pytest.approx(1, rel=0.02)
     assert result["foreign_scale"] == pytest.approx(3 * result["scale"].sel(domain="test set").item(), rel=0.02)
     eavae, twin = (result.assign(sharpness=("domain", values)) for values in ([9, 1, 3, 4], [1, 2, 4, 8]))
-    assert compare_sharpness(eavae, twin).to_dataarray().values.tolist() == [3, 4]
+    assert xr.Dataset(compare_sharpness(eavae, twin)).to_dataarray().values.tolist() == [3, 4]
 
 
 def test_7_two_modes_are_told_from_one_however_narrow_or_skewed():
@@ -143,7 +146,7 @@ def test_7_sharpness_is_the_step_between_pixels():
 def test_8_contrast_that_only_s_carries():
     vae, data = linear_model("lognormal-normal", units=2)
     vae.decoder.load_state_dict({"weight": torch.zeros(9, 2), "bias": torch.randn(9)})
-    result = latent_maps(Evaluation(vae, data))
+    result = xr.Dataset(latent_maps(Evaluation(vae, data)))
     assert result["evenest"] < 1e-5
     along_s = result["maps"].sel(plane="z1, s")[:, 0]
     assert along_s[-1] / along_s[0] == pytest.approx(math.exp(4), rel=0.05)
@@ -153,7 +156,7 @@ def test_8_contrast_that_only_s_carries():
 
 def test_9_entropy_is_low_for_a_class_and_high_between(planted, monkeypatch):
     monkeypatch.setattr(classifier, "DRAWS", 100)
-    result = classifier.classifier_entropy(planted)
+    result = xr.Dataset(classifier.classifier_entropy(planted))
     assert result["accuracy"] == 1
     assert result["domain_entropy"].sel(domain="test set") < 0.05
     assert result["domain_entropy"].sel(domain="flat") == pytest.approx(math.log(3), abs=0.06)
@@ -209,7 +212,7 @@ def test_13_only_normalisation_suppresses_and_saturates(normalises):
     vae = ea.build("vae-normal", data, latents=2, encoder="mean-field", model_class=Planted)
     vae.decoder.load_state_dict({"weight": columns.T, "bias": torch.zeros(81)})
     evaluation = Evaluation(vae, data)
-    result = gratings(evaluation)
+    result = xr.Dataset(gratings(evaluation))
     power = 20 * normalises * float(evaluation.contrast.quantile(0.95)) ** 2  # of a grating at full contrast
     assert result["last_doubling"] == pytest.approx(2 * math.sqrt((1 + power / 4) / (1 + power)), rel=0.02)
     assert result["cross_suppression"] == pytest.approx(1 - math.sqrt((1 + power / 4) / (1 + power / 2)), abs=0.02)

@@ -24,13 +24,13 @@ def drawn(panel, coords=None, **variables):
     return figure.axes[0]
 
 
-def widths_section():
+def widths_section(**options):
     def result(width):
         curve = labelled(width * np.array([1, 1.1, 1.3]), "posterior width", "blur")
         return xr.Dataset({"width": curve, "ratio": labelled(width, "a ratio")}, {"blur": [0, 1, 2]})
 
     results = {"costs $5_$": result(0.05), "twin": result(0.04)}
-    return Section("blur", "Blur", results, [Curve("width", levels={"prior": 1})])
+    return Section("blur", "Blur", results, [Curve("width", levels={"prior": 1})], **options)
 
 
 def test_wild_replicates_do_not_change_how_real_images_look():
@@ -104,7 +104,7 @@ def test_figures_follow_the_settings_that_the_user_has_made():
     assert {text.get_family()[0] for text in figure.findobj(Text)} == {"serif"}
     assert figure.axes[0].xaxis.label.get_size() == 14
     assert figure.get_size_inches().tolist() == [3, 2]
-    assert [line.get_color() for line in figure.axes[0].lines[:2]] == ["red", "green"]
+    assert [line.get_color() for line in figure.axes[0].lines[:2]] == ["#ff0000", "#008000"]
     assert matplotlib.rcParams["svg.fonttype"] == before
 
 

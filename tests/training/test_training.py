@@ -220,7 +220,7 @@ def test_a_collapsed_model_gets_advice(tiny):
 
 def test_sigma_is_learned():
     data = ea.Data(*(0.5 + 0.03 * torch.randn(500, 1, 8, 8)).split([400, 50, 50]))
-    vae = ea.build("vae-normal", data, network="dense", latents=1)
+    vae = ea.build("vae-normal", data, network="dense", latents=1, likelihood="normal")
     ea.fit(vae, data, steps=500, learning_rate=0.02, detector=False)
     assert vae.likelihood.sigma.item() == pytest.approx(0.03, rel=0.1)
 
