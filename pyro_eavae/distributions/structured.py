@@ -20,6 +20,7 @@ WHITES, LOG_WHITE_STEP = 24, math.log(2)  # the least variance plus b runs from 
 TAIL = 4.0  # the prior's weight falls as this power of either factor
 VALUES_SUMMED = 512  # under a mask each b costs a solve, so larger pictures sum fewer of them: the likeliest
 ROUGH, FINE = 10.0, 0.1  # tolerances of a solve: enough to choose b, and enough for a density
+SEARCH_ROUNDS, LEAST_UNEVENNESS = 4, 1e-6
 MOST_REMEMBERED = 4096
 
 _log_dets: dict[bytes, float] = {}
@@ -67,7 +68,7 @@ class StructuredNormal(dist.TorchDistribution):
         """The mean, plus the flat level that each channel of the picture has of its own."""
         residual = value - self.loc
         if self.seen is not None:
-            residual = self._rough_fill(residual, self.seen)
+            residual = conditional_mean(residual.where(self.seen, 0), ~self.seen, self.basis, self.spectrum, ROUGH)
         return self.loc + residual.mean((-2, -1), keepdim=True)
 
     @torch.no_grad()
@@ -78,7 +79,9 @@ class StructuredNormal(dist.TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         with torch.autocast(value.device.type, enabled=False):  # the spectrum spans more digits than bf16 has
             if self.seen is None:
-                return self._log_joint_of_all(value - self.loc, self.spectrum.numel()).logsumexp((-2, -1))
+                log_dets = self._every_variance().log().sum(0)
+                log_joint = self._log_joint(self._distances(value - self.loc), log_dets, self.spectrum.numel())
+                return (self.log_prior + log_joint).logsumexp((-2, -1))
             levels = self._levels(value - self.loc, self.seen)
             return (levels.log_joint - self._log_dets(levels.whites, self.seen)[..., None] / 2).logsumexp((-2, -1))
 
@@ -109,23 +112,46 @@ class StructuredNormal(dist.TorchDistribution):
         """Of `count` values at every a, (..., GAINS), from their squared Mahalanobis distance at a = 1."""
         return -(distance[..., None] / self.gains + count * (2 * math.pi * self.gains).log() + log_det[..., None]) / 2
 
-    def _log_joint_of_all(self, residual: Tensor, count: Tensor | int) -> Tensor:
-        """At every b and a, (..., WHITES, GAINS). It is only a rough one if fewer than all values count."""
-        variances = self.spectrum.reshape(-1, 1) + self.whites
-        distances = self.basis.coefficients(residual).flatten(-3).square() @ variances.reciprocal()
-        share = count / len(variances)
-        log_dets = variances.log().sum(0) * (share if isinstance(share, float) else share[..., 0])
-        return self.log_prior + self._log_joint(distances, log_dets, count)
+    def _every_variance(self) -> Tensor:
+        """Of each coefficient at a = 1, (D, WHITES)."""
+        return self.spectrum.reshape(-1, 1) + self.whites
 
-    def _rough_fill(self, residual: Tensor, seen: Tensor) -> Tensor:
-        return conditional_mean(residual.where(seen, 0), ~seen, self.basis, self.spectrum, ROUGH)
+    def _distances(self, residual: Tensor) -> Tensor:
+        """The squared Mahalanobis distance at a = 1, (..., WHITES)."""
+        return self.basis.coefficients(residual).flatten(-3).square() @ self._every_variance().reciprocal()
+
+    @torch.no_grad()
+    def _search(self, residual: Tensor, seen: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        """A rough log joint of every b, (..., WHITES), and the residual as it was last filled.
+
+        Each round solves at one b, and goes on to the b that then looks likeliest. Any fill bounds every b's distance.
+        The seen values' log determinant exceeds their share of the whole one, by more the more they are scattered. That
+        excess is measured at the b that is solved, and taken to grow with the variance of the log spectrum.
+        """
+        logs = self._every_variance().log()
+        shares, unevenness = count[..., 0] * logs.mean(0), logs.var(0, correction=0) + LEAST_UNEVENNESS
+        filled = residual.where(seen, 0)
+        distances = self._distances(filled)
+        excess, is_solved = torch.zeros_like(distances), torch.zeros_like(distances, dtype=torch.bool)
+        white = torch.zeros_like(is_solved[..., :1], dtype=torch.long)
+        for _ in range(SEARCH_ROUNDS):
+            if not (is_new := ~is_solved.gather(-1, white)).any():
+                break
+            hidden = ~seen & is_new[..., None, None]
+            filled = conditional_mean(filled, hidden, self.basis, self._variances(white[..., 0]), ROUGH)
+            distances = distances.minimum(self._distances(filled))
+            measured = logs.sum(0)[white] + self._log_dets(white, seen) - count[..., 0] * logs.mean(0)[white]
+            excess = excess.where(is_solved | ~is_new, measured * unevenness / unevenness[white])
+            is_solved = is_solved.scatter(-1, white, True)
+            log_joint = (self.log_prior + self._log_joint(distances, shares + excess, count)).amax(-1)
+            white = log_joint.argmax(-1, keepdim=True)
+        return log_joint, filled
 
     def _levels(self, residual: Tensor, seen: Tensor) -> Levels:
         """For the likeliest values of b. Their log joint lacks the determinant of the hidden block."""
         count = seen.sum(PICTURE)[..., None, None].to(residual.dtype)
-        rough = self._rough_fill(residual, seen)
-        summed = min(WHITES, max(1, VALUES_SUMMED // self.spectrum.numel()))
-        whites = self._log_joint_of_all(rough, count).amax(-1).topk(summed).indices
+        rough_log_joint, rough = self._search(residual, seen, count)
+        whites = rough_log_joint.topk(min(WHITES, max(1, VALUES_SUMMED // self.spectrum.numel()))).indices
         variances, seen = self._variances(whites), seen.unsqueeze(-4)
         filled = conditional_mean(rough.unsqueeze(-4).expand_as(variances), ~seen, self.basis, variances, FINE)
         # The hidden values minimise the distance, so its gradient need not pass through them.

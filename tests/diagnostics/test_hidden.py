@@ -12,9 +12,10 @@ SIDE = 16
 
 
 def textures(count):
-    """A common slope, and smooth random fields of which a few latents can draw only a part."""
-    noise = torch.randn(count, 1, SIDE + 6, SIDE + 6, generator=torch.Generator().manual_seed(0))
-    return torch.linspace(0.2, 0.8, SIDE) + 0.8 * avg_pool2d(avg_pool2d(noise, 4, stride=1), 4, stride=1)
+    """A common slope, smooth random fields of which a few latents can draw only a part, and a camera's noise."""
+    noise, grain = torch.randn(2, count, 1, SIDE + 6, SIDE + 6, generator=torch.Generator().manual_seed(0))
+    fields = avg_pool2d(avg_pool2d(noise, 4, stride=1), 4, stride=1)
+    return torch.linspace(0.2, 0.8, SIDE) + 0.8 * fields + 0.01 * grain[..., :SIDE, :SIDE]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_noise_widens_the_posterior_and_any_flat_picture_is_a_blank(data, vae):
     assert noisy.width.mean() > 1.1 * clean.width.mean()
     assert ((clean.z_mean - noisy.z_mean).abs() < 1.645 * clean.z_std.hypot(noisy.z_std)).float().mean() > 0.85
     flat = torch.tensor([0, 0.5, 1]).reshape(3, 1, 1, 1).expand(3, 1, SIDE, SIDE)
-    assert vae.posterior(flat).width.min() > 0.8
+    assert vae.posterior(flat).width.min() > max(0.7, 3 * clean.width.mean())
     torch.testing.assert_close(vae.reconstruct(flat).mean((1, 2, 3)), flat[:, 0, 0, 0])
 
 

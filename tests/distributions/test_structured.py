@@ -47,8 +47,19 @@ def test_the_density_is_that_of_the_dense_mixture_with_any_mask(shape):
     torch.testing.assert_close(distribution.log_prob(x), dense_log_prob(distribution, x, everything))
     for mask in (seen, everything):
         found = distribution.marginal(mask).log_prob(x.where(mask, torch.nan))
-        torch.testing.assert_close(found, dense_log_prob(distribution, x, mask), atol=0.05, rtol=0)
+        torch.testing.assert_close(found, dense_log_prob(distribution, x, mask), atol=0.2, rtol=0)  # only some b count
     assert distribution.marginal(~everything).log_prob(x).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("share_seen", [0.3, 0.7])
+def test_white_noise_is_found_between_scattered_holes(share_seen):
+    """A picture of this size sums one b alone. A fill that is made for too small a b would hide the noise."""
+    distribution = structured((1, 18, 18))
+    x = distribution.sample() + torch.tensor([0, 0.1, 1]).reshape(3, 1, 1, 1) * torch.randn(3, 1, 18, 18)
+    seen = torch.rand(x.shape) < share_seen
+    found = distribution.marginal(seen).log_prob(x)
+    torch.testing.assert_close(found, dense_log_prob(distribution, x, seen), atol=3, rtol=0)
+    assert distribution.marginal(seen[1:2]).log_prob(x)[1] == pytest.approx(found[1].item(), abs=0.01)
 
 
 def test_the_gradient_under_a_mask_is_the_dense_one():

@@ -50,12 +50,12 @@ def test_the_graph_reads_each_batchs_covariates(kind, shape):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
 
 
-@pytest.mark.parametrize("shape", [(8,), (1, 4, 4)])
-def test_the_graph_leaves_out_each_batchs_missing_values(shape):
+@pytest.mark.parametrize(("shape", "likelihood"), [((8,), "structured"), ((1, 4, 4), "normal")])
+def test_the_graph_leaves_out_each_batchs_missing_values(shape, likelihood):
     x = torch.randn(120, *shape)
     data = ea.Data(*x.masked_fill(torch.rand_like(x) < 0.2, torch.nan).split(40))
     first, second = data.observations("train", slice(16)), data.observations("train", slice(16, 32))
-    objective = Objective(ea.build("gamma-laplace", data, latents=3), first, fading=0.25)
+    objective = Objective(ea.build("gamma-laplace", data, latents=3, likelihood=likelihood), first, fading=0.25)
     traced, results = TracedGradients(objective, first), []
     assert traced.replay
     wild = replace(second, values=second.values.nan_to_num(1e3))
