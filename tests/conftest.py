@@ -48,8 +48,9 @@ def isolated(monkeypatch, tmp_path):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    """Drawing is most of the time of a tiny run's report."""
+    """Drawing, and refining the observations whose values are hidden, are most of the time of a tiny run's report."""
     monkeypatch.setattr("pyro_eavae.report.section.Section.images", [])
+    monkeypatch.setattr("pyro_eavae.api.analyze.RUN_HIDDEN", 4)
 
 
 @pytest.fixture
