@@ -27,7 +27,7 @@ def _is_formula(value: object) -> bool:
 def _save_npz(codes: xr.Dataset, path: Path) -> None:
     texts = {name: codes[name].astype(str) for name in codes.variables if codes[name].dtype == object}
     with path.open("wb") as archive:
-        np.savez(archive, allow_pickle=False, **codes.assign(texts).variables)  # type: ignore[misc, arg-type]
+        np.savez(archive, allow_pickle=False, **codes.assign(texts).variables)  # type: ignore[arg-type]
 
 
 def _save_table(codes: xr.Dataset, path: Path) -> None:
