@@ -50,7 +50,7 @@ def uncertainty_in_a_decision(page, printed):
     assert (results.xs("clear", level="pictures")["accuracy"] > 0.7).all()  # chance is 0.2
     faded = results.xs("faded", level="pictures")["confidence"]
     doubt = faded.xs("mean", level="code") - faded.xs("draws", level="code")  # what the posterior's width adds
-    assert faded["lognormal-normal", "draws"] < 0.5 and doubt["lognormal-normal"] > doubt["vae-normal"] + 0.1
+    assert doubt["lognormal-normal"] > 0.2 and doubt["vae-normal"] < 0.1
     assert page.p.columns.tolist() == [f"class {number}" for number in range(5)]
     assert page.p.mean().idxmax() == "class 0"  # the incoming pictures' own
 
