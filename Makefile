@@ -21,7 +21,8 @@ docs: $(VENV)/.has-docs
 
 # Run them all again, and save their outputs.
 notebooks: $(VENV)/.has-test
-	PATH="$(abspath $(BIN)):$$PATH" PYTHONWARNINGS="ignore:IProgress,ignore::FutureWarning" \
+	PATH="$(abspath $(BIN)):$$PATH" TQDM_DISABLE=1 \
+		PYTHONWARNINGS="ignore:IProgress,ignore::FutureWarning,ignore:Refinement did not converge" \
 		jupyter execute --inplace notebooks/*.ipynb
 
 benchmark: $(VENV)/.has-benchmark

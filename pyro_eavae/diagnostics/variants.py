@@ -18,7 +18,7 @@ ROUNDING = 1e-3  # of the data's sd: two machines fit a whitening alike only so 
 MOST_NAMED = 4  # settings in a label
 # These are in a run's name, or follow from other settings.
 UNNAMED = {"model", "scale_prior", "latent_prior", "shape", "background", "own_decoder", "own parts"}
-UNNAMED |= {"check_every", "data_schema", "data covariates' checksum", "learns_named_scale"}
+UNNAMED |= {"check_every", "data_schema", "data covariates' checksum", "learns_named_scale", "is_smooth"}
 
 
 class Variant(NamedTuple):

@@ -33,7 +33,7 @@ ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to ga
 
 MOST_EPOCHS = 12  # passes over the points, in the second stage
 STEPS = 3  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
-LEARNING_RATE, LONGEST_STEP = 0.6, 4.0  # a higher rate amplifies rounding on a rough posterior. The step is in sds
+LEARNING_RATE, LONGEST_STEP = 0.6, 2.0  # a higher rate amplifies rounding, and more sds overshoot in a funnel
 SMOOTHING = 2.5  # the factor by which one epoch spreads its points
 MEAN_TOLERANCE, LOG_SD_TOLERANCE = 1.0, 0.4  # epochs stop when no mean, in sds, and no sd needs a larger correction
 

@@ -1,5 +1,6 @@
 """How figures look: as the user's matplotlib `rcParams` say, and as below where those are matplotlib's defaults."""
 
+import io
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,3 +35,9 @@ class ReportFigure(Figure):
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with styled():
             super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        """Without this, a notebook shows a figure only once pyplot has made one."""
+        content = io.BytesIO()
+        self.savefig(content, format="png", dpi=self.dpi)
+        return content.getvalue()

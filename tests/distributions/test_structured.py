@@ -82,6 +82,13 @@ def test_the_determinant_of_many_hidden_values_is_nearly_the_dense_one():
     assert found == pytest.approx(float(block.logdet()), rel=1e-3)
 
 
+def test_a_loud_picture_is_filled_as_loudly():
+    quiet = structured((1, 12, 12), count=1)
+    x, seen = quiet.sample(), torch.rand(1, 1, 12, 12) < 0.7
+    sds = [quiet.expand((400, 1)).fill(quiet.loc + gain * (x - quiet.loc), seen).std(0).mean() for gain in (3, 30)]
+    assert sds[1] / sds[0] == pytest.approx(10, rel=0.2)
+
+
 def test_draws_have_the_stated_variance_and_correlations():
     distribution = structured((2, 3, 4), count=1)
     draws = distribution.sample((40_000,)).flatten(1)

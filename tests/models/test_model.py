@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import pytest
 import scipy.integrate
 import scipy.stats
@@ -187,3 +188,23 @@ def test_impute_needs_at_least_one_draw(tiny, mask, count):
     with pytest.raises(ea.EavaeError, match=f"at least 1, and it is {count}") as raised:
         ea.build("gamma-laplace", tiny).impute(tiny.test[:2], mask, count, refine=False)
     assert isinstance(raised.value, ValueError)
+
+
+def test_an_epoch_counts_a_global_site_once(tiny):
+    vae = ea.build("gamma-laplace", tiny, latents=3)
+
+    def weight_in(batch):
+        with poutine.trace() as tracer, vae.once_per_data_set(batch):
+            pyro.sample("shared", dist.Normal(0.0, 1.0))
+        return tracer.trace.nodes["shared"]["scale"]
+
+    assert sum(map(weight_in, tiny.train.split(96))) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("s", [0.2, 3.0])
+def test_a_new_conditional_guide_is_exact_for_orthogonal_filters(s):
+    vae, data = linear_model("gamma-normal")
+    x = data.test[:5]
+    guide, (mean, covariance, _) = vae.z_guide(vae.encode(x), torch.full((5,), s)), gaussian_truth(vae, x, s)
+    torch.testing.assert_close(guide.mean.double(), mean, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(guide.variance[0].double(), covariance.diag(), rtol=1e-3, atol=1e-4)

@@ -46,7 +46,7 @@ def test_a_named_likelihood_trains_loads_and_is_scipys(cli, monkeypatch, name, r
     with torch.no_grad():
         images = vae.x_given(torch.randn(5, vae.architecture.units), torch.ones(5))
     if reference:  # σ is the noise's sd
-        expected = reference(images.mean, vae.queries.noise_level / reference(0, 1).std()).logpdf(x)
+        expected = reference(images.mean, vae.likelihood.sigma.item() / reference(0, 1).std()).logpdf(x)
     else:
         expected = scipy.stats.poisson(255 * images.mean).logpmf(counts[:5, None])
     assert images.log_prob(x).numpy() == pytest.approx(expected.sum((1, 2, 3)), rel=1e-4)

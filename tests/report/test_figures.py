@@ -116,6 +116,10 @@ def test_text_stays_text_when_the_user_saves_a_figure():
     assert b"/CIDFontType2" in pdf.getvalue() and b"/Type3" not in pdf.getvalue()
 
 
+def test_a_notebook_shows_a_figure_without_pyplot():
+    assert widths_section().figures["width"]._repr_png_().startswith(b"\x89PNG")
+
+
 def test_a_figure_can_be_drawn_on_the_users_axes():
     figure = Figure()
     left, right = figure.subplots(1, 2)

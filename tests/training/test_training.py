@@ -281,3 +281,13 @@ def test_clipping_limits_the_gradient_that_adam_sees(tiny):
     step(x, torch.ones(3), 1e-3)
     first_moment = torch.cat([value.flatten() for name, value in step.state.items() if name.endswith("/exp_avg")])
     assert first_moment.norm().item() == pytest.approx(0.1 * 0.5, rel=1e-3)
+
+
+def test_weight_decay_shrinks_the_networks_and_not_a_learned_prior(tiny):
+    def after_one_step(weight_decay):
+        vae = ea.build("gamma-laplace", tiny, latents=3, learn_prior="s")
+        return ea.fit(vae, tiny, steps=1, weight_decay=weight_decay, warm_start=False, detector=False).vae
+
+    free, decayed = after_one_step(0), after_one_step(1)
+    assert decayed.encoder.layers[0][0].weight.norm() < free.encoder.layers[0][0].weight.norm()
+    assert decayed.scale_prior.concentration == free.scale_prior.concentration
