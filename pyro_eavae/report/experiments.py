@@ -116,8 +116,8 @@ EXPERIMENTS = {
             Curve("noise_scale"),
             Pictures("examples"),
         ],
-        "width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise with "
-        "rescaling; noise alone gives {noise_alone_ratio}, and rescaling alone {rescaling_alone_ratio}.",
+        "the guide's width changes by a factor of {blur_ratio} under full blur, and of {noise_ratio} under full noise "
+        "with rescaling; noise alone gives {noise_alone_ratio}, and rescaling alone {rescaling_alone_ratio}.",
     ),
     "domains": Experiment(
         "Foreign domains",

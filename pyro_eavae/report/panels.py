@@ -295,6 +295,7 @@ def _tick_decades(*every_axis: Axis) -> None:
 def _name_rows(axes: Axes, names: Sequence[str], xlabel: str) -> None:
     axes.set_yticks(range(len(names)), [textwrap.fill(name, LABEL_WIDTH) for name in names])
     axes.set(xlabel=xlabel, ylim=(len(names) - 0.4, -0.5))
+    axes.locator_params("x", nbins=5)  # the names leave little room
 
 
 def _middles(length: int, groups: Sequence[str]) -> list[float]:
