@@ -136,6 +136,8 @@ def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[An
     named = [*(name for each in names.values() for name in each), *ignore]
     if not (named or is_table(table.values)):
         return table.values, known
+    if scipy.sparse.issparse(values):
+        raise UsageError("A sparse matrix has no columns to name. Slice it, and give covariates and labels beside it.")
     frame = as_frame(values)
     # A column that is also given by its values, as `table["age"]`, is not modelled either.
     named += [name for each in known.values() if is_table(each) for name in each if name in frame and name != "0"]

@@ -26,7 +26,7 @@ from pyro_eavae.infer.predictive import comparable_x, replicate
 from pyro_eavae.infer.protocol import Program
 from pyro_eavae.infer.traces import Draws, VectorisedProgram
 from pyro_eavae.observations import Observations
-from pyro_eavae.results import IMAGE, VECTOR
+from pyro_eavae.results import IMAGE, VECTOR, with_column_names
 
 CHAINS = 2  # the draws are independent; two chains only keep ArviZ's diagnostics defined
 VALUE_LIMIT = 2**29
@@ -152,4 +152,5 @@ def _group(values: Draws, program: VectorisedProgram, rows: Tensor | None, has_d
         variables[name] = (dims, array.cpu().numpy())
     group = xr.Dataset(variables)
     indices = {dim: np.arange(size) for dim, size in group.sizes.items()}
-    return group.assign_coords(indices if rows is None else indices | {row_dim: rows.numpy()})
+    group = group.assign_coords(indices if rows is None else indices | {row_dim: rows.numpy()})
+    return with_column_names(group, columns) if (columns := program.source.queries.columns) else group

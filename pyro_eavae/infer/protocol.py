@@ -40,6 +40,10 @@ class Queries(Protocol):
     dimension_names: dict[str, tuple[str, ...]]  # of some sites' own dimensions, for ArviZ
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of a vector's values, if they have any."""
+
+    @property
     def has_builtin_sites(self) -> bool:
         """Whether the program is known to broadcast over particles, and to keep its sites. Otherwise it is tried."""
 

@@ -46,6 +46,10 @@ class Queries:
         return any(getattr(type(self.vae), name) is not self.vae._builtin_methods[name] for name in methods)
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        return self.vae.architecture.data_schema.columns
+
+    @property
     def has_builtin_sites(self) -> bool:
         """Whether the sites are s, z and x as `EAVAE` samples them, so that nothing about them need be tried."""
         has_module_prior = any(isinstance(prior, ModulePrior) for prior in self.vae.parts.priors.values())

@@ -361,3 +361,13 @@ def test_a_saved_table_goes_to_its_report_and_is_found_again(cli):
     data = ea.load("run").load_data()
     assert (data.columns[:2], data.class_names) == (["gene 0", "gene 1"], ("north", "south", "west"))
     assert same(joined(data), joined(ea.load_data(COUNTS)))
+
+
+def test_arviz_knows_the_columns_by_name(run):
+    observed = ea.to_arviz(run.vae, TABLE[:3].iloc[:, ::-1], draws=2, refine=False).observed_data["x"]
+    assert observed.sel(dimension="height").values == pytest.approx(TABLE["height"][:3].to_numpy())
+
+
+def test_a_sparse_matrix_has_no_columns_to_name():
+    with pytest.raises(ea.EavaeError, match="no columns to name"):
+        ea.load_data(scipy.sparse.csr_array(np.eye(40)), ignore="3")

@@ -27,7 +27,7 @@ def exact(mean):
 class FactorModel(nn.Module):
     """`z_guide` makes the guide from the exact posterior mean."""
 
-    has_builtin_sites, guide_is_accurate, measure, dimension_names = False, False, "density", {}
+    has_builtin_sites, guide_is_accurate, measure, dimension_names, columns = False, False, "density", {}, ()
     queries = property(lambda self: self)
 
     def __init__(self, z_guide=exact):
