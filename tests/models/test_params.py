@@ -37,7 +37,7 @@ def test_loading_the_store_is_an_error_and_the_file_still_holds_the_weights(stor
     store.save("store.pt")
     store.clear()  # as in a new process
     vae = build(DATA) if is_new_model else trained
-    store.load("store.pt")
+    store.set_state(torch.load("store.pt", weights_only=False))  # as `load` does, which fails in Pyro 1.9.1
     saved = {name.partition("$$$")[2]: weight for name, weight in store.named_parameters()}
     with pytest.raises(ea.EavaeError, match="load_state_dict"):
         use(vae)
