@@ -34,6 +34,7 @@ ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to ga
 MOST_EPOCHS = 12  # passes over the points, in the second stage
 STEPS = 3  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
 LEARNING_RATE, LONGEST_STEP = 0.6, 2.0  # a higher rate amplifies rounding, and more sds overshoot in a funnel
+LONGEST_CORRECTION = 8.0  # sds: the Newton step that ends an epoch is never taken back, so it must not leap
 SMOOTHING = 2.5  # the factor by which one epoch spreads its points
 MEAN_TOLERANCE, LOG_SD_TOLERANCE = 1.0, 0.4  # epochs stop when no mean, in sds, and no sd needs a larger correction
 
@@ -119,7 +120,8 @@ def _natural_gradient_ascent(density: LogDensity, points: Tensor, gaussian: Gaus
             start, _ = _epoch(unsettled, start, SMOOTHING * points[::2])
         visited, derivatives = _epoch(unsettled, start, points)
         # Later epochs are averaged with the earlier ones, since a rough decoder makes each one's estimates noisy.
-        corrected, gain, _ = _newton_step(visited, derivatives, torch.full_like(derivatives.elbo, min(1, 2 / epoch)))
+        step_size = torch.full_like(derivatives.elbo, min(1, 2 / epoch))
+        corrected, gain, _ = _newton_step(visited, derivatives, step_size, LONGEST_CORRECTION)
         # No answer is better than a wrong one.
         gaussian.mean[active] = corrected.mean.masked_fill(derivatives.elbo.isinf()[:, None], torch.nan)
         gaussian.factor[active] = corrected.factor
@@ -152,9 +154,13 @@ def _epoch(density: LogDensity, start: Gaussian, points: Tensor) -> tuple[Gaussi
         values.append(value)
         gradients.append(start.whitened(gradient))
         move = LEARNING_RATE * gradients[-1].mean(0).nan_to_num(0, 0, 0)
-        shift = shift + move * (LONGEST_STEP / move.norm(dim=1, keepdim=True)).clamp(max=1)
+        shift = shift + _shortened(move, LONGEST_STEP)
     visited = Gaussian(start.noise(torch.cat(shifts).mean(0, keepdim=True))[0], start.factor)
     return visited, _averaged(start, torch.cat(pairs), torch.cat(values), torch.cat(gradients))
+
+
+def _shortened(moves: Tensor, longest: float) -> Tensor:
+    return moves * (longest / moves.norm(dim=1, keepdim=True)).clamp(max=1)
 
 
 def _rows(batch: Rows, rows: Tensor) -> Rows:
@@ -190,7 +196,9 @@ def _averaged(gaussian: Gaussian, white: Tensor, value: Tensor, gradient: Tensor
     )
 
 
-def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -> tuple[Gaussian, Tensor, Tensor]:
+def _newton_step(
+    start: Gaussian, derivatives: Derivatives, step_size: Tensor, longest: float = math.inf
+) -> tuple[Gaussian, Tensor, Tensor]:
     """Where a Newton step leads, its gain if the posterior were Gaussian, and whether it widened all that it may."""
     precisions, axes = torch.linalg.eigh(derivatives.precision)
     is_widest = (precisions.abs().amin(1) < MOST_WIDENING**-2) & (step_size == 1)
@@ -199,7 +207,7 @@ def _newton_step(start: Gaussian, derivatives: Derivatives, step_size: Tensor) -
     step_size = step_size[:, None]
     # A short step holds back most along the flattest axes, where the Hessian is least to be trusted.
     variances = 1 / (step_size * precisions + 1 - step_size)
-    move = step_size * variances * gradient
+    move = _shortened(step_size * variances * gradient, longest)
     gain = move * (gradient - precisions * move / 2) + (precisions * (1 - variances) + variances.log()) / 2
     turned = start.factor @ axes
     mean = start.mean + torch.einsum("nij,nj->ni", turned, move)

@@ -82,6 +82,15 @@ def test_refining_follows_the_curved_ridge_of_a_clear_image(monkeypatch):
     assert share_of_the_true_sd().max() < 0.7
 
 
+def test_refining_does_not_leap_out_of_a_funnel(tiny):
+    """Refinement starts from the guide, so it must not end with a lower ELBO."""
+    vae = ea.build("gamma-laplace", tiny, latents=4, seed=0)
+    run = ea.fit(vae, tiny, steps=2, detector=False, warm_start=False, device="cpu")
+    guide = LogDensity(VectorisedProgram(run.vae, Observations(tiny.test[:100])))
+    before, after = (each.log_weights(each.draw(256)).mean(0) for each in (guide, preconditioned(guide)))
+    assert (after > before - 1).all()
+
+
 def test_a_corrected_laplace_guide_leaves_log_p_as_it_is():
     vae, data = linear_model("gamma-laplace", encoder="mean-field")
     x, count = data.test[:3], 400_000
@@ -256,9 +265,11 @@ def test_log_p_does_not_depend_on_the_chunks_and_its_errors_are_independent(requ
     vae = wide_linear_model("gamma-laplace", 8)
     x = vae.sample(1, noise=True).expand(24, -1, -1, -1)
     together = ea.evidence(vae, x, temperatures=3)
-    assert together.log_likelihood.std() > 0.3 * together.error.mean()
+    spread = together.log_likelihood.std().item()  # by which other random draws would move an estimate
+    assert spread > 0.3 * together.error.mean()
     request.getfixturevalue("small_chunks")
-    assert ea.log_likelihood(vae, x[:3], temperatures=3) == pytest.approx(together.log_likelihood[:3], abs=2e-3)
+    apart = ea.log_likelihood(vae, x[:3], temperatures=3)
+    assert apart == pytest.approx(together.log_likelihood[:3], abs=spread / 10)
 
 
 def test_each_rows_noise_is_standard_normal_and_uncorrelated_with_the_others():
