@@ -89,7 +89,8 @@ def score(
     origin = ["score", run.vae, sorted(run.detector.items()), rate, sorted(known_paths), sorted(reading.items())]
     outputs = Outputs(origin, others + known, overwrite)
     outputs.check(out, *([page] if page else []))
-    map_folder, tables, top = MapFolder(run, maps, others + known, outputs) if maps else None, [], list[Any]()
+    map_folder = MapFolder(run, maps, others + known, outputs) if maps else None
+    tables, top = [], list[Any]()
     with locked(maps) if maps else nullcontext(), leaving_a_core_to_the_reader(), outputs.writing(out) as scratch:
         scratch.touch()  # a folder that cannot be written fails before the long work
         for files, is_known in ((others, False), (known, True)):

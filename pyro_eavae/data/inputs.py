@@ -150,11 +150,13 @@ class Preparer:
         index = None
         if is_table(values):
             values = as_frame(values)
-            covariates, index = values if self.schema.covariates else None, row_names(values)
+            covariates = values if self.schema.covariates else None
+            index = row_names(values)
         vectors = self.schema.values_of(values)
         if vectors.shape[-1:] != self.shape or len(vectors.shape) > 2 or not len(vectors):
             raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
-        is_alone, coded = len(vectors.shape) == 1, None if covariates is None else self.schema.covariates_of(covariates)
+        is_alone = len(vectors.shape) == 1
+        coded = None if covariates is None else self.schema.covariates_of(covariates)
         chunks = [vectors[:][None]] if is_alone else batches(vectors, chunk_size(self.shape[0]))
         for row, x in enumerate(x for chunk in chunks for x in chunk.detach().cpu().float().split(1)):
             item = Prepared(name if is_alone else f"{name}[{row}]", x)

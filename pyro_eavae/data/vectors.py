@@ -85,7 +85,8 @@ def from_file(source: Source, resume: ResumeState) -> Data:
 
 def split_table(table: Table, ignore: Collection[str], resume: ResumeState, source: Source | None = None) -> Data:
     """Leave out empty rows and copies, and split the rest by their place in the table, or by their groups."""
-    name, recorded = source.name if source else "The table", resume.split_record if resume.is_reload else None
+    name = source.name if source else "The table"
+    recorded = resume.split_record if resume.is_reload else None
     values, known = _choose_columns(table, ignore, log.debug if resume.is_reload else log.warning)
     schema = resume.schema or Schema.of(values)
     x = schema.values_of(values, name)
@@ -94,7 +95,8 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
         row, column = infinite[0].tolist()
         where = f"row {known['index'][row]}, column {schema.columns[column] if schema.columns else column}"
         raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
-    fingerprints, earlier = splits.fingerprints_of(x), recorded.earlier if recorded else resume.known()
+    fingerprints = splits.fingerprints_of(x)
+    earlier = recorded.earlier if recorded else resume.known()
     used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
 
     stated = np.broadcast_to(table.stated, len(x))[used]

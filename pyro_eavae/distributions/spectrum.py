@@ -91,9 +91,8 @@ def _selection(is_needed: Tensor, pictures: Tensor) -> Tensor:
     """Rows of the identity, (..., 1, count, size), that pick each picture's needed lines, and some spare ones."""
     is_needed = is_needed.any(-2, keepdim=True)
     count = max(1, int(is_needed.sum(-1).max()))
-    return torch.eye(is_needed.shape[-1]).to(pictures)[
-        is_needed.argsort(dim=-1, descending=True, stable=True)[..., :count]
-    ]
+    lines = is_needed.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    return torch.eye(is_needed.shape[-1]).to(pictures)[lines]
 
 
 @torch.no_grad()

@@ -125,7 +125,8 @@ class VectorisedProgram:
         """
         is_vectorised = count > 1 and self.broadcasts(runs_model)
         size = self.size if runs_model else sum(site.size for site in self.unobserved.values())
-        values_each, device = ACTIVATIONS * len(self.x) * size, CPU if is_random else self.x.device
+        values_each = ACTIVATIONS * len(self.x) * size
+        device = CPU if is_random else self.x.device
         limits = (values_each, device) if is_vectorised else (values_each, CPU, 1)
         with evaluating(self.source), poutine.block():
             parts = list(in_chunks(lambda rows: work(Particles(self, rows)), count, *limits))

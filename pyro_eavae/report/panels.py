@@ -99,9 +99,8 @@ class Curve(Panel):
             values = result[self.name]
             x = result[values.dims[-1]]
             names = [f"{run}, {name}" for name in result[values.dims[0]].values] if values.ndim == 2 else [run]
-            for name, line, style in zip(
-                names, np.atleast_2d(values), cycle([""] if self.points else ["-", "--", ":"])
-            ):
+            styles = cycle([""] if self.points else ["-", "--", ":"])
+            for name, line, style in zip(names, np.atleast_2d(values), styles):
                 axes.plot(x, line, linestyle=style, color=colour, label=name, marker="." if len(x) <= 30 else None)
             if (error := result.get(f"{self.name}_error")) is not None:
                 axes.fill_between(x, values - error, values + error, color=colour, alpha=0.25, linewidth=0)

@@ -85,7 +85,8 @@ class RunFolder:
         with files.locked(self.path):
             self._copy_up()  # if a kill came in the middle of that
             self._require_no_foreign_files()
-            target, saved = self.replacement if resume and self.replacement.is_resumable() else self, None
+            target = self.replacement if resume and self.replacement.is_resumable() else self
+            saved = None
             if resume and target.is_resumable():
                 saved = target.read_provenance()._replace(path=self.path.resolve())
                 if target is not self:
