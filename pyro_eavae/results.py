@@ -20,7 +20,10 @@ Variables = dict[str, xr.Variable | list[str]]
 
 
 def labelled(values: Any, label: str, *dims: str) -> xr.Variable:
-    """Values with the words that an axis or a table shows for them. Past `dims`, they may be vectors or images."""
+    """Values with the `label` that an axis or a table shows for them.
+
+    `dims` names their leading dimensions. Any further ones are those of a vector or of an image.
+    """
     array = values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
     of_observation = {0: (), len(VECTOR): VECTOR, len(IMAGE): IMAGE}[array.ndim - len(dims)]
     return xr.Variable((*dims, *of_observation), array, {"long_name": label})

@@ -40,7 +40,7 @@ class Covariate(Settings):
 
     @classmethod
     def all_of(cls, given: Any) -> tuple["Covariate", ...]:
-        """Those of training data. A bare array of class numbers or of ordinary numbers needs none."""
+        """A description of each covariate of training data. An unnamed array that needs no recoding gets none."""
         if _are_class_numbers(given) or _is_float32(given):
             return ()
         found = []

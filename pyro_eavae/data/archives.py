@@ -16,8 +16,9 @@ Annotations = dict[str, np.ndarray]  # by their role, with a row for each observ
 def annotations(
     file: str, keys: list[str], ignore: Collection[str] = (), is_to_split: bool = False
 ) -> list[Annotations]:
-    """Those of each array of data: the arrays that are named for its split, or any if it is alone.
+    """The covariates, groups and labels of each data array in `keys`.
 
+    Of several data arrays, each takes those that are named for its split. A lone one takes them under any split's name.
     Only reports use labels, and only a new split uses groups. If they do not fit the data, it goes without them.
     """
     shapes, found = archive_shapes(Path(file)), [Annotations() for _ in keys]

@@ -81,7 +81,7 @@ def parts_of(file: str, folders: tuple[str, ...] = ()) -> list[Part]:
 
 
 def training_parts(top: str, ignore: Sequence[str], is_reload: bool) -> list[Part]:
-    """Those that are to be trained on or held out, with their splits and classes. It logs what was taken as what.
+    """The parts that are to be trained on or held out, with their splits and classes. It logs how each was used.
 
     On a reload the run's record decides. Nothing is then said or refused, and all other parts follow, with no split.
     """

@@ -138,7 +138,8 @@ def rank(
 def _welch(seeds: Tensor, sds: Tensor, least_assumed_sd: float) -> tuple[Tensor, Tensor]:
     """For each pair of models: the standard error of their difference over seeds, and its degrees of freedom.
 
-    A model with one seed has no sd. It is given the widest, which counts as known exactly.
+    A model with one seed has no sd of its own. It is given the largest sd of any model, or `least_assumed_sd` if that
+    is larger. That value is treated as exact, so it has infinite degrees of freedom.
     """
     variances = sds.nan_to_num(max(least_assumed_sd, float(sds.nan_to_num().max()))).square() / seeds
     spreads = (variances.square() / (seeds - 1)).where(seeds > 1, 0)

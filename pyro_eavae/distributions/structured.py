@@ -113,7 +113,7 @@ class StructuredNormal(dist.TorchDistribution):
         return -(distance[..., None] / self.gains + count * (2 * math.pi * self.gains).log() + log_det[..., None]) / 2
 
     def _every_variance(self) -> Tensor:
-        """Of each coefficient at a = 1, (D, WHITES)."""
+        """The variance of each coefficient at a = 1, for every value of b: (D, WHITES)."""
         return self.spectrum.reshape(-1, 1) + self.whites
 
     def _distances(self, residual: Tensor) -> Tensor:

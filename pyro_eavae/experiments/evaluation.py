@@ -30,7 +30,10 @@ SHARE_OF_UPPER_QUARTILE = 0.05  # the threshold at any other size
 
 
 class Evaluation:
-    """`batch` is an even sample of the test set, of at `most` so many. `xrays` is a file to stand in for ChestMNIST."""
+    """A model with `batch`, an even sample of up to `most` test observations.
+
+    `xrays` is a file that stands in for ChestMNIST.
+    """
 
     def __init__(self, vae: EAVAE, data: Data, xrays: str | None = None, most: int = MOST_IMAGES) -> None:
         self.vae, self.data, self.xrays = vae, data, xrays
@@ -104,7 +107,7 @@ class Evaluation:
 
     @cached_property
     def blank_variance(self) -> float:
-        """Explaining away makes it 1."""
+        """The posterior variance of z for a blank observation, over the prior's. Explaining away makes it 1."""
         return self.faded_variance(0, BLANKS)
 
     def variance_share(self, q: Posterior) -> Tensor:

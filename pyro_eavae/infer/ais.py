@@ -186,7 +186,10 @@ def pareto_k(log_weights: Tensor) -> Tensor:
 def _annealed(
     first: LogDensity, batch: Observations, is_wanted: Tensor, temperatures: int, chains: int, seed: int, fits: bool
 ) -> Iterator[tuple[Tensor, Evidence]]:
-    """The wanted rows and their evidence, a chunk at a time. Chains start from the guide, unless it `fits` a start."""
+    """The wanted rows and their evidence, a chunk at a time.
+
+    With `fits`, the chains start from a Gaussian that is fitted to each posterior. Otherwise they start from the guide.
+    """
 
     def work(chunk: VectorisedProgram) -> Evidence:
         density = LogDensity(chunk, of_x_alone=True)

@@ -33,8 +33,10 @@ ROUGH_TOLERANCE = 20.0  # nats: Gauss-Newton stops when a step is expected to ga
 
 MOST_EPOCHS = 12  # passes over the points, in the second stage
 STEPS = 3  # in an epoch. Each is a pass through the program, which a GPU cannot overlap with the next
-LEARNING_RATE, LONGEST_STEP = 0.6, 2.0  # a higher rate amplifies rounding, and more sds overshoot in a funnel
-LONGEST_CORRECTION = 8.0  # sds: the Newton step that ends an epoch is never taken back, so it must not leap
+LEARNING_RATE = 0.6  # a higher rate amplifies rounding errors
+# The longest moves of the mean, in sds of the current Gaussian: by a gradient step, and by the Newton step that ends an
+# epoch. Neither is checked against the ELBO, and a longer one can overshoot where the posterior is a narrow funnel.
+LONGEST_STEP, LONGEST_CORRECTION = 2.0, 8.0
 SMOOTHING = 2.5  # the factor by which one epoch spreads its points
 MEAN_TOLERANCE, LOG_SD_TOLERANCE = 1.0, 0.4  # epochs stop when no mean, in sds, and no sd needs a larger correction
 
@@ -199,7 +201,10 @@ def _averaged(gaussian: Gaussian, white: Tensor, value: Tensor, gradient: Tensor
 def _newton_step(
     start: Gaussian, derivatives: Derivatives, step_size: Tensor, longest: float = math.inf
 ) -> tuple[Gaussian, Tensor, Tensor]:
-    """Where a Newton step leads, its gain if the posterior were Gaussian, and whether it widened all that it may."""
+    """The Gaussian after a Newton step, and the ELBO that the step would gain if the posterior were Gaussian.
+
+    The third result says, for each observation, whether the step reached the limit `MOST_WIDENING`.
+    """
     precisions, axes = torch.linalg.eigh(derivatives.precision)
     is_widest = (precisions.abs().amin(1) < MOST_WIDENING**-2) & (step_size == 1)
     precisions = precisions.abs().clamp(min=MOST_WIDENING**-2)

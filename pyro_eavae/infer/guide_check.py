@@ -117,7 +117,7 @@ def _coverage(noise: Tensor, score_error: Tensor) -> Tensor:
 
 
 def _unmapped_sites(program: VectorisedProgram) -> list[str]:
-    """With any auxiliary site of the guide, which has no posterior to be compared with."""
+    """The sites whose guide is no known map from Normal noise, and any auxiliary sites, which the model lacks."""
     with program.one_pass() as particles:
         handler = Reparameterisation(particles, {}, exact=True)
         particles.guide(handler)

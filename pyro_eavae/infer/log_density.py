@@ -29,7 +29,7 @@ class Gaussian(NamedTuple):
         return self.mean + torch.einsum("nij,knj->kni", self.factor, white)
 
     def whitened(self, gradient: Tensor) -> Tensor:
-        """A gradient by the noise, as one by the standard Normal behind it."""
+        """Turn a gradient with respect to the noise into one with respect to the standard Normal."""
         return torch.einsum("nij,kni->knj", self.factor, gradient)
 
     def log_volume(self) -> Tensor:

@@ -109,7 +109,11 @@ class BaseVAE(nn.Module):
         return BaseVAE not in type(self).__bases__
 
     def _shown(self, prior: Prior) -> Distribution:
-        """A learned prior is made anew each time, so an edit would be lost. The next call looks for one in the copy."""
+        """The prior as a user reads it.
+
+        A learned prior is rebuilt from the weights at each use, so an edit to it would be lost in silence. The user
+        therefore gets a copy, and `_refuse_edited_priors` raises an error if that copy has changed.
+        """
         if isinstance(prior, FixedPrior) or am_i_wrapped():
             return prior()
         shown = map_tensors(prior(), torch.clone)

@@ -77,7 +77,7 @@ class Picture:
     def without_spikes(self) -> tuple["Picture", np.ndarray, np.ndarray]:
         """The picture with its suspect pixels unseen, and the two masks of `find_spikes`, as (F, C, H, W).
 
-        One channel speaks for all, so that they can be restored together.
+        A pixel that is suspect in one channel is hidden in all, so that the channels can be restored together.
         """
         found = np.zeros((2, *self.seen[:, :1].shape), bool)
         for number, (pixels, seen, noise) in enumerate(self.noisy_frames()):
@@ -88,7 +88,7 @@ class Picture:
         return replace(self, seen=self.seen & ~suspect, faulty=int((suspect & ~real).any(1).sum())), suspect, real
 
     def measured(self, camera: Camera | None) -> "Picture":
-        """With its `noises`. Small frames share an estimate, but only with those that are about as rough."""
+        """The picture with its `noises` measured. Small frames of about the same roughness share one estimate."""
         count, _, height, width = self.pixels.shape
         if not self.seen.any():
             raise EavaeError(f"Every pixel is missing ({MASK_RULE}).")

@@ -144,7 +144,10 @@ def detector(old: dict[str, Tensor], is_of_patches: bool) -> dict[str, Tensor]:
 
 
 def had_other_presets(saved: Manifest) -> bool:
-    """Then a call that is repeated today gets another plan. Those releases also recorded no parent."""
+    """Whether the run's release had other default settings, so that repeating its call would plan another training.
+
+    Those releases also did not record the run, if any, from which training started.
+    """
     return saved.format_version < 3
 
 

@@ -191,7 +191,7 @@ PAPER_HIDDEN = {"dense": (2000, 2000), "conv": (64, 128, 256)}
 
 
 def _from_the_paper(data: Data, model: str, twin_of: str | None, network: str) -> Recipe:
-    """The nearest row of the paper's table. It `is_listed` if the paper has this very pair of model and data."""
+    """The nearest row of the paper's table, with a caveat unless the paper has this very pair of model and data."""
     scale, latent = split_name(model)
     if data.like == "patches":
         has_gamma = split_name(twin_of or "gamma-laplace")[0] == "gamma" if scale == "vae" else scale == "gamma"

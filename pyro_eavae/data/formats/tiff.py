@@ -50,7 +50,10 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # what it finds
 
 
 class Block(NamedTuple):
-    """New pages that take the tags of `page`. With `notes`, tifffile describes them, and else `page`'s text does."""
+    """New pages that take the tags of the original `page`.
+
+    If there are `notes`, tifffile writes the description from them. Otherwise that of `page` is copied.
+    """
 
     page: Page
     values: np.ndarray
