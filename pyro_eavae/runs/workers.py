@@ -137,5 +137,6 @@ def _follow_parent(parent: int, _token: str) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.getppid() == parent:  # not so where a launcher stands between the two
+    # The parent may have died already. On Windows a process keeps its parent's number, which may be a launcher's.
+    if os.name == "posix":
         threading.Thread(target=watch, daemon=True).start()

@@ -262,3 +262,21 @@ def test_no_worker_outlives_a_stopped_sweep(unbroken, tiny, stop):
     with FileLock("out/gamma-seed0/.lock", timeout=30):  # a worker that lived on would hold it
         assert Path("out/gamma-seed0/checkpoint.safetensors").exists()
     assert_same(sweep(tiny, {"gamma": NAMED["gamma"]}, seeds=1, out="out"), {"gamma": unbroken["gamma"][:1]})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+def test_no_worker_outlives_a_parent_that_is_stopped_while_they_start(stop):
+    program = f"""
+import functools, os, signal, time
+from pyro_eavae.runs import workers
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with workers.started({{"long": functools.partial(time.sleep, 100)}}, jobs=2):
+    os.kill(os.getpid(), signal.{stop})
+    time.sleep(100)
+"""
+    # The workers hold the pipes too, so this returns only once they have ended.
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, cwd=REPOSITORY)
+    assert ended.returncode == -getattr(signal, stop)
