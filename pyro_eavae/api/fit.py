@@ -18,7 +18,7 @@ from pyro_eavae.infer.guide_check import MOST_OBSERVATIONS, check_guide
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.runs.folder import RunFolder, Tensors
 from pyro_eavae.runs.manifest import Provenance, learned_priors
-from pyro_eavae.runs.planning import plan_run
+from pyro_eavae.runs.plan_run import plan_run
 from pyro_eavae.runs.run import Run, load, load_weights
 from pyro_eavae.runs.run_data import kept_tensors, settle_data
 from pyro_eavae.settings import given

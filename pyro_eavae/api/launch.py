@@ -26,7 +26,7 @@ from pyro_eavae.models.priors import PriorSpec, parse_prior, split_name
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import USUAL_LOSS, Manifest, Provenance, differences
-from pyro_eavae.runs.planning import plan_run
+from pyro_eavae.runs.plan_run import plan_run
 from pyro_eavae.runs.run import Run, load, saved_model
 from pyro_eavae.runs.run_data import inherited_state, reload_data, settle_data
 from pyro_eavae.settings import given

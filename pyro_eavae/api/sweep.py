@@ -22,7 +22,7 @@ from pyro_eavae.progress import progress_bar
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
 from pyro_eavae.runs.manifest import FORMAT_VERSION, Provenance, short_digest
-from pyro_eavae.runs.planning import own_constants, plan_run
+from pyro_eavae.runs.plan_run import own_constants, plan_run
 from pyro_eavae.runs.run import Run, load_weights
 from pyro_eavae.runs.run_data import same_data, settle_data
 from pyro_eavae.settings import given
@@ -144,8 +144,8 @@ def _variants(variants: Any, shared: Options) -> dict[str, Options]:
     if len({_folder_name(name).lower() for name in variants}) < len(variants):
         raise UsageError("Two variants would share a folder. Give them names that differ in their letters or digits.")
     chosen = {}
-    for name, own in variants.items():
-        options = given(shared) | given(dict(own))
+    for name, its_options in variants.items():
+        options = given(shared) | given(dict(its_options))
         if taken := options.keys() & SET_BY_THE_SWEEP:
             raise UsageError(f"The variant {name} cannot set {min(taken)}: the sweep does that.")
         if "init" in options:

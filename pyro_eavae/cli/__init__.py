@@ -4,10 +4,10 @@ import click
 
 from pyro_eavae import __version__
 from pyro_eavae.cli import images, reports, restore, svi
-from pyro_eavae.cli.shell import Program
+from pyro_eavae.cli.shell import Commands
 
 
-@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="eavae")
 def main() -> None:
     """Train Explaining-Away VAEs, check their uncertainty, and score images with them.

@@ -45,7 +45,7 @@ class WrongCall(click.ClickException):
     exit_code = 2
 
 
-class Program(click.Group):
+class Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("pyro_eavae"), logging.StreamHandler()
         is_leader = os.environ.get("RANK", "0") == "0"  # under torchrun, one process speaks

@@ -22,8 +22,8 @@ GROUPS = (
 LIKELIHOODS = "structured, normal, student-t, laplace, bernoulli, poisson, poisson-gain or negative-binomial."
 
 
-def _training_options(own: list[Callable], repeats: bool) -> Callable:
-    """The options of both commands, the common ones first. `own` are a command's, and `repeats` allows a sweep."""
+def _training_options(of_command: list[Callable], repeats: bool) -> Callable:
+    """The options of one command among those of both. `repeats` lets a sweep give an option several values."""
 
     def swept(name: str, text: str, **more: Any) -> Callable:
         return click.option(name, help=text, multiple=repeats, **more)
@@ -34,7 +34,7 @@ def _training_options(own: list[Callable], repeats: bool) -> Callable:
     options = [
         swept("--model", "{gamma,lognormal,softlaplace,vae}-{laplace,normal}, such as gamma-laplace.", metavar="NAME"),
         fixed("--data", "A data name, a folder of images, a table or an array. [default: photos]", metavar="NAME|PATH"),
-        *own,
+        *of_command,
         click.option("--twin", is_flag=True, help="Also train the plain VAE of the same settings, and report on both."),
         swept("--steps", "The length of training, in batches.", type=int),
         fixed("--preset", "[default: quick]", type=click.Choice(["quick", "long", "paper", "full"])),

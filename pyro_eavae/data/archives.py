@@ -25,12 +25,12 @@ def annotations(
     for role in ("covariates", "groups", "labels"):
         named = [each for each in shapes.keys() - {*keys, *ignore} if ROLES.get(without_split(each)) == role]
         for key, known in zip(keys, found):
-            own = [each for each in named if len(keys) == 1 or split_in(each) == split_in(key)]
-            fits = len(own) == 1 and len(shapes[own[0]]) in (1, 2) and shapes[own[0]][0] == shapes[key][0] > 0
+            name, *others = [each for each in named if len(keys) == 1 or split_in(each) == split_in(key)] or [""]
+            fits = name and not others and len(shapes[name]) in (1, 2) and shapes[name][0] == shapes[key][0] > 0
             if fits and role == "labels":
-                known |= _labels(file, own[0])
+                known |= _labels(file, name)
             elif fits:
-                known[role] = read_archive(Path(file), own)[own[0]]
+                known[role] = read_archive(Path(file), [name])[name]
             elif named and (role == "covariates" or (role == "groups" and is_to_split)):
                 raise UsageError(
                     f"{file} has {role}, but not one array of them with a row for each row of {key}. Name them as the "

@@ -346,7 +346,7 @@ def _preparation_for(data: Data) -> Preparation:
         return data.preparation
     stated = Source.checked(name="", intensity_range=data.pixel_range).intensity_range
     levels = stated or unit_range_or_none(data.train)
-    return Preparation() if levels == UNIT_RANGE else Preparation("own", levels=levels)
+    return Preparation() if levels == UNIT_RANGE else Preparation("unscaled", levels=levels)
 
 
 def _without_copies(data: Data) -> dict[str, Any]:

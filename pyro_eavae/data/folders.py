@@ -73,7 +73,7 @@ def from_folder(source: Source, resume: ResumeState) -> Data:
         return replace(patch_data(scenes, groups, source, preparation, record), test_is_normal=test_is_normal)
 
     by_split = {split: record.rows_of(split) for split in SPLITS}
-    stored = [Subset(resized, rows[own]) for own in by_split.values()]
+    stored = [Subset(resized, rows[chosen]) for chosen in by_split.values()]
     train, val, test = stored if resized.nbytes > IN_MEMORY_LIMIT else (images[:] for images in stored)
     # Subfolders are classes only if training and test share some. A patient's folder is in one split alone.
     labels = known.pop("labels", np.array(["".join(entry.part.folders[:1]) for entry in entries]))
@@ -81,7 +81,7 @@ def from_folder(source: Source, resume: ResumeState) -> Data:
         known["labels"] = labels
     fields = annotation_fields(known | {"groups": numbered(groups)}, by_split, resume.schema)
     if scenes:
-        fields["pictures"] = {split: [scenes[row] for row in rows[own]] for split, own in by_split.items()}
+        fields["pictures"] = {split: [scenes[row] for row in rows[chosen]] for split, chosen in by_split.items()}
     return Data(train, val, test, **fields, test_is_normal=test_is_normal, source=source, split_record=record)
 
 

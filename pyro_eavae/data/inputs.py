@@ -190,7 +190,7 @@ class Preparer:
 
     def _is_in_training_units(self, frame: Frame) -> bool:
         """Floats for a run on a user's tensors are like those tensors, unless they could as well be a picture."""
-        if self.preparation.kind != "own" or self.intensity_range or frame.pixels.dtype.kind != "f":
+        if self.preparation.kind != "unscaled" or self.intensity_range or frame.pixels.dtype.kind != "f":
             return False
         if frame.pixels.min() >= 0 and 0 < frame.pixels.max() <= 1 and self.preparation.levels:
             black, white = self.preparation.levels

@@ -6,8 +6,8 @@ Contrast is the signal, so a picture is scaled by its format's range or by the u
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +67,12 @@ def find_files(paths: Iterable[str | Path], without: str | Path | None = None) -
             log.info(f"Left out as outputs of pyro-eavae: {len(found) - len(theirs):,} of the files in {path}.")
         files += theirs or [file for file in found if file == path or not Path(file).stem.endswith(".sd")]
     return list(dict.fromkeys(files))
+
+
+def path_below(root: Sequence[str], file: PurePath) -> Path:
+    """A file's path without the parts of `root`. Files on two drives share none, and each drive becomes a folder."""
+    drive = "".join(filter(str.isalnum, file.drive))
+    return Path(*[drive, *file.parts[1:]][len(root) :])
 
 
 def pictures_of(name: str, stacks: Iterable[Stack], scaling: Scaling) -> Iterator[Picture]:

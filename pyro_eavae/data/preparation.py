@@ -27,7 +27,7 @@ BRIGHTEST_SCALED = 100  # past this, pixels are still in a file's units, such as
 MOST_SAMPLED = 256
 
 Shape = tuple[int, ...]
-PixelKind = Literal["images", "contrast", "patches", "own", "vectors"]
+PixelKind = Literal["images", "contrast", "patches", "unscaled", "vectors"]
 OutOfRange = Literal["refuse", "clip", "keep"]
 
 
@@ -55,7 +55,7 @@ class Scaling(NamedTuple):
 class Preparation:
     """What a model's pixels are.
 
-    `images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened. A user's `own` tensors have
+    `images` lie in [0, 1], `contrast` images are centred on 0, and `patches` are whitened. `unscaled` images have
     black and white at `levels`, if those are known. `vectors` are taken as they are.
 
     A new picture for a patch model is multiplied by `gain` (after its logarithm, if `log`): one number for all
@@ -96,7 +96,7 @@ class Preparation:
         """Their values in a whole image, as the model sees it."""
         if self.kind == "vectors":
             raise EavaeError("The run was trained on vectors, which have no black and white.")
-        if self.kind != "own":
+        if self.kind != "unscaled":
             return (-MID_GREY, MID_GREY) if self.kind == "contrast" else (0.0, 1.0)
         if self.levels is None:
             raise EavaeError(
@@ -201,7 +201,7 @@ def across_domains(x: Tensor, origin: Preparation, target: Preparation, shape: S
     """Another data set's prepared images as input for a model of `target`, by the paper's rules."""
     x = conform(x, shape)
     standard = (x - x.mean()) / x.std().clamp(min=1e-8)
-    if target.kind == "patches" or (target.kind == "own" and target.levels is None):
+    if target.kind == "patches" or (target.kind == "unscaled" and target.levels is None):
         return standard
     unit = x if origin.kind == "images" else (standard / 6 + 0.5).clamp(0, 1)
     black, white = target.black_and_white()

@@ -48,17 +48,17 @@ def patch_data(
     generator = torch.Generator().manual_seed(0)
     patches: dict[str, Tensor] = {}
     scene_of: dict[str, Tensor] = {}
-    for split, own in {"train": record.rows_of("train") + striped, **scenes_of}.items():
-        if split == "test" and own is not striped and (source.group_by or len(own) >= FEWEST_TO_TILE):
-            grids = list(_tiles([scenes[row] for row in own], shape))
+    for split, chosen in {"train": record.rows_of("train") + striped, **scenes_of}.items():
+        if split == "test" and chosen is not striped and (source.group_by or len(chosen) >= FEWEST_TO_TILE):
+            grids = list(_tiles([scenes[row] for row in chosen], shape))
             patches[split] = torch.cat(grids)
-            scene_of[split] = torch.tensor([row for row, grid in zip(own, grids) for _ in grid])
+            scene_of[split] = torch.tensor([row for row, grid in zip(chosen, grids) for _ in grid])
             continue
         patches[split] = torch.empty(counts[split], *shape, dtype=torch.float32)
         # Not NumPy's permutation: an epoch's order with the same seed would sort the patches by scene again.
         order = torch.randperm(counts[split], generator=torch.Generator().manual_seed(0))
         scene_of[split] = torch.empty_like(order)
-        for row, targets in zip(own, order.tensor_split(len(own))):
+        for row, targets in zip(chosen, order.tensor_split(len(chosen))):
             scene = scenes[row]()
             columns = _columns(scene, record.splits[row], split, size)
             drawn = _at_random(scene, columns, size, len(targets), generator)
@@ -72,8 +72,8 @@ def patch_data(
         for batch in batches(images, 8192):
             batch.copy_(preparation.whiten(batch))
     pictures = {
-        split: [partial(_held_out_part, scenes[row], record.splits[row], split, size) for row in own]
-        for split, own in scenes_of.items()
+        split: [partial(_held_out_part, scenes[row], record.splits[row], split, size) for row in chosen]
+        for split, chosen in scenes_of.items()
     }
     numbers = torch.from_numpy(numbered(groups))
     by_scene, by_patch = ({split: numbers[rows] for split, rows in each.items()} for each in (scenes_of, scene_of))

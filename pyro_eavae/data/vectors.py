@@ -112,7 +112,7 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
 
     known["groups"] = splits.numbered(pd.Series(blocks, used).reindex(range(len(x)), fill_value=-1))
     by_split = {split: rows[record.rows_of(split)] for split in SPLITS}
-    train, val, test = (take_rows(x, own) for own in by_split.values())
+    train, val, test = (take_rows(x, chosen) for chosen in by_split.values())
     fields: dict[str, Any] = annotation_fields(known, by_split, resume.schema) | {"schema": schema}
     data = Data(train, val, test, **fields, test_is_normal="test" not in stated, source=source, split_record=record)
     if data.schema.covariates and not recorded:

@@ -29,8 +29,8 @@ def other_domains(evaluation: Evaluation) -> dict[str, Source | None]:
 
 def domains_of(evaluation: Evaluation, count: int) -> dict[str, Tensor]:
     """At most `count` images of each domain. The model's own comes first."""
-    own, foreign = subsample(evaluation.x, count), foreign_images(evaluation.data, other_domains(evaluation))
-    return {TEST_SET: own, SHUFFLED: shuffle_pixels(own), **{name: subsample(x, count) for name, x in foreign.items()}}
+    test, foreign = subsample(evaluation.x, count), foreign_images(evaluation.data, other_domains(evaluation))
+    return {TEST_SET: test, SHUFFLED: shuffle_pixels(test)} | {key: subsample(x, count) for key, x in foreign.items()}
 
 
 def foreign_domains(evaluation: Evaluation) -> Variables:

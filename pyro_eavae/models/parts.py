@@ -23,7 +23,7 @@ from pyro_eavae.models.guides import families
 from pyro_eavae.models.guides.conditional import ConditionalEncoder
 from pyro_eavae.models.guides.encoder import Encoder, Generative
 from pyro_eavae.models.guides.factor import FactorEncoder
-from pyro_eavae.models.guides.mean_field import ConvEncoder, DenseEncoder, MeanFieldEncoder, OwnEncoder
+from pyro_eavae.models.guides.mean_field import ConvEncoder, DenseEncoder, MeanFieldEncoder, UserEncoder
 from pyro_eavae.models.guides.wiener import OrthogonalDecoder, WienerEncoder
 from pyro_eavae.models.likelihoods import Likelihood
 from pyro_eavae.models.prior_parts import ModulePrior, Prior, Scale, as_part
@@ -232,7 +232,7 @@ def make_parts(settings: Architecture, given: GivenParts) -> tuple[Architecture,
         if given.encoder is None:
             encoder = named(ENCODERS, settings.encoder, "encoder")(settings, generative)
         else:
-            encoder = OwnEncoder(settings, generative, given.encoder, validate.count_features(given.encoder, settings))
+            encoder = UserEncoder(settings, generative, given.encoder, validate.count_features(given.encoder, settings))
         if sample is not None and isinstance(encoder, MeanFieldEncoder) and encoder.contrast:
             encoder.contrast.init_from_data(sample.values, likelihood)
     return settings, generative, encoder

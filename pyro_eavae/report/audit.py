@@ -3,7 +3,8 @@
 import xarray as xr
 
 from pyro_eavae.diagnostics import audit
-from pyro_eavae.diagnostics.audit import CORRUPTED, FEWEST_USABLE, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
+from pyro_eavae.diagnostics.audit import CORRUPTED, LEAST_ESS, MOST_R_HAT, PASS, UNKNOWN, AuditSettings
+from pyro_eavae.diagnostics.sbc import FEWEST_USABLE
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Curve, Dots, Histogram
 from pyro_eavae.report.section import Section

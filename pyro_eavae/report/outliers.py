@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad, softplus
 
+from pyro_eavae.data.pictures import path_below
 from pyro_eavae.files import Outputs, WriteError
 from pyro_eavae.outliers.assessment import Assessment
 from pyro_eavae.outliers.detector import REGION, TEXTURE, Detector
@@ -88,12 +89,9 @@ class MapFolder:
 
 def map_stems(files: Sequence[str], suffixes: bool = False) -> dict[str, str]:
     """Each file's path below the folder that all share, without its suffix unless it is asked for or needed."""
-    parts = {file: PurePath(abspath(file)).parts for file in files}
-    shared = len(commonprefix([each[:-1] for each in parts.values()]))
-    # Files on two Windows drives share no folder. Each drive's letter then becomes one.
-    names = {
-        file: "/".join([quote(drive.strip(":\\"), safe=""), *rest][shared:]) for file, (drive, *rest) in parts.items()
-    }
+    paths = {file: PurePath(abspath(file)) for file in files}
+    shared = commonprefix([path.parent.parts for path in paths.values()])
+    names = {file: path_below(shared, path).as_posix() for file, path in paths.items()}
     stems = {file: splitext(name)[0] for file, name in names.items()}
     clash = len({stem.casefold() for stem in stems.values()}) < len(set(names.values()))
     return names if suffixes or clash else stems

@@ -72,7 +72,7 @@ def as_data(patches: Tensor) -> Data:
     patches = patches[distinct[torch.randperm(len(distinct))]].view(-1, 1, SIDE, SIDE)
     held_out = min(HELD_OUT, len(patches) // 8)
     val, test, train = patches.split([held_out, held_out, len(patches) - 2 * held_out])
-    return Data(train, val, test, Preparation("own"))
+    return Data(train, val, test, Preparation("unscaled"))
 
 
 @torch.no_grad()

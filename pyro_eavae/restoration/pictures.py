@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image
 from pyro_eavae.data.formats.frames import VALUE_LIMIT, Frame, Layout, Stack
 from pyro_eavae.data.formats.io import read_stacks, reading
 from pyro_eavae.data.inputs import stack_of
-from pyro_eavae.data.pictures import find_files
+from pyro_eavae.data.pictures import find_files, path_below
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.restoration.planes import TOO_FEW, Camera, FrameNoise, NoisyFrame, measure_noise, stabilised
 from pyro_eavae.restoration.spikes import find_spikes
@@ -27,7 +27,7 @@ MASK_RULE = "a mask is True, or white, where a pixel was seen"
 
 
 @dataclass(frozen=True)
-class Picture:
+class NoisyStack:
     """A picture or stack. `pixels` and `seen` are (F, C, H, W), and `frames` have what else the file said of each.
 
     `masked_share` is the share of the pixels that a mask hides, and `faulty` the number that are hot or dead.
@@ -44,7 +44,7 @@ class Picture:
     noises: Sequence[FrameNoise] = ()
 
     @classmethod
-    def of(cls, name: str, stack: Stack) -> "Picture":
+    def of(cls, name: str, stack: Stack) -> "NoisyStack":
         if (values := math.prod(stack.layout.shape)) > VALUE_LIMIT:
             raise EavaeError(f"It has {values:,} values, past the limit of {VALUE_LIMIT // 10**6} million. Split it.")
         frames = stack.frames()
@@ -62,7 +62,7 @@ class Picture:
         layout = stack.layout if stack.layout.frame_shape == pixels.shape[1:] else Layout.interleaved(*pixels.shape)
         return cls(f"{name}[{stack.key}]" if stack.key else name, pixels, seen, layout, frames)
 
-    def masked(self, mask: np.ndarray) -> "Picture":
+    def masked(self, mask: np.ndarray) -> "NoisyStack":
         """`mask` is False where pixels are missing. It has the shape of the picture, or of its frames or channels."""
         count, _, height, width = self.pixels.shape
         if mask.shape in ((height, width), (count, height, width)) and mask.shape != self.layout.shape:
@@ -74,7 +74,7 @@ class Picture:
             raise EavaeError(f"Its shape is {self.layout.shape}, and that of its mask is {mask.shape}.")
         return replace(self, seen=self.seen & seen, masked_share=1 - float(seen.mean()))
 
-    def without_spikes(self) -> tuple["Picture", np.ndarray, np.ndarray]:
+    def without_spikes(self) -> tuple["NoisyStack", np.ndarray, np.ndarray]:
         """The picture with its suspect pixels unseen, and the two masks of `find_spikes`, as (F, C, H, W).
 
         A pixel that is suspect in one channel is hidden in all, so that the channels can be restored together.
@@ -87,7 +87,7 @@ class Picture:
         suspect, real = found[0] & self.seen, found[1] & self.seen
         return replace(self, seen=self.seen & ~suspect, faulty=int((suspect & ~real).any(1).sum())), suspect, real
 
-    def measured(self, camera: Camera | None) -> "Picture":
+    def measured(self, camera: Camera | None) -> "NoisyStack":
         """The picture with its `noises` measured. Small frames of about the same roughness share one estimate."""
         count, _, height, width = self.pixels.shape
         if not self.seen.any():
@@ -117,14 +117,14 @@ class Input:
     relative: Path
     mask: Any = None
 
-    def read(self) -> list[Picture]:
+    def read(self) -> list[NoisyStack]:
         if is_path(self.content):
-            pictures = [Picture.of(self.name, stack) for stack in read_stacks(self.content)]
+            pictures = [NoisyStack.of(self.name, stack) for stack in read_stacks(self.content)]
         else:
             is_colour_first = getattr(self.content, "shape", ())[:-2] == (3,)  # as torch has it
             values = self.content.data if np.ma.is_masked(self.content) else self.content  # in their exact type
             with reading():
-                pictures = [Picture.of(self.name, stack_of(values, 3 if is_colour_first else None))]
+                pictures = [NoisyStack.of(self.name, stack_of(values, 3 if is_colour_first else None))]
         if np.ma.is_masked(self.content):
             pictures = [picture.masked(~np.ma.getmaskarray(self.content)) for picture in pictures]
         if self.mask is None:
@@ -174,12 +174,6 @@ def find_inputs(pictures: Any, masks: Any, out: Path | None) -> list[Input]:
     return [Input(*each, mask) for each, mask in zip(found, masks)]
 
 
-def path_below(root: Sequence[str], file: PurePath) -> Path:
-    """A file's path without the parts of `root`. Files on two drives share none, and each drive becomes a folder."""
-    drive = "".join(filter(str.isalnum, file.drive))
-    return Path(*[drive, *file.parts[1:]][len(root) :])
-
-
 def _is_single(value: Any) -> bool:
     return is_path(value) or hasattr(value, "shape") or isinstance(value, Image.Image) or not np.iterable(value)
 
@@ -196,7 +190,7 @@ def _masks_by_name(pictures: list[Path], files: list[str], folder: str | Path) -
     return masks
 
 
-def _read_mask(mask: Any, picture: Picture) -> np.ndarray:
+def _read_mask(mask: Any, picture: NoisyStack) -> np.ndarray:
     """True where a pixel was seen."""
     if not is_path(mask) and not isinstance(mask, Image.Image):
         values = np.asarray(mask)

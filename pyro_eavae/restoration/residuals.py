@@ -9,7 +9,7 @@ from scipy.ndimage import maximum_filter, minimum_filter, uniform_filter
 
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.restoration.noise import FEWEST_PHOTONS, Noise
-from pyro_eavae.restoration.pictures import MASK_RULE, Picture
+from pyro_eavae.restoration.pictures import MASK_RULE, NoisyStack
 from pyro_eavae.restoration.planes import FrameNoise, NoisyFrame
 
 WINDOW = 512  # the side of the part that is checked
@@ -93,7 +93,7 @@ def check_residuals(frames: Sequence[NoisyFrame], mean: np.ndarray, std: np.ndar
     return worst
 
 
-def warnings_about(picture: Picture, mean: np.ndarray, checks: dict[str, float], vae: EAVAE | None) -> list[str]:
+def warnings_about(picture: NoisyStack, mean: np.ndarray, checks: dict[str, float], vae: EAVAE | None) -> list[str]:
     found = [check.meaning for name, check in CHECKS.items() if checks[name] < check.least or checks[name] > check.most]
     found += next((noise.warnings for noise in picture.noises if noise.warnings), [])
     if picture.masked_share > 1 / 2:

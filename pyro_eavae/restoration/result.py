@@ -9,7 +9,7 @@ import numpy as np
 from pyro_eavae.devices import seeded, torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.restoration.noise import Noise
-from pyro_eavae.restoration.pictures import Picture
+from pyro_eavae.restoration.pictures import NoisyStack
 from pyro_eavae.restoration.pipeline import Progress, restore_frame, standard_draw
 from pyro_eavae.restoration.residuals import check_residuals, warnings_about
 from pyro_eavae.restoration.spikes import respect_readings
@@ -21,7 +21,7 @@ BEARABLE_ROUNDING = 0.1  # the share by which rounding may add to the expected s
 class Restored(NamedTuple):
     """A picture, and the posterior's `mean` and `std` as (F, C, H, W)."""
 
-    picture: Picture
+    picture: NoisyStack
     mean: np.ndarray
     std: np.ndarray
 
@@ -137,7 +137,7 @@ class Restoration:
             return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
 
 
-def restore_picture(picture: Picture, run: Run | None, second_pass: bool, progress: Progress) -> Restoration:
+def restore_picture(picture: NoisyStack, run: Run | None, second_pass: bool, progress: Progress) -> Restoration:
     was_seen, vae = picture.seen, run.vae if run else None
     picture, suspect, real = picture.without_spikes()
     frames = picture.noisy_frames()

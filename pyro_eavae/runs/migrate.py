@@ -62,6 +62,7 @@ def manifest(content: dict[str, Any], folder: Path, twin_folder: Path) -> dict[s
     data, command = content["data"], folder / ".command.json"
     content.pop("code_digest", None)
     data.pop("is_guessed", None)
+    data["kind"] = "unscaled" if data["kind"] == "own" else data["kind"]
     data["keeps_covariates"] = bool(data.get("covariates"))
     if content["format_version"] < 3:
         has_twin = holds_run(twin_folder)
@@ -74,7 +75,7 @@ def manifest(content: dict[str, Any], folder: Path, twin_folder: Path) -> dict[s
         priors = {name: PriorSpec(**prior) for name in PRIORS if (prior := content["architecture"][name])}
         content["own_parts"] = {name: str(prior) for name, prior in priors.items() if prior.own}
     if content["format_version"] == 2 and data["like"] == "noisy":  # the patches of `restore`, in units of their noise
-        data |= {"like": "own", "kind": "own", "is_kept": True}
+        data |= {"like": "own", "kind": "unscaled", "is_kept": True}
         content["has_detector"] = False
     return content
 

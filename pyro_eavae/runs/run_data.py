@@ -153,7 +153,8 @@ def _with_preparation_of(run: Provenance, data: Data, state: ResumeState) -> Dat
     """A trained model's filters mean something only under the whitening that they were learned with."""
     before, now = run.preparation, data.preparation
     if before.kind != "patches":
-        return replace(data, preparation=before) if before.kind == now.kind == "own" and now.levels is None else data
+        inherits_levels = before.kind == now.kind == "unscaled" and now.levels is None
+        return replace(data, preparation=before) if inherits_levels else data
     if now.whitening is None:
         if before.whitening is not None and now.kind == "images":
             raise UsageError("The model was trained on whitened patches, and these are raw images. See Run.prepare.")

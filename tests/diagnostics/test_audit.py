@@ -8,7 +8,8 @@ import torch
 from helpers import linear_model
 
 import pyro_eavae as ea
-from pyro_eavae.diagnostics.audit import AuditSettings, agreement, audit_guide, overall, rank_histogram, uniformity
+from pyro_eavae.diagnostics.audit import AuditSettings, agreement, audit_guide, overall
+from pyro_eavae.diagnostics.sbc import rank_histogram, uniformity
 from pyro_eavae.experiments.evaluation import Evaluation
 from pyro_eavae.report.audit import in_words
 

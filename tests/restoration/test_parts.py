@@ -22,7 +22,7 @@ SIDE, UNITS = 4, 16
 
 
 def small_model(name, scales=1):
-    data = ea.Data(*torch.randn(3, 20, 1, SIDE, SIDE), Preparation("own"))
+    data = ea.Data(*torch.randn(3, 20, 1, SIDE, SIDE), Preparation("unscaled"))
     latents = UNITS + scales * ("vae" not in name)
     vae = ea.build(name, data, latents=latents, scales=scales, network="orthogonal", encoder="wiener", sigma=1.0)
     with torch.no_grad():

@@ -15,7 +15,7 @@ from restoration.pictures import CLEAN, NOISY, SIGMA, as_bytes, error
 
 import pyro_eavae as ea
 from pyro_eavae.data.formats.io import read_stacks
-from pyro_eavae.restoration.pictures import path_below
+from pyro_eavae.data.pictures import path_below
 
 COLOUR = skimage.data.astronaut()[60:124, 160:240].astype(float)
 SMALL, SMALL_NOISY = CLEAN[40:88, 40:104], NOISY[40:88, 40:104]

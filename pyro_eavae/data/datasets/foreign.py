@@ -38,8 +38,8 @@ def foreign_sources(data: Data, root: str, substitutes: Mapping[str, str]) -> di
     name = data.source.name if data.source else ""
     if name.endswith("chestmnist") or (xrays and Path(name) == Path(xrays).absolute()):
         name = XRAYS
-    own = NATURAL if name in PATCH_SETS else name.removeprefix("c")
-    return {domain: source for domain, source in sources.items() if domain != own}
+    trained_on = NATURAL if name in PATCH_SETS else name.removeprefix("c")
+    return {domain: source for domain, source in sources.items() if domain != trained_on}
 
 
 def foreign_images(data: Data, sources: Mapping[str, Source | None]) -> dict[str, Tensor]:

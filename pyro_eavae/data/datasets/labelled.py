@@ -197,14 +197,14 @@ def _data(source: Source, like: str, stored: Arrays, labels: Arrays, rows: Array
     size = source.size or default_size(max(stored[0].shape[2:]))
     channels = {None: stored[0].shape[1], True: 3, False: 1}[source.colour]
     converted, numbers, pictures = [], dict[str, Any](), dict[str, Any]()
-    for split, images, classes, own in zip(SPLITS, stored, labels, rows):
+    for split, images, classes, chosen in zip(SPLITS, stored, labels, rows):
         check_channels(images.shape[1], channels)
-        converted.append(ConvertedImages(images, own, (channels, size, size), source))
+        converted.append(ConvertedImages(images, chosen, (channels, size, size), source))
         if classes.size == len(images):  # ChestMNIST's 14 findings for each image are no classes
-            numbers[split] = classes.ravel()[own]
+            numbers[split] = classes.ravel()[chosen]
         if max(stored[0].shape[2:]) > size:
-            originals = ConvertedImages(images, own, (channels, *images.shape[2:]), source)
-            pictures[split] = [partial(getitem, originals, row) for row in range(len(own))]
+            originals = ConvertedImages(images, chosen, (channels, *images.shape[2:]), source)
+            pictures[split] = [partial(getitem, originals, row) for row in range(len(chosen))]
     fits = sum(math.prod(images.shape) for images in converted) * 4 <= IN_MEMORY_LIMIT
     train, val, test = (images.in_memory() if fits else images for images in converted)
     numbers, names = class_numbers(numbers) if len(numbers) == len(SPLITS) else ({}, ())

@@ -106,7 +106,7 @@ class ConvEncoder(MeanFieldEncoder):
         return self.layers[0](pad(shown, self.padding).to(memory_format=torch.channels_last))
 
 
-class OwnEncoder(MeanFieldEncoder):
+class UserEncoder(MeanFieldEncoder):
     """A user's module from observations to `size` features. It is shown them as they are."""
 
     def __init__(self, settings: Architecture, generative: Generative, features: nn.Module, size: int) -> None:

@@ -185,8 +185,8 @@ class NormalWithFactors(dist.TorchDistribution):
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = self._extended_shape(sample_shape)
-        own, shared = self.loc.new_empty(shape), self.loc.new_empty(*shape[:-1], 1, self.factors.shape[-2])
-        return self.loc + self.diagonal.sqrt() * own.normal_() + (shared.normal_() @ self.factors)[..., 0, :]
+        separate, shared = self.loc.new_empty(shape), self.loc.new_empty(*shape[:-1], 1, self.factors.shape[-2])
+        return self.loc + self.diagonal.sqrt() * separate.normal_() + (shared.normal_() @ self.factors)[..., 0, :]
 
     def log_prob(self, value: Tensor) -> Tensor:
         factorised = dist.LowRankMultivariateNormal(self.loc.double(), self.factors.double().mT, self.diagonal.double())
