@@ -88,11 +88,13 @@ class Schema(Settings):
         columns = tuple(as_frame(values).columns) if is_table(values) else ()
         if getattr(values, "ndim", 0) != 2 or _is_float32(values) or scipy.sparse.issparse(values):
             return cls(columns=columns)
+        values = values.to_dense() if isinstance(values, Tensor) else values
         offsets = _offsets(values[:: max(1, len(values) // SAMPLED_ROWS)])
         return cls(columns=columns, offsets=tuple(offsets) if offsets.any() else ())
 
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:
         """A user's batch. What is NaN or masked was not seen. A DataFrame may hold its own covariates."""
+        require_same_index(x, mask=mask, covariates=covariates)
         values = self.values_of(x)[:]
         seen = ~values.isnan()
         if mask is not None:
@@ -114,6 +116,8 @@ class Schema(Settings):
         if scipy.sparse.issparse(x):
             return SparseRows(x)
         values = as_tensor(self._columns_of(x) if is_table(x) else x, name)
+        if values.dtype == torch.uint8 and values.ndim > 2:
+            raise UsageError(f"{name} holds bytes. Scale the pixels to floats from 0 to 1, as `run.prepare` does.")
         if self._is_offset(x) and values.shape[-1:] == (len(self.offsets),):
             return (values.double() - torch.tensor(self.offsets, dtype=torch.float64, device=values.device)).float()
         return values if isinstance(x, Tensor) and values.is_floating_point() else values.float()
@@ -152,6 +156,10 @@ class Schema(Settings):
         return bool(classes) and all(name == str(at) or not name.isdecimal() for at, name in enumerate(classes))
 
     @property
+    def class_covariates(self) -> set[str]:
+        return {each.name for each in self.covariates if each.classes}
+
+    @property
     def covariate_width(self) -> int:
         return sum(len(each.classes) or 1 for each in self.covariates)
 
@@ -168,6 +176,8 @@ class Schema(Settings):
         return seen
 
     def _columns_of(self, table: Any) -> pd.DataFrame:
+        if isinstance(table, pd.Series) and len(self.columns) > 1:
+            raise UsageError("A Series is one column. Give one row as a DataFrame, such as `table.iloc[[0]]`.")
         frame = as_frame(table)
         return select(frame, self.columns) if self.columns else frame
 
@@ -225,8 +235,22 @@ def as_frame(values: Any) -> pd.DataFrame:
 
 def covariate_frame(given: Any) -> pd.DataFrame:
     """A table in which every column that is not of numbers is of classes. The integers of a bare array are classes."""
-    frame = as_frame(given)
+    frame = as_frame(given).infer_objects()
     return frame if is_table(given) else frame.astype(dict.fromkeys(frame.select_dtypes("integer"), "category"))
+
+
+def require_same_index(table: Any, **beside: Any) -> None:
+    """Rows are paired by position, so two indices that differ would pair the wrong ones."""
+    for role, given in beside.items():
+        have_indices = all(isinstance(each, pd.DataFrame | pd.Series) for each in (table, given))
+        if have_indices and not given.index.equals(table.index):
+            raise UsageError(f"The table and its {role} need the same index. Put them in its order, with `.loc`.")
+
+
+def column_names(*given: Any) -> list[str]:
+    """Of those that are DataFrames or named Series."""
+    tables = [each for each in given if is_table(each) and not (isinstance(each, pd.Series) and each.name is None)]
+    return [name for table in tables for name in as_frame(table).columns]
 
 
 def select(frame: pd.DataFrame, names: Sequence[str], noun: str = "column") -> pd.DataFrame:

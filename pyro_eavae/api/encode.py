@@ -67,7 +67,7 @@ def encode(
     chunks = prepared_chunks(run, inputs, covariates, intensity_range=intensity_range, out_of_range=out_of_range)
     codes = xr.concat([_encode_chunk(run, chunk, refine) for chunk in chunks], "path")
     if isinstance(inputs, pd.DataFrame):
-        codes["path"] = inputs.index.to_numpy()
+        codes["path"] = inputs.index.to_numpy() if inputs.index.nlevels == 1 else codes["index"].values
     unused = [] if run.preparation.kind == "patches" else ["picture", "row", "column"]
     return codes.drop_vars(unused if (codes["index"] != "").any() else [*unused, "index"])
 

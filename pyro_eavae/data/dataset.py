@@ -16,15 +16,26 @@ from pydantic import Field
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pyro_eavae.batching import Images, LazyImages, Subset
-from pyro_eavae.data.columns import modelled_columns, row_names
+from pyro_eavae.batching import Images, LazyImages, Subset, batches
+from pyro_eavae.data.columns import modelled_columns
 from pyro_eavae.data.preparation import UNIT_RANGE, OutOfRange, Preparation, Range, Scaling, Shape, unit_range_or_none
 from pyro_eavae.data.splits import SPLITS, SplitRecord, find_copies
 from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.observations import Observations
-from pyro_eavae.schema import Covariate, Schema, SparseRows, as_classes, as_frame, as_tensor, covariate_frame, is_table
+from pyro_eavae.schema import (
+    Covariate,
+    Schema,
+    SparseRows,
+    as_classes,
+    as_frame,
+    as_tensor,
+    column_names,
+    covariate_frame,
+    is_table,
+    require_same_index,
+)
 from pyro_eavae.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -159,9 +170,10 @@ class Data:
             raise UsageError("The same Dataset is given for training and as a held-out split. Give each its own.")
         fields = vars(self)  # the class is frozen, so its arguments are converted through this
         if not self.index and all(is_table(fields[split]) for split in SPLITS):
-            fields["index"] = {split: row_names(as_frame(fields[split])) for split in SPLITS}
+            fields["index"] = {split: as_frame(fields[split]).index for split in SPLITS}
         fields["schema"] = _schema_for(self)
         for split in SPLITS:
+            require_same_index(fields[split], **_beside(self, split))
             fields[split] = _as_observations(fields[split], split, self.schema)
             shape = tuple(fields[split].shape)
             if len(shape) not in (2, 4) or not all(shape) or shape[1:] != self.shape:
@@ -172,6 +184,9 @@ class Data:
             fields["labels"], fields["class_names"] = class_numbers(self.labels)
         for name in ("labels", "groups"):
             fields[name] = {split: as_tensor(each, name).cpu() for split, each in fields[name].items()}
+            has_other_length = any(len(each) != len(fields[split]) for split, each in fields[name].items())
+            if has_other_length and not (self.source or self.pictures or self.scenes):  # patches have their scenes'
+                raise UsageError(f"The {name} need one entry for each observation of their split.")
         fields["covariates"] = _checked_covariates(self)
         fields["preparation"] = _preparation_for(self)
         fields["like"] = _defaults_for(self)
@@ -200,6 +215,12 @@ class Data:
         held = [getattr(self, split) for split in SPLITS]
         held = [torch.from_numpy(x.matrix.data) if isinstance(x, SparseRows) else x for x in held]
         return any(isinstance(x, Tensor) and x.numel() and x.max().isnan() for x in held)
+
+    @cached_property
+    def value_counts(self) -> Tensor:
+        """How many training observations have a value at each position."""
+        missing = sum(batch.isnan().sum(0) for batch in batches(self.train)) if self.has_missing else 0
+        return torch.full(self.shape, len(self.train), device="cpu") - missing
 
     def matching(self, schema: Schema) -> "Data":
         """The same data, with its columns and covariates as a model of that schema takes them."""
@@ -305,10 +326,18 @@ def _schema_for(data: Data) -> Schema:
         raise UsageError('covariates must be a dict with "train", "val" and "test".')
     schema = data.schema
     if not (schema.columns or schema.offsets):
-        is_named = isinstance(data.train, pd.DataFrame)
-        schema = Schema.of(modelled_columns(as_frame(data.train), [], log.warning) if is_named else data.train)
+        values = data.train
+        if isinstance(values, pd.DataFrame):
+            named = set(column_names(*_beside(data, "train").values())) & set(column_names(values))
+            values = modelled_columns(as_frame(values), sorted(named), log.warning)
+        schema = Schema.of(values)
     known = data.covariates and (data.schema.covariates or Covariate.all_of(data.covariates["train"]))
     return schema.model_copy(update={"covariates": known or ()})
+
+
+def _beside(data: Data, split: str) -> dict[str, Any]:
+    """What was given with the rows of a split, by its role."""
+    return {role: (getattr(data, role) or {}).get(split) for role in ("labels", "covariates", "groups")}
 
 
 def _checked_covariates(data: Data) -> dict[str, Tensor]:
@@ -324,8 +353,6 @@ def _as_observations(values: Any, split: str, schema: Schema) -> Images:
     is_array = isinstance(values, LazyImages | list | tuple | str) or hasattr(values, "ndim") or is_table(values)
     if isinstance(values, Dataset) or (hasattr(values, "__getitem__") and not is_array):
         return DatasetImages(values)
-    if str(getattr(values, "dtype", "")).endswith("uint8") and values.ndim > 2:
-        raise UsageError(f"{split} holds bytes. Scale the pixels to floats from 0 to 1.")
     converted = schema.values_of(values, split)
     return converted.detach().cpu().float() if isinstance(converted, Tensor) else converted
 
@@ -352,7 +379,7 @@ def _preparation_for(data: Data) -> Preparation:
 def _without_copies(data: Data) -> dict[str, Any]:
     """The fields of `data` that change when held-out copies are left out, its split record among them."""
     values = {split: getattr(data, split) for split in SPLITS}
-    kept, record = find_copies(values, data._earlier)
+    kept, record = find_copies(values, data._earlier, data.scenes or data.groups)
     changes: dict[str, Any] = {"split_record": record}
     for split, rows in kept.items():
         changes[split] = take_rows(values[split], rows)

@@ -7,13 +7,13 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from pyro_eavae.batching import LazyImages, batches, chunk_size
-from pyro_eavae.data.columns import row_names
 from pyro_eavae.data.contents import parts_of
 from pyro_eavae.data.dataset import Inputs, Source
 from pyro_eavae.data.formats.arrays import array_stack
@@ -25,7 +25,7 @@ from pyro_eavae.data.preparation import OutOfRange, Preparation, Range, Scaling,
 from pyro_eavae.data.torch_datasets import DatasetImages
 from pyro_eavae.data.vectors import read_tables
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.schema import Schema, as_frame, is_table
+from pyro_eavae.schema import Schema, as_frame, is_table, require_same_index
 
 
 class Prepared(NamedTuple):
@@ -64,6 +64,7 @@ class Preparer:
         """Each input in turn. `covariates` have a row for each, and take the place of any that the inputs hold."""
         if covariates is None:
             return self._stream(inputs, may_be_prepared=True)
+        require_same_index(inputs, covariates=covariates)
         unnamed = replace(self, schema=self.schema.model_copy(update={"covariates": ()}))
         return _with_covariates(unnamed._stream(inputs, may_be_prepared=True), self.schema.covariates_of(covariates))
 
@@ -71,13 +72,16 @@ class Preparer:
         """If they `may_be_prepared`, a batch of floats in the model's shape is taken for model inputs."""
         if isinstance(inputs, Dataset):
             inputs = DatasetImages(inputs)
+        if isinstance(inputs, pd.Series) and self.preparation.kind != "vectors":  # of paths, or of pictures
+            inputs = inputs.tolist()
         if hasattr(inputs, "shape") or isinstance(inputs, Image.Image) or is_table(inputs):
             return self._array("", inputs, may_be_prepared)
         items: Any = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         if not isinstance(items, Iterable) or not (items := list(items)):
             raise UsageError(f"Give files, folders, arrays or Pillow images. This is {inputs!r:.60}.")
         if all(isinstance(item, str | os.PathLike) for item in items):
-            items = find_files(items)
+            files = find_files(items)
+            items = files if any(map(os.path.isdir, items)) else items  # a list of files keeps its repeats
         return chain.from_iterable(
             self._file(os.fspath(item)) if isinstance(item, str | os.PathLike) else self._array(f"[{number}]", item)
             for number, item in enumerate(items)
@@ -132,7 +136,8 @@ class Preparer:
         try:
             if self.preparation.kind == "vectors":
                 ignore = self.source.ignore if self.source else ()
-                tables = read_tables(file, ignore, None if self.schema.columns else self.shape[0])
+                width = None if self.schema.columns else self.shape[0]
+                tables = read_tables(file, ignore, width, self.schema.class_covariates)
                 for key, (values, known, _) in tables.items():
                     yield from self._vectors(
                         f"{file}[{key}]" if len(tables) > 1 else file, values, known.get("covariates")
@@ -147,12 +152,11 @@ class Preparer:
 
     def _vectors(self, name: str, values: Any, covariates: Any = None) -> Iterator[Prepared]:
         """One for each row of (N, D), or for a lone vector (D,). They are taken as they are, and NaN is missing."""
-        index = None
+        vectors, index = self.schema.values_of(values), None
         if is_table(values):
             values = as_frame(values)
             covariates = values if self.schema.covariates else None
-            index = row_names(values)
-        vectors = self.schema.values_of(values)
+            index = values.index
         if vectors.shape[-1:] != self.shape or len(vectors.shape) > 2 or not len(vectors):
             raise UsageError(f"The run takes vectors (N, {self.shape[0]}), and these are {tuple(vectors.shape)}.")
         is_alone = len(vectors.shape) == 1

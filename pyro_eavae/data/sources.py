@@ -101,6 +101,7 @@ def load_data(
     """
     options: dict[str, Any] = {"size": size, "patches": patches, "colour": colour, "intensity_range": intensity_range}
     covariates, ignore = _as_names(covariates), _as_names(ignore)
+    group_by, labels = (str(each) if isinstance(each, int) else each for each in (group_by, labels))
     if isinstance(name, str | Path):
         options |= {"patch_count": patch_count, "out_of_range": out_of_range, "substitute": substitute}
         columns = {"group_by": group_by, "covariates": covariates, "labels": labels, "ignore": ignore}
@@ -171,8 +172,8 @@ def gives_patches(source: Source) -> bool:
 
 def _as_names(given: Any) -> Any:
     """One name, or a list of them, as a tuple. A table or an array stays as it is."""
-    if given is None or isinstance(given, str):
-        return (given,) if given else ()
+    if given is None or isinstance(given, str | int):
+        return () if given in (None, "") else (str(given),)
     return tuple(map(str, given)) if isinstance(given, list | tuple | set | pd.Index) else given
 
 

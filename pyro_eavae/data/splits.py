@@ -239,8 +239,13 @@ def without_held_out_copies(record: SplitRecord) -> tuple[list[int], SplitRecord
     return rows, kept
 
 
-def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[dict[str, np.ndarray], SplitRecord]:
-    """For a user's own splits: the rows to keep of each that has copies of seen ones, and the record of all kept."""
+def find_copies(
+    values: Mapping[str, Images], earlier: dict[int, str], groups: Mapping[str, Tensor]
+) -> tuple[dict[str, np.ndarray], SplitRecord]:
+    """For a user's own splits: the rows to keep of each that has copies of seen ones, and the record of all kept.
+
+    A row that an `earlier` run has seen takes its whole group with it.
+    """
     kept, record, dropped = {}, SplitRecord([], [], earlier), 0
     for split, x in values.items():
         if not x[:MOST_SAMPLED].nan_to_num().equal(x[:MOST_SAMPLED].nan_to_num()):
@@ -248,8 +253,11 @@ def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[
         fingerprints = fingerprints_of(x)
         is_seen = np.array(SplitRecord(fingerprints.tolist(), [split] * len(x), record.known()).leaks())
         is_in_stretch = in_repeated_stretches(np.append(np.array(record.fingerprints, "i8"), fingerprints))[-len(x) :]
-        if (is_copy := is_seen & (is_in_stretch | are_telling(x, fingerprints, is_seen, values["train"]))).any():
-            if (~is_seen).sum() < min(FEWEST_LEFT, is_copy.sum()):
+        is_copy = is_seen & (is_in_stretch | are_telling(x, fingerprints, is_seen, values["train"]))
+        if split in groups:
+            is_copy |= np.isin(groups[split], groups[split][is_copy & np.isin(fingerprints, list(earlier))])
+        if is_copy.any():
+            if (~is_seen & ~is_copy).sum() < min(FEWEST_LEFT, is_copy.sum()):
                 raise UsageError(
                     f"{is_copy.sum():,} of the {len(x):,} observations in {split} are copies of ones that the model "
                     "is trained or validated on. Give each split observations of its own."
@@ -258,7 +266,8 @@ def find_copies(values: Mapping[str, Images], earlier: dict[int, str]) -> tuple[
             dropped += is_copy.sum()
         record.fingerprints.extend(fingerprints.tolist())
         record.splits.extend([split] * len(fingerprints))
-    announce_copies(dropped, len(record.splits))
+    what = "held-out observations are copies of ones that the model has seen, or in a group with such copies"
+    announce_copies(dropped, len(record.splits), what if earlier and groups else "")
     return kept, record
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from pyro_eavae.batching import Images
 from pyro_eavae.data import archives, splits
-from pyro_eavae.data.columns import CSV_NAME, modelled_columns, read_csv, row_names
+from pyro_eavae.data.columns import CSV_NAME, modelled_columns, read_csv
 from pyro_eavae.data.dataset import Data, Source, annotation_fields, class_columns, take_rows
 from pyro_eavae.data.formats.arrays import ROLES, archive_shapes, read_archive
 from pyro_eavae.data.formats.io import reading, suffix_of
 from pyro_eavae.data.splits import SPLITS, OtherData, ResumeState, SplitRecord, split_in, without_split
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.schema import Schema, as_classes, as_frame, is_table, listed
+from pyro_eavae.schema import Schema, as_classes, as_frame, column_names, is_table, listed, require_same_index
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +50,12 @@ def holds_vectors(file: Path) -> bool:
     return has_few_tables or shapes.keys() > SPARSE_KEYS
 
 
-def read_tables(file: str, ignore: Collection[str], width: int | None = None) -> dict[str, Table]:
+def read_tables(
+    file: str, ignore: Collection[str], width: int | None = None, classes: Collection[str | None] = ()
+) -> dict[str, Table]:
     """A file's vectors, by their names in its archive. A trained model takes only the arrays of its `width`."""
     if CSV_NAME.fullmatch(file):
-        return {"": Table(read_csv(file), {})}
+        return {"": Table(read_csv(file, classes), {})}
     if suffix_of(file) == ".npy":
         return {"": Table(_mapped(file), {})}
     if suffix_of(file) != ".npz":
@@ -76,7 +78,9 @@ def from_file(source: Source, resume: ResumeState) -> Data:
             f"{source.name} holds a table, which is taken as vectors (N, D), so options for pictures do not apply. "
             "To train on an array as one picture, give --patches."
         )
-    tables = read_tables(source.name, source.ignore, resume.shape[0] if resume.shape and resume.is_reload else None)
+    classes = {source.labels, source.group_by} - set(source.covariates) | (resume.schema or Schema()).class_covariates
+    width = resume.shape[0] if resume.shape and resume.is_reload else None
+    tables = read_tables(source.name, source.ignore, width, classes)
     table, ignore = (tables[""], source.ignore) if "" in tables else (_from_archive(tables, source, resume), ())
     named = {"covariates": source.covariates, "labels": source.labels, "groups": source.group_by}
     table.known.update({role: name for role, name in named.items() if name})
@@ -87,6 +91,8 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
     """Leave out empty rows and copies, and split the rest by their place in the table, or by their groups."""
     name = source.name if source else "The table"
     recorded = resume.split_record if resume.is_reload else None
+    if resume.schema and resume.schema.columns and is_table(table.values):  # the model's columns are settled
+        ignore = [name for name in column_names(table.values) if name not in resume.schema.columns]
     values, known = _choose_columns(table, ignore, log.debug if resume.is_reload else log.warning)
     schema = resume.schema or Schema.of(values)
     x = schema.values_of(values, name)
@@ -98,6 +104,8 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
     fingerprints = splits.fingerprints_of(x)
     earlier = recorded.earlier if recorded else resume.known()
     used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
+    if resume.split_record and not recorded:
+        seen = _seen_in_stretches(resume.split_record, fingerprints[used], seen)
 
     stated = np.broadcast_to(table.stated, len(x))[used]
     groups = as_classes(known["groups"])[0][used] if "groups" in known else None
@@ -126,6 +134,7 @@ def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[An
     values = as_frame(table.values) if is_table(table.values) or isinstance(table.values, list) else table.values
     if len(shape := np.shape(values)) != 2:
         raise UsageError(f"A table is (N, D), and this is {tuple(shape)}. Give images to Data, or as a path.")
+    require_same_index(table.values, **table.known)
     known: dict[str, Any] = {"index": pd.RangeIndex(shape[0])}
     names: dict[str, list[str]] = {}
     for role, given in table.known.items():
@@ -142,17 +151,18 @@ def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[An
         raise UsageError("A sparse matrix has no columns to name. Slice it, and give covariates and labels beside it.")
     frame = as_frame(values)
     # A column that is also given by its values, as `table["age"]`, is not modelled either.
-    named += [name for each in known.values() if is_table(each) for name in each if name in frame and name != "0"]
-    modelled = modelled_columns(frame, named, say)
-    return modelled, known | {role: frame[each] for role, each in names.items() if each} | {"index": row_names(frame)}
+    named += [name for name in column_names(*table.known.values()) if name in frame]
+    modelled, index = modelled_columns(frame, named, say), frame.index
+    if index.has_duplicates:  # `table.loc` would bring rows of other splits, so each name gets its row's number
+        index = pd.MultiIndex.from_arrays([index.to_flat_index(), range(len(index))])
+    return modelled, known | {role: frame[each] for role, each in names.items() if each} | {"index": index}
 
 
 def _beside(values: Any, given: Any, role: str) -> Any:
     """What the user gave beside a table, which must have the table's rows."""
     given, count = as_frame(given) if is_table(given) else np.asanyarray(given), np.shape(values)[0]
-    has_other_index = is_table(given) and is_table(values) and not given.index.equals(values.index)
-    if given.shape[:1] != (count,) or has_other_index:
-        raise UsageError(f"The {role} need a column's name, or a row for each of the {count:,}, with the same index.")
+    if given.shape[:1] != (count,):
+        raise UsageError(f"The {role} need a column's name, or a row for each of the {count:,}.")
     return given
 
 
@@ -170,6 +180,14 @@ def _rows_to_use(
             log.warning(f"{is_empty.sum():,} rows hold no value, and were left out.")
     used = np.flatnonzero(~is_empty & ~is_copy)
     return used, [earlier.get(int(fingerprints[row]), "") if is_telling[row] else "" for row in used]
+
+
+def _seen_in_stretches(parent: SplitRecord, fingerprints: np.ndarray, seen: list[str]) -> list[str]:
+    """Rows that could repeat by chance, such as ratings, are known by their order, if the parent run had it too."""
+    for split in ("val", "train"):
+        both = np.append(np.array(parent.fingerprints, "i8")[parent.rows_of(split)], fingerprints)
+        seen = np.where(splits.in_repeated_stretches(both)[-len(fingerprints) :], split, seen).tolist()
+    return seen
 
 
 def _from_archive(tables: dict[str, Table], source: Source, resume: ResumeState) -> Table:

@@ -15,7 +15,7 @@ from pyro_eavae.runs.run import Run
 
 MOST_VALUES = 2**26  # in a chunk, which the host must hold too
 FEWEST_VALUES_EACH = 1024  # an input's Python objects take about as much memory
-TOO_LARGE = "Its values are too large for the model."
+TOO_LARGE = "Its values are too large for the model, or of a kind that its likelihood cannot have made."
 
 
 def prepared_chunks(run: Run, inputs: Any, covariates: Any = None, **reading: Any) -> Iterator[list[Prepared]]:

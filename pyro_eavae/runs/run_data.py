@@ -128,7 +128,9 @@ def _from_tensors(run: Provenance, kept: Tensors) -> Data:
     class_names, index = json.loads(kept["names"].numpy().tobytes()) if "names" in kept else ((), {})
     fields: dict[str, Any] = {name: kept[name] if name in SPLITS else part_of(kept, name) for name in SPLITS + BY_SPLIT}
     fields |= {"like": record.like, "source": record.source, "schema": settings.data_schema}
-    fields |= {"class_names": tuple(class_names), "index": {split: pd.Index(each) for split, each in index.items()}}
+    for split, names in index.items():  # JSON has made lists of a MultiIndex's tuples
+        index[split] = pd.Index([tuple(name) if isinstance(name, list) else name for name in names])
+    fields |= {"class_names": tuple(class_names), "index": index}
     return Data(**fields, preparation=run.preparation, split_record=run.split_record)
 
 

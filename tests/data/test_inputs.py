@@ -6,6 +6,7 @@ import sys
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 import skimage.data
 import tifffile
@@ -210,3 +211,15 @@ def test_a_folder_name_need_not_be_utf8(cli, monkeypatch):
 def test_far_more_latents_than_pixels_are_refused_with_the_limit():
     with pytest.raises(ea.EavaeError, match="the limit for .* is 4,096"):
         ea.build("gamma-laplace", split(UNIT), latents=16_384)
+
+
+def test_a_list_of_files_gives_one_input_for_each(own_run, folder):
+    first, second = map(str, sorted(folder.glob("*/*.png"))[:2])
+    expected = own_run.prepare([first, second])[[0, 1, 0]]
+    for files in ([first, second, first], pd.Series([first, second, first])):
+        assert own_run.prepare(files).equal(expected)
+
+
+def test_a_model_does_not_take_bytes_for_its_floats(own_run):
+    with pytest.raises(ea.EavaeError, match="holds bytes"):
+        own_run.vae.posterior(torch.zeros(2, 1, 32, 32, dtype=torch.uint8))

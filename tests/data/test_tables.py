@@ -94,6 +94,7 @@ FORMS = {
     "lists": np.ndarray.tolist,
     "tensor": torch.tensor,
     "records": lambda x: pd.DataFrame(x).to_records(index=False),
+    "sparse tensor": lambda x: torch.tensor(x).to_sparse(),
     "csr": scipy.sparse.csr_matrix,
     "coo": scipy.sparse.coo_array,
     "sparse frame": lambda x: pd.DataFrame.sparse.from_spmatrix(scipy.sparse.csr_array(x)),
@@ -118,6 +119,60 @@ def test_a_sparse_matrix_takes_its_roles_as_values_and_can_be_saved():
 
 def test_a_column_that_is_given_by_its_values_is_not_modelled_too():
     assert ea.load_data(TABLE, covariates=TABLE[["age"]]).columns == MEASURED
+    frames = dict(zip(SPLITS, (TABLE[:140], TABLE[140:160], TABLE[160:])))
+    for role in ("covariates", "labels"):
+        assert ea.Data(**frames, **{role: {split: frame["age"] for split, frame in frames.items()}}).columns == MEASURED
+
+
+def test_columns_may_be_called_by_numbers():
+    table = pd.DataFrame(COUNTS)
+    for options in ({"labels": table[0]}, {"labels": 0}, {"covariates": 0}, {"ignore": 0}):
+        assert ea.load_data(table, **options).columns == list(map(str, range(1, 30)))
+    assert len(ea.load_data(table, labels=pd.Series(ROWS % 2)).columns) == 30
+
+
+def test_numbers_that_are_stored_as_objects_are_no_classes():
+    assert ea.load_data(TABLE.astype(object), **ROLES).schema == ea.load_data(TABLE, **ROLES).schema
+
+
+@pytest.mark.parametrize("names", [{"index": ROWS[::-1]}, {"id": ROWS[::-1]}, {"sample": TABLE.index}])
+def test_the_index_finds_the_rows_in_the_dataframe_whatever_its_first_column(names):
+    table = pd.DataFrame(names).join(TABLE.reset_index(drop=True))
+    data = ea.load_data(table)
+    assert data.test.numpy() == pytest.approx(table.loc[data.index["test"], data.columns].to_numpy())
+
+
+def test_an_index_with_repeats_brings_no_rows_of_other_splits():
+    table = TABLE.set_axis(ROWS % 70)
+    data = ea.load_data(table)
+    with pytest.raises(KeyError):
+        table.loc[data.index["test"]]
+    rows = table.iloc[data.index["test"].get_level_values(1)]
+    assert data.test.numpy() == pytest.approx(rows[data.columns].to_numpy())
+
+
+def test_a_multiindex_is_kept_and_can_be_exported():
+    table = TABLE.set_index([ROWS // 3, ROWS % 3])
+    data = ea.load_data(table)
+    run = ea.load(train(data, out="run", keep_data=True, detector=False).path)
+    assert run.load_data().index["test"].equals(data.index["test"])
+    ea.encode(run, table[:2], refine=False).to_netcdf("codes.nc", engine="h5netcdf")
+
+
+def test_what_comes_beside_a_table_in_another_order_is_refused(run):
+    rows, other = TABLE[:20], TABLE[:20].sort_index()
+    frames = dict(zip(SPLITS, (TABLE[:140], TABLE[140:160], TABLE[160:])))
+    for call in (
+        lambda: run.vae.posterior(rows, covariates=other),
+        lambda: run.vae.impute(rows, other.notna()),
+        lambda: ea.score(run, rows, 0.5, covariates=other),
+        lambda: ea.encode(run, rows, covariates=other),
+        lambda: ea.Data(**frames, labels={split: frame["site"][::-1] for split, frame in frames.items()}),
+    ):
+        with pytest.raises(ea.EavaeError, match="the same index"):
+            call()
+    with pytest.raises(ea.EavaeError, match="one entry for each"):
+        ea.Data(**frames, labels=dict.fromkeys(SPLITS, ROWS[:5]))
 
 
 def test_a_missing_class_is_a_class_of_a_covariate_and_no_label():
@@ -144,6 +199,28 @@ def test_rows_that_a_run_trained_on_stay_in_training_when_the_file_grows():
         data = train(ea.load_data("a.csv"), first.vae, detector=False).load_data()
     assert sum(sizes(data)) == 200
     assert trained.isin(data.index["train"]).all()
+
+
+def test_ratings_that_a_run_trained_on_are_known_by_their_order():
+    ratings = pd.DataFrame(honest_repeats("ratings")).add_prefix("question ")
+    ratings[:1500].to_csv("a.csv")
+    ratings.to_csv("b.csv")
+    first = train(ea.load_data("a.csv"), detector=False)
+    with pytest.warns(ea.EavaeWarning, match="split again"):
+        data = train(ea.load_data("b.csv"), first.vae, detector=False).load_data()
+    assert len(data.test) > 100
+    assert not data.index["test"].isin(first.load_data().index["train"]).any()
+
+
+def test_no_patient_that_a_run_trained_on_is_held_out_of_a_dataframe():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(1300, 4))).assign(patient=np.arange(1300) % 100)
+    first = train(ea.load_data(table[:1000], group_by="patient"), detector=False)
+    trained = table["patient"][first.load_data().index["train"]]
+    later = ea.load_data(table[table["patient"] > 7], group_by="patient")
+    assert table["patient"][later.index["test"]].isin(trained).any()
+    with pytest.warns(ea.EavaeWarning, match="in a group with"):
+        data = train(later, first.vae, detector=False).load_data()
+    assert not table["patient"][data.index["test"]].isin(trained).any()
 
 
 def test_dummies_are_numbers():
@@ -237,6 +314,7 @@ def test_a_dict_of_columns_is_a_table(run):
         (TABLE.assign(site="east"), "class 'east' of the covariate 'site'"),
         (TABLE.assign(pulse="fast"), "'pulse' has 'fast'"),
         (TABLE.assign(age=np.nan), "'age'"),
+        (TABLE.iloc[0], "A Series is one column"),
     ],
 )
 def test_a_table_that_does_not_suit_the_model_says_why(run, table, words):
@@ -311,6 +389,8 @@ SAVED = {
     "with row numbers.csv": TABLE.set_index(pd.Index(ROWS + 1, name="No.")).to_csv(),
     "a stray space.csv": PLAIN.replace("north", "north ", 1),
     "semicolons.csv": TABLE.to_csv(index=False, sep=";"),
+    "bars.csv": TABLE.to_csv(index=False, sep="|"),
+    "saved twice.csv": TABLE.reset_index(drop=True).rename_axis("Unnamed: 0").reset_index().to_csv(),
     "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
     "byte-order mark.CSV": "\ufeff" + PLAIN,
     "windows.csv": PLAIN.replace("\n", "\r\n"),
@@ -330,6 +410,11 @@ UNCLEAR = {
     "title with semicolons": ("Visits\n" + PLAIN.replace(",", ";"), "title"),
     "totals": (pd.concat([TABLE, TABLE[MEASURED].sum().to_frame("Total").T]).to_csv(), "totals"),
     "no header": (TABLE.to_csv(index=False, header=False), "no header"),
+    "a rising first row": (
+        TABLE[["height", "pulse", "steps"]].to_csv(index=False, header=False),
+        "no header",
+    ),
+    "row names without a header": (TABLE.to_csv(index_label=False), "row names"),
     "empty": ("", "cannot be read"),
 }
 
@@ -349,6 +434,32 @@ def test_an_unclear_file_gets_a_message_that_names_the_cause(name):
     Path("a.csv").write_text(UNCLEAR[name][0])
     with pytest.raises(ea.EavaeError, match=UNCLEAR[name][1]):
         ea.load_data("a.csv")
+
+
+@pytest.mark.parametrize("names", [range(30), range(4000, 3970, -1), np.geomspace(400, 700, 30).round(1)])
+def test_a_header_may_be_numbers_in_order(names):
+    pd.DataFrame(COUNTS, columns=names).to_csv("a.csv", index=False)
+    assert same(joined(ea.load_data("a.csv")), joined(ea.load_data(COUNTS)))
+
+
+@pytest.mark.parametrize("classes", [("Mild", "None"), ("1.1", "1.10"), ("01", "02")])
+def test_a_files_classes_and_row_names_stay_as_they_are_written(classes):
+    ids = pd.Index([f"{row:04}" for row in ROWS], name="id")
+    TABLE.assign(outcome=classes * 100).set_axis(ids).to_csv("a.csv")
+    data = ea.load_data("a.csv", labels="outcome")
+    assert data.class_names == classes
+    assert data.index["test"].isin(ids).all()
+
+
+def test_a_file_with_only_some_of_a_covariates_classes_is_read_as_in_training():
+    table = TABLE.assign(site=["01", "02", "2b", "None"] * 50)
+    table.to_csv("a.csv")
+    table[:2].to_csv("b.csv")
+    run = train(ea.load_data("a.csv", covariates="site"), out="run", detector=False)
+    expected = ea.encode(run, table[:2], refine=False)["z_mean"].values
+    assert ea.encode(run, "b.csv", refine=False)["z_mean"].values == pytest.approx(expected)
+    table.assign(remark="1,5").to_csv("a.csv")
+    assert same(ea.load("run").load_data().test, run.load_data().test)
 
 
 def test_a_saved_table_goes_to_its_report_and_is_found_again(cli):

@@ -3,7 +3,6 @@
 Their contrast-augmented forms are c · (x − ½) + noise, with ten draws of each image, made a batch at a time.
 """
 
-import copy
 import http.client
 import math
 import socket
@@ -60,7 +59,7 @@ class ConvertedImages(LazyImages):
 class ContrastAugmented(LazyImages):
     """Row i is a draw of base image i mod N, and is the same in any batch.
 
-    Its noise is a window into one seeded pool, which needs no generator per image and so is quick on any device.
+    Its noise is a window into one seeded pool, which needs no generator per image.
     """
 
     def __init__(self, base: Tensor, sigma: float, seed: int) -> None:
@@ -71,16 +70,10 @@ class ContrastAugmented(LazyImages):
         self.offsets = torch.randint(NOISE_POOL, (len(self),), generator=generator)
 
     def take(self, rows: Tensor) -> Tensor:
-        rows = rows.to(self.base.device)
+        rows = rows.cpu()
         clean = self.base[rows % len(self.base)] - 0.5
         noise = self.pool.unfold(0, self.base[0].numel(), 1)[self.offsets[rows]]
         return self.factors[rows, None, None, None] * clean + noise.reshape(clean.shape)
-
-    def to(self, device: torch.device) -> "ContrastAugmented":
-        moved = copy.copy(self)
-        moved.device = device
-        vars(moved).update({name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
-        return moved
 
 
 def contrast_augmented(data: Data, like: str, sigma: float) -> Data:
