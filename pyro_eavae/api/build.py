@@ -19,11 +19,13 @@ from pyro_eavae.models.prior_parts import PriorLike
 from pyro_eavae.models.priors import LATENT_PRIORS, SCALE_PRIORS, PriorSpec, split_name
 from pyro_eavae.models.validate import try_program
 from pyro_eavae.observations import Observations
+from pyro_eavae.schema import listed
 from pyro_eavae.settings import given
 from pyro_eavae.training.presets import Recipe, choose_recipe
 
 FROM_THE_RECIPE = "latents", "network", "encoder", "hidden", "scale_branch", "tempers_scale", "likelihood", "background"
 SAMPLED_IMAGES, MOST_SAMPLED_ROWS = 256, 20_000
+VALUES_PER_WEIGHT = 3  # in a column. With that many, its 90% intervals held 0.88 of new values
 MID_GREY = 0.5
 LARGEST_PIXEL_SIZE = 20  # their root mean square
 MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE = 4096, 2
@@ -189,6 +191,7 @@ def build(
     if architecture.latents > (most := max(MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE * math.prod(data.shape))):
         raise UsageError(f"latents: the limit for data {data.shape} is {most:,} (got {architecture.latents:,}).")
 
+    _refuse_rare_columns(data, VALUES_PER_WEIGHT * architecture.weights_per_column)
     latent_prior = named_latent_prior if latent_prior is None else latent_prior
     parts = scale_prior, latent_prior, user_likelihood, decoder, user_encoder
     with seeded(seed, 1):  # for any layers of a subclass's own
@@ -213,9 +216,17 @@ def _training_sample(data: Data) -> Observations:
 def _rare_columns(data: Data, columns: Tensor, count: int) -> Tensor:
     """`count` values for each of some columns that a sample has missed, from the whole training split."""
     whole = torch.cat([batch[:, columns] for batch in batches(data.train)])
-    if (is_empty := whole.isnan().all(0)).any():
-        raise UsageError(f"The column {data.columns[columns[is_empty][0]]} has no value to train on. Leave it out.")
     return subsample(_hot_deck(whole, ~whole.isnan()), count)
+
+
+def _refuse_rare_columns(data: Data, fewest: int) -> None:
+    """A mostly empty column's weights would pass through its few values, and its error bars would be far too narrow."""
+    fewest = min(fewest, math.ceil(len(data.train) / 2))
+    if rare := [name for name, count in zip(data.columns, data.value_counts.tolist()) if count < fewest]:
+        raise UsageError(
+            f"A column needs {fewest:,} values in the training rows, and these have fewer: {listed(rare)}. Leave them "
+            "out with --ignore, or lower --latents."
+        )
 
 
 def _hot_deck(x: Tensor, seen: Tensor) -> Tensor:

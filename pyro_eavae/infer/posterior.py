@@ -1,9 +1,12 @@
 """The posterior of a batch: the guide's or the refined one, as moments, joint draws and predictions of x."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -53,17 +56,36 @@ def impute(program: Program, batch: Observations, count: int, refine: bool | Non
         sites = chunk.latents.items()
         given = {name: latents[name][:, chunk.rows] if site.is_local else latents[name] for name, site in sites}
 
-        def work(particles: Particles) -> Tensor:
-            node = particles.model(particles.given(given))["x"]
-            if hasattr(node["fn"], "fill"):  # its values are correlated, so the seen ones say more than the latents do
-                return particles.read("x", node["fn"].fill(node["value"], chunk.batch.mask))
-            return particles.read("x", node["fn"].sample())
-
-        return chunk.collect(count, work, is_random=True).reshape(count, *chunk.x.shape)
+        return chunk.collect(count, partial(_draw_of_x, given), is_random=True).reshape(count, *chunk.x.shape)
 
     first = VectorisedProgram(program, batch[:1])
     draws = gather(first.chunks(fill, batch, ACTIVATIONS * first.size, is_random=True), batch, axis=1)
     return batch.values.where(batch.mask.to(draws.device), draws.to(batch.values))
+
+
+@torch.no_grad()
+def completed(source: Program, batch: Observations) -> Tensor:
+    """One draw of `impute` from the guide. An observation's own values seed it, so it is the same in any batch."""
+    program = VectorisedProgram(source, batch)
+    seen = program.batch.keywords["mask"]
+    x, size = program.x.clone(), reparam.noise_size(program.unobserved)
+    seeds = [zlib.crc32(row.tobytes()) for row in x.where(seen, 0).cpu().numpy()]
+    noise = torch.from_numpy(np.stack([np.random.default_rng(seed).normal(size=size) for seed in seeds])).to(x)
+    with seeded(0), program.one_pass() as particles:
+        latents = particles.values(reparam.guide_at(particles, noise[None]))
+    for row in (~seen).flatten(1).any(1).nonzero()[:, 0].tolist():
+        given = {name: draw[:, [row]] if program.sites[name].is_local else draw for name, draw in latents.items()}
+        if all(draw.isfinite().all() for draw in given.values()):  # or sampling would fail for the whole batch
+            with seeded(seeds[row]), program.on(program.batch[[row]]).one_pass() as particles:
+                x[row] = x[row].where(seen[row], _draw_of_x(given, particles).reshape(x[row].shape))
+    return x
+
+
+def _draw_of_x(latents: Draws, particles: Particles) -> Tensor:
+    node = particles.model(particles.given(latents))["x"]
+    if hasattr(node["fn"], "fill"):  # its values are correlated, so the seen ones say more than the latents do
+        return particles.read("x", node["fn"].fill(node["value"], particles.program.batch.mask))
+    return particles.read("x", node["fn"].sample())
 
 
 class Inference:

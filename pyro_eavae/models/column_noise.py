@@ -35,12 +35,13 @@ class ColumnNoise(AddedNoise):
         log_sigma = torch.full((columns,), math.log(FIRST_NOISE_SHARE))  # in each column's unit
         self.log_sigma = nn.Parameter(log_sigma) if settings.units < columns else nn.Buffer(log_sigma)
         self.unit, self.least_sigma = nn.Buffer(torch.ones(columns)), nn.Buffer(torch.zeros(columns))
+        self.margin = nn.Buffer(torch.ones(columns))  # see `allow_for_overfitting`
         self.fewest_degrees = max(FEWEST_DEGREES, FEWEST_DEGREES_PER_COLUMN * columns)
         self.log_extra_degrees = nn.Parameter(torch.tensor(-1.0))  # as a share of the fewest
 
     @property
     def sigma(self) -> Tensor:
-        return torch.hypot(self.unit * self.log_sigma.exp(), self.least_sigma)
+        return torch.hypot(self.margin * self.unit * self.log_sigma.exp(), self.least_sigma)
 
     @property
     def degrees(self) -> Tensor:
@@ -60,6 +61,15 @@ class ColumnNoise(AddedNoise):
         ties = is_tie.float().mean(0)
         least = (ties.square() * ((1 - ties) / 2).sqrt()).clamp(min=LEAST_SIGMA)
         self.least_sigma.copy_(self.unit * least.where(spread > 0, NOISE_OF_A_CONSTANT))
+
+    def allow_for_overfitting(self, counts: Tensor) -> None:
+        """After training on `counts` values of each column, widen its σ to that of new rows.
+
+        With p weights fitted to n values, the variance grows by (n + p) / (n − p): see Akaike (1970).
+        """
+        if isinstance(self.log_sigma, nn.Parameter):
+            weights = self.settings.weights_per_column
+            self.margin.copy_(((counts + weights) / (counts - weights).clamp(min=1)).sqrt())
 
     def describe(self) -> str:
         return f"noise with a σ for each column and a level for each row ({self.degrees.item():.3g} degrees of freedom)"

@@ -69,6 +69,11 @@ class Architecture(Settings):
         return self.latents - self.scale_count
 
     @property
+    def weights_per_column(self) -> int:
+        """In a linear decoder: its loadings, the covariates' effects and a bias."""
+        return self.units + self.covariates + 1
+
+    @property
     def classes(self) -> list[int]:
         """Those that the training data has."""
         return sorted(set(range(self.covariates)) - set(self.absent_classes)) if self.has_classes else []

@@ -13,6 +13,7 @@ from pyro_eavae.models.config import Architecture
 
 Shape = tuple[int, ...]
 RIDGE = 1e-3
+WILD_SDS = 5  # a covariate this far from its median, such as a code of −9999, does not count in its mean
 
 
 def coarsest_grid(shape: Shape, depth: int) -> tuple[int, int]:
@@ -125,7 +126,8 @@ class Regression(nn.Module):
         """Start the effect at the ridge regression of a sample's signal, (N, ...), on its covariates."""
         if not self.classes:
             sd = covariates.std(0, correction=0)
-            self.mean.copy_(covariates.mean(0))
+            is_wild = (covariates - covariates.median(0).values).abs() > WILD_SDS * sd
+            self.mean.copy_(covariates.masked_fill(is_wild, torch.nan).nanmean(0))
             self.sd.copy_(sd.where(sd > 0, 1))
         if self.effect is not None:
             regressors = self(covariates).double()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from pyro_eavae.batching import chunk_size, contrast, in_chunks, join_batches
-from pyro_eavae.devices import seeded
+from pyro_eavae.infer.posterior import completed
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.posterior import summarise_guide
 from pyro_eavae.observations import Observations
@@ -92,19 +92,12 @@ def as_images(x: Tensor) -> Tensor:
 @torch.no_grad()
 def _measure(vae: EAVAE, batch: Observations, units: Tensor | None, with_elbo: bool) -> Features:
     q, reconstruction, elbo = summarise_guide(vae, batch, elbo=with_elbo)
-    x, residual = batch.values, batch.values - reconstruction
+    x = batch.values
+    if batch.mask is not None:  # to be ranked among whole observations, one with holes is completed
+        x = completed(vae, batch)
+        q, reconstruction, _ = summarise_guide(vae, Observations(x, None, batch.covariates))
     level, unit = (0.0, 1.0) if units is None else units.to(x.device)
-    if batch.mask is not None:
-        # To be ranked among whole observations, one with holes is completed: with residuals as large as its others.
-        with seeded(0):
-            noise = torch.randn(x.shape[1:]).to(x.device)
-        size = (residual / unit).where(batch.mask, torch.nan).square().nanmean(tuple(range(1, x.dim())), True).sqrt()
-        x = x.where(batch.mask, reconstruction + size * unit * noise)
-        q, reconstruction, _ = summarise_guide(
-            vae, Observations(x.where(batch.mask, reconstruction), None, batch.covariates)
-        )
-        residual = x - reconstruction
-    residual = as_images(residual / unit)
+    residual = as_images((x - reconstruction) / unit)
     squared_error = residual.square().mean(1)
     sides = squared_error.shape[1:]
     stride = max(1, min(sides) // REGION_STRIDES)

@@ -40,7 +40,11 @@ def factor_analysis(x: Tensor, seen: Tensor, design: Tensor, count: int, least_n
     rows, columns = x.shape
     x, design = x.double().where(seen, 0), design.double()
     measured = slice(-max(1, min(-(-columns // 2), rows // ROWS_PER_FACTOR)), None)
-    noise, distances = torch.ones_like(x[0]), x.square().sum(1)
+    noise = torch.ones_like(x[0])
+    # A row with a wild regressor starts as far off too, or the regression would pass through it.
+    deviations = (design - design.median(0).values).abs()
+    usual = deviations.where(deviations > 0, torch.nan).nanmedian(0).values
+    distances = x.square().sum(1) + (deviations / usual).square().nansum(1)
     axes = torch.randn(columns, min(count, columns)).to(x)
     for remaining in reversed(range(ROUNDS)):
         shrink = (ORDINARY * (distances.median() + 1) / distances).clamp(max=1)[:, None]

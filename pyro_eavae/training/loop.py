@@ -20,6 +20,7 @@ from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.infer.elbo import loss_terms
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.infer.sites import read_sites
+from pyro_eavae.models.column_noise import ColumnNoise
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.fingerprint import restore, snapshot, without_fingerprint
 from pyro_eavae.models.priors import is_named
@@ -65,6 +66,8 @@ def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
         with seeded(plan.seed):
             warm_start(vae, data)
     spectrum.start_white(vae)
+    if isinstance(vae.likelihood, ColumnNoise):
+        vae.likelihood.margin.fill_(1)  # or further training would fit σ with it, and add it once more
     weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
     return Checkpoint(weights, weights)
 
@@ -114,6 +117,8 @@ def train(
                 distributed.on_rank_zero(partial(save, state))
     restore(vae, without_fingerprint(state.best))  # a callback may have changed a setting of the user's code since
     spectrum.measure_finally(vae, data)
+    if isinstance(vae.likelihood, ColumnNoise):
+        vae.likelihood.allow_for_overfitting(data.value_counts)
     vae.parts.mark_trained()
     vae.eval()
     return replace(state, best=snapshot(vae, with_fingerprint=vae.parts.has_user_code))

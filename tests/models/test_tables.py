@@ -159,11 +159,56 @@ def test_holes_train_on_the_traced_step_and_are_not_taken_for_zeros(options):
     assert (filled[holes].mean() / counts[400:][holes].mean()).item() == pytest.approx(1, abs=0.08)
 
 
-def test_a_column_without_training_values_is_refused():
+@pytest.mark.parametrize("count", [0, 10])
+def test_a_column_with_too_few_training_values_is_refused(count):
     x = planted(100)[1]
-    x[:70, 2] = torch.nan
-    with pytest.raises(ea.EavaeError, match="column 2 has no value"):
+    x[count:70, 2] = torch.nan
+    with pytest.raises(ea.EavaeError, match="needs 21 values .* have fewer: 2\\."):
         ea.build("lognormal-normal", split(x))
+
+
+def test_the_error_bars_of_rarely_measured_columns_allow_for_overfitting():
+    _, x = planted(2000)
+    rare = torch.cat([x, x + 0.5 * torch.randn(2000, 12)], 1)
+    truth = rare[1600:, 12:].clone()
+    rare[:, 12:] = rare[:, 12:].where(torch.arange(2000)[:, None] // 14 == torch.arange(12), torch.nan)
+    data = split(rare)
+    run = fit(data, 300, latents=4)
+
+    def coverage():
+        low, high = run.vae.impute(data.test, refine=False)[..., 12:].quantile(torch.tensor([0.05, 0.95]), dim=0)
+        return ((low < truth) & (truth < high)).float().mean()
+
+    sigma = run.vae.likelihood.sigma.detach()
+    assert 0.85 < coverage() < 0.95
+    again = ea.fit(run.vae, data, steps=1, learning_rate=1e-9, detector=False)
+    torch.testing.assert_close(again.vae.likelihood.sigma, sigma)
+    run.vae.likelihood.margin.fill_(1)
+    assert coverage() < 0.83
+
+
+def test_a_wild_covariate_does_not_hide_its_effect():
+    (_, x), age = planted(), 50 + 10 * torch.randn(1000)
+    x[:, 0] += 0.3 * age
+    age[3] = -9999
+    covariates = dict(zip(("train", "val", "test"), age.tensor_split([700, 800])))
+    vae = fit(ea.Data(*x.tensor_split([700, 800]), covariates=covariates), 200, latents=4).vae
+    filled = vae.reconstruct(x[800:], mask=torch.arange(12) > 0, covariates=age[800:], refine=False)
+    assert (filled - x[800:])[:, 0].square().mean().sqrt() < 1  # the effect alone is 3
+
+
+def test_rows_with_many_holes_are_seldom_flagged():
+    _, x = planted(3000)
+    run = fit(split(x[:2000]), 200, latents=4, detector=True)
+    holed = x[2000:].masked_fill(torch.rand(1000, 12) < 0.5, torch.nan)
+    assert ea.score(run, holed)["flagged"].mean() < 0.12  # a longer training brings it to 0.05
+
+
+def test_a_row_with_a_hole_and_impossible_counts_spoils_no_other():
+    data = split(torch.poisson(30 * (0.2 * planted(200)[0]).exp()))
+    run, x = fit(data, 2, likelihood="negative-binomial", latents=3, detector=True), data.test[:3].clone()
+    x[0], x[1], x[:, 0] = -5, 1e30, torch.nan
+    assert ea.score(run, x, 0.5)["outlier_score"].isna().tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("likelihood", [None, "negative-binomial"])
