@@ -336,7 +336,7 @@ def test_pictures_with_holes_are_refused_by_the_structured_likelihood_whichever_
 
 def test_a_column_that_few_rows_have_is_modelled():
     x = np.random.default_rng(0).normal(size=(60_000, 4))
-    x[8:, 2], x[:2, 2] = np.nan, np.nan
-    x[2:8, 2] += 500
-    data = ea.load_data(x)
+    column, x[:, 2] = x[1:20:2, 2] + 500, np.nan
+    x[1:20:2, 2] = column  # `build` samples every second training row, which misses all of these
+    data = ea.Data(x[:40_000], x[40_000:50_000], x[50_000:])
     assert ea.build("lognormal-normal", data).likelihood.offset[2] == pytest.approx(500, abs=3)

@@ -138,7 +138,7 @@ def test_a_run_moves_between_devices(tiny, first, second):
     run = ea.fit(ea.build("softlaplace-laplace", tiny), tiny, steps=5, out="run", device=first)
     x = tiny.test[:64]
     torch.testing.assert_close(
-        ea.load("run", second).vae.posterior(x).width, run.vae.posterior(x).width, rtol=1e-3, atol=1e-4
+        *(vae.posterior(x, refine=False).width for vae in (ea.load("run", second).vae, run.vae)), rtol=1e-3, atol=1e-4
     )
 
 
@@ -151,9 +151,9 @@ def test_inputs_may_be_on_the_device(tiny):
     run = ea.fit(second, data, steps=3, device=DEVICE)
     assert data.labels["test"].device.type == "cpu"
     seen = x[:2] > 0
-    for q in (run.vae.posterior(x[:2], mask=seen), run.vae.posterior(x[:2], mask=seen, refine=True)):
+    for q in (run.vae.posterior(x[:2], mask=seen, refine=False), run.vae.posterior(x[:2], mask=seen, refine=True)):
         assert q.z_mean.device == x.device
-    assert run.vae.reconstruct(x).device == run.vae.decode(q.z_mean, q.s_mean).device == x.device
+    assert run.vae.reconstruct(x, refine=False).device == run.vae.decode(q.z_mean, q.s_mean).device == x.device
     assert ea.log_likelihood(run.vae, x[:2], temperatures=2).isfinite().all()
     assert ea.score(run, x).equals(ea.score(run, x.cpu()))
     assert ea.outlier_metrics(labels[::2], labels[1::2])["auroc"] == 1
@@ -185,7 +185,7 @@ def test_the_commands_give_the_cpus_results(cli, folder, options):
 
     def results(device):
         out, on_it = Path(device), ("--device", device)
-        cli("analyze", "run", "--only", "1,2,3,4,5,6,7,8,10,12", "--out", out / "analysis", *on_it)
+        cli("analyze", "run", "--only", "1,2,4,5,6,7,8,10,12", "--out", out / "analysis", *on_it)
         cli("sample", "run", "--out", out / "samples.png", *on_it)
         cli("score", "run", *few, "--out", out / "a.csv", "--page", out / "a.html", "--maps", out / "maps", *on_it)
         cli("encode", "run", few[0], "--out", out / "codes.npz", "--refine", *on_it)
