@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_eavae.devices import keep_freed_memory
+
 Result = TypeVar("Result")
 CPU = torch.device("cpu")
 VALUES_AT_ONCE = 2**21  # on a CPU: 8 MB is large enough to hide Python's cost, and near the processor's cache
@@ -113,6 +115,7 @@ def in_chunks(
 
     A slice that runs out of memory is tried again at half the size, so `work` must be safe to repeat.
     """
+    keep_freed_memory()
     start, size = 0, chunk_size(values_each, most_on_cpu if device.type == "cpu" else None, device)
     while start < count:
         stop = min(start + size, count)

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 
 import numpy as np
 import torch
@@ -92,6 +93,7 @@ def seeded(*keys: int) -> Iterator[None]:
         yield
 
 
+@cache
 def keep_freed_memory() -> None:
     """Stop glibc from handing each step's buffers back to the system. Faulting them in again can halve the speed."""
     if platform.libc_ver()[0] == "glibc":

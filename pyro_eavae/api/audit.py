@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from pyro_eavae.batching import chunk_size
-from pyro_eavae.devices import keep_freed_memory
 from pyro_eavae.diagnostics.audit import CHUNKS_OF_DRAWS, AuditSettings, audit_guide
 from pyro_eavae.diagnostics.ranking import held_out_batch
 from pyro_eavae.experiments.evaluation import Evaluation
@@ -79,7 +78,6 @@ def audit(
     data = run.load_data()
     count = max(settings.images or FEWEST_CANDIDATES, CHUNKS_OF_DRAWS * chunk_size(data.test[0].numel()))
     with report_folder(out, ["audit", run.vae, settings], overwrite, [NETCDF_FILE], figure_format) as outputs:
-        keep_freed_memory()
         result = audit_guide(Evaluation(run.vae, data), held_out_batch(run, count), settings)
         report = audit_report(run, result, settings)
         report.write(out, outputs, [(NETCDF_FILE, bytes(result.to_netcdf(engine="h5netcdf")))], figure_format)

@@ -10,7 +10,6 @@ from pydantic import Field
 
 from pyro_eavae.api.compare import CompareSettings
 from pyro_eavae.batching import subsample, subsample_rows
-from pyro_eavae.devices import keep_freed_memory
 from pyro_eavae.diagnostics.advice import with_advice
 from pyro_eavae.diagnostics.null_space import null_space
 from pyro_eavae.diagnostics.ppc import UserStatistics, by_name, check_hidden, check_run, user_statistics
@@ -107,7 +106,6 @@ def ppc(
     of_test = user_statistics(of_user, held_out_batch(variants[0].first, count).values[None])  # to tell them apart
     origin = ["ppc", [run.vae for run in subjects.values()], settings, of_test]
     with report_folder(out, origin, overwrite, names.values(), figure_format=figure_format) as outputs:
-        keep_freed_memory()
         prior, posterior, estimates = check_section("prior"), check_section("posterior"), {}
         for label, run in subjects.items():
             log.info("%s: predictive checks and log p(x).", label)

@@ -10,7 +10,6 @@ import pandas as pd
 from pyro_eavae.data.dataset import Inputs
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import OutOfRange, Range
-from pyro_eavae.devices import keep_freed_memory
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.outliers.assessment import Assessment, assess
 from pyro_eavae.outliers.detector import Detector
@@ -84,7 +83,6 @@ def score_chunks(
 ) -> Iterator[tuple[pd.DataFrame, list[tuple[str, Assessment]]]]:
     """For each chunk: its rows of `score`, with `index` as a column; and each scored input's path and assessment."""
     detector = _checked_detector(run, rate)
-    keep_freed_memory()
     for chunk in chunks:
         readable = [row for row, item in enumerate(chunk) if not item.error]
         if detector.crops and detector.crops.most_per_side and any(len(item.x) > 1 for item in chunk):

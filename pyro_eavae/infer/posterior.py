@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from pyro_eavae.devices import keep_freed_memory, seeded, torch_defaults
+from pyro_eavae.devices import seeded, torch_defaults
 from pyro_eavae.distributions.helpers import moments_of
 from pyro_eavae.infer import reparam
 from pyro_eavae.infer.fullrank import continuous_parts, fit_gaussian, mixture_weights
@@ -162,7 +162,6 @@ class Inference:
 
     def _components(self, chunk: VectorisedProgram) -> tuple[list[LogDensity], Tensor]:
         """The fitted densities, and their weights (components, N)."""
-        keep_freed_memory()
         densities, start = continuous_parts(chunk), int(torch.searchsorted(self.refined, chunk.rows[0]))
         places = slice(start, start + len(chunk.x))
         if places.stop <= self.kept_count:
