@@ -26,7 +26,7 @@ class Noise:
 
     The picture's values run from `least` to `most`. Either end may be where the sensor or the file clipped them.
     In a drawing or a page of text, noise shows only in the gaps between the strokes, if it shows at all. Where it
-    `is_absent`, the variance is that of rounding.
+    `is_absent`, the variance is that of rounding. It `is_counted` if the pixels proved to be independent counts.
     """
 
     variance: float
@@ -38,6 +38,7 @@ class Noise:
     clips_above: bool = False
     is_from_gaps: bool = False
     is_absent: bool = False
+    is_counted: bool = False
 
     @classmethod
     def blank(cls, value: float) -> "Noise":

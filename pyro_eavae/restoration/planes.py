@@ -24,6 +24,7 @@ CHROMA_RISE = 10  # the rise of the low band in the weakest plane, which white n
 MOST_OVER_COLOUR = 6  # the strongest plane's low band over the weakest one's lowest: more is texture, and no noise
 UNEVEN_CHROMA = 2  # chroma noise's variance over that in the flattest patches, where a camera smooths it most
 CLEAR_RISE = 2  # of the middle band over the finest, which white counts of few photons keep near 1
+STEEP_GROWTH = 10  # of the variance from the typical level to the brightest, in units of the first
 LEAST_VARIANCE = 1e-4
 WRONG_SD = 1.3  # the factor between a stated sd and the measured one
 TOO_FEW = "It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma."
@@ -109,15 +110,19 @@ def measure_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -
     if any(noise.photons_at(np.array(noise.level)) < FEWEST_PHOTONS for noise in channels):
         # So few photons show only coarse detail. Correlated noise then counts as white noise of its coarse power.
         rise = min((spectrum.rise(MIDDLE) for spectrum in spectra), default=1)
-        measured = [noise.times(rise) for noise in measured] if rise > CLEAR_RISE else measured
+        measured = [noise.times(rise) if rise > CLEAR_RISE and not noise.is_counted else noise for noise in measured]
         channels = channels if camera else measured
         return _as_white(channels, axes, [], _disagreement(channels, measured))
     white = _as_white(channels, axes, spectra, _disagreement(channels, measured))
+    if not spectra or all(noise.is_counted for noise in measured):
+        return white
     # Texture can make a plane look correlated, but never white. So one white plane speaks for all.
-    if not spectra or (any(each.is_white for each in spectra) and not _has_chroma_noise(axes, spectra)):
+    if any(each.is_white for each in spectra) and not _has_chroma_noise(axes, spectra):
         return white
     if camera is None:
         channels = [estimate_noise(*channel, is_correlated=True)[0] for channel in by_channel]
+        if all(map(_grows_only_when_coarse, measured, channels)):
+            return white._replace(warnings=[TEXTURE_OR_NOISE])
         axes, spectra = _spectra_of_planes(pixels, seen, channels)
     is_understated = camera and spectra[0].white_power < 1 / WRONG_SD**2
     if any(each.looks_like_texture for each in spectra) and not _has_chroma_noise(axes, spectra) and not is_understated:
@@ -131,6 +136,11 @@ def measure_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -
     mixing /= variances.sqrt()[:, None]
     mixing[:, 1:] *= UNEVEN_CHROMA**0.5 if _has_chroma_noise(axes, spectra) else 1
     return FrameNoise(channels, mixing, powers / powers.mean(1, keepdims=True), _disagreement(channels, measured))
+
+
+def _grows_only_when_coarse(fine: Noise, coarse: Noise) -> bool:
+    """Noise grows with brightness alike at every scale. What is bright and coarse alone is detail, such as spots."""
+    return fine.slope <= 0 and coarse.slope * (coarse.most - coarse.level) > STEEP_GROWTH * coarse.variance
 
 
 def _channel_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -> Noise:

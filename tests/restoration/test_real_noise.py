@@ -150,3 +150,23 @@ def test_hot_pixels_among_stars_are_filled(again, rng):
     result = again(noisy)
     assert np.abs(result.mean[16::32, 16::32] - 100).max() < SIGMA
     assert result.mean[CENTRES].min() > 25 * SIGMA
+
+
+def crowded_spots(rng, peak, background):
+    """One for every 7×7 pixels, so that no block is without. It returns the picture, and where they are."""
+    centres = rng.random((192, 192)) < 1 / 49
+    return background + peak * 2 * np.pi * 0.8**2 * gaussian_filter(centres.astype(float), 0.8), centres
+
+
+@pytest.mark.parametrize(("peak", "background", "sd"), [(20, 0.1, None), (200, 5, None), (100, 20, 10)])
+def test_crowded_spots_are_not_taken_for_noise(again, rng, peak, background, sd):
+    clean, centres = crowded_spots(rng, peak, background)
+    noisy = rng.normal(clean, sd) if sd else rng.poisson(clean).astype("u2")
+    result = again(noisy)
+    assert result.sigma == pytest.approx(error(noisy, clean), rel=0.1)
+    assert result.mean[centres].mean() > 0.8 * clean[centres].mean()
+
+
+def test_white_dots_on_black_are_not_taken_for_photons(again, rng):
+    dots = 255 * (rng.random((96, 96)) < 0.01).astype("u1")
+    assert np.array_equal(again(dots).mean, dots)
