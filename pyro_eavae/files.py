@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT, SPLIT_RECORD = (
 KEPT_DATA = "data.safetensors"
 RUN_FILES = (KEPT_DATA, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
 PAGE_FILE, RESULTS_FILE, FIGURES_FOLDER = "report.html", "results.json", "figures"
+FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
 FAILURES = "failures.json"  # in a sweep's folder: why each run that is missing failed
 CHECKSUMS, LOCK, PARTIAL, EARLIER_REPORT = ".eavae-outputs", ".lock", ".partial", "earlier-report"
 
@@ -252,3 +254,14 @@ def _as_plain(value: Any) -> Any:
     if hasattr(value, "tobytes"):
         return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     return getattr(value, "__qualname__", None) or repr(value)  # a function's repr has its address
+
+
+def without_paths(value: Any) -> Any:
+    """Text or plain data, with each absolute path cut down to its last name. Outputs are made to be shared."""
+    if isinstance(value, dict):
+        return {key: without_paths(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_paths, value))
+    if not isinstance(value, str):
+        return value
+    return Path(value).name if Path(value).is_absolute() else FOLDERS_OF_A_PATH.sub("", value)

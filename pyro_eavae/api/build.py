@@ -129,6 +129,7 @@ def build(
     >>> vae.architecture.units
     16
     """
+    arguments = dict(locals())
     scale_name, latent_name = split_name(model)
     _check_call(model, twin_of, seed, model_class)
     user_likelihood, user_encoder = (None if isinstance(part, str) else part for part in (likelihood, encoder))
@@ -198,7 +199,15 @@ def build(
         vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
     vae.training_size = len(data.train)
     try_program(vae, sample)
+    if likelihood is None and is_structured and not is_of_vectors and _has_other_noise(vae):
+        arguments["likelihood"] = "normal"  # or the mean that x_given returns would lack each image's level
+        return build(**arguments)
     return vae
+
+
+def _has_other_noise(vae: EAVAE) -> bool:
+    """Whether a subclass observes x under another distribution than that of its likelihood."""
+    return type(vae.queries.blank_distribution()) is not type(vae.parts.likelihood.at(0.0))
 
 
 def _training_sample(data: Data) -> Observations:

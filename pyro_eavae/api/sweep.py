@@ -17,7 +17,7 @@ from pyro_eavae.api.launch import Options, make_model
 from pyro_eavae.data.dataset import Data, without_leaks
 from pyro_eavae.devices import torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.files import FAILURES, Outputs, is_our_output, locked
+from pyro_eavae.files import FAILURES, Outputs, is_our_output, locked, without_paths
 from pyro_eavae.progress import progress_bar
 from pyro_eavae.runs import workers
 from pyro_eavae.runs.folder import RunFolder
@@ -196,7 +196,7 @@ def _require_unchanged(saved: Provenance, data: Data, options: Options) -> None:
 
 def _record_failures(out: Path, failures: dict[str, EavaeError]) -> dict[str, str]:
     """For `compare`, since a run that failed may have left no folder."""
-    reasons = {name: str(error).replace(f"{out.absolute()}/", "") for name, error in failures.items()}
+    reasons = {name: without_paths(str(error)) for name, error in failures.items()}
     if reasons:
         Outputs(FAILURES).write(out / FAILURES, json.dumps(reasons, indent=2) + "\n")
     elif is_our_output(out / FAILURES):

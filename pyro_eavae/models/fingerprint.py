@@ -6,6 +6,8 @@ fingerprint also has what it computes: each site's log density at a few draws, w
 """
 
 import zlib
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +18,14 @@ from pyro_eavae.distributions.helpers import arguments_of
 from pyro_eavae.errors import UsageError
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.infer.traces import Draws, VectorisedProgram, scaled_and_masked
+from pyro_eavae.models import params
 from pyro_eavae.models.prior_parts import FixedPrior
 from pyro_eavae.models.priors import PriorSpec
 from pyro_eavae.models.validate import keeps_state_in_python
 from pyro_eavae.observations import Observations
 
 PREFIX = "witness/"  # the name under which run folders keep the draws and their densities, among the weights
+LABELLED = "(labels)"
 OBSERVATIONS = 4
 TOLERANCE = 2e-3
 LIBRARIES = ("torch", "pyro", "pyro_eavae")
@@ -58,9 +62,14 @@ def checksum(*things: nn.Module | Tensor) -> int:
 
 
 def outline(modules: Any) -> list[Any]:
-    """The classes of some modules, and their plain numbers. A run folder holds neither."""
-    numbers = ([each for each in _settings(module).values() if isinstance(each, int | float)] for module in modules)
-    return [(type(module).__name__, its_numbers) for module, its_numbers in zip(modules, numbers)]
+    """The classes of some modules, their plain numbers, and a user's hooks. A run folder holds none of these."""
+    outlines = []
+    for module in modules:
+        numbers = [each for each in _settings(module).values() if isinstance(each, int | float)]
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        users_hooks = sum(hook not in params.HOOKS for hook in hooks)
+        outlines.append((type(module).__name__, numbers, users_hooks))
+    return outlines
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
@@ -117,7 +126,7 @@ def _witness(vae: Any) -> Draws:
             return {}  # it would not give the same densities twice
         draws = program.collect(1, lambda particles: particles.values(particles.guide()))
     entries = {"x": x, **{f"draw/{name}": value for name, value in draws.items()}}
-    entries |= {f"density/{name}": value for name, value in _densities(program, draws).items()}
+    entries |= {f"density/{name}": value for name, value in _densities(vae, program, draws).items()}
     return {PREFIX + name: value.cpu() for name, value in entries.items()}
 
 
@@ -127,10 +136,10 @@ def _difference(vae: Any, saved: Draws) -> str | None:
         return None
     draws, expected = _entries(saved, PREFIX + "draw/"), _entries(saved, PREFIX + "density/")
     program = _program(vae, saved[PREFIX + "x"])
-    if (sites := {name.partition("/")[2] for name in expected}) != set(program.sites):
+    if (sites := {name.partition("/")[2] for name in expected}) - {LABELLED} != set(program.sites):
         return f"its sites were {', '.join(sorted(sites))}"
     draws |= {name: value.to(program.x) for name, value in draws.items() if value.is_floating_point()}
-    found = _densities(program, draws)
+    found = _densities(vae, program, draws)
     for name in sorted(expected, reverse=True):  # the model's first: a changed prior also changes its guide
         side, _, site = name.partition("/")
         density = found.get(name, torch.empty(0)).cpu().to(expected[name])
@@ -140,7 +149,7 @@ def _difference(vae: Any, saved: Draws) -> str | None:
 
 
 @torch.no_grad()
-def _densities(program: VectorisedProgram, draws: Draws) -> Draws:
+def _densities(vae: Any, program: VectorisedProgram, draws: Draws) -> Draws:
     with seeded(0), program.one_pass() as particles:
         sides = {"model": particles.model(particles.given(draws)), "guide": particles.guide(particles.given(draws))}
         found = {}
@@ -154,7 +163,22 @@ def _densities(program: VectorisedProgram, draws: Draws) -> Draws:
                 if program.sites[name].is_local:
                     density = scaled_and_masked(node, density)
                 found[f"{side}/{name}"] = particles.read(name, density, event=())
+    if vae.queries.reads_labels:
+        found[f"model/{LABELLED}"] = _density_of_labels(program, draws)
     return found
+
+
+def _density_of_labels(program: VectorisedProgram, draws: Draws) -> Tensor:
+    """Of the sites that only training sees, together. It is 0 if they take neither two classes nor two numbers."""
+    classes, nothing = torch.arange(len(program.x)) % 2, program.x.new_zeros(())
+    for labels in (classes, classes.float()):
+        labelled = program.on(replace(program.batch, labels=labels))
+        with suppress(Exception), seeded(0), labelled.one_pass() as particles:  # a user's code can fail in any way
+            nodes = particles.model(particles.given(draws))
+            observed = [node for name, node in nodes.items() if node["is_observed"] and name not in program.sites]
+            terms = [scaled_and_masked(node, node["fn"].log_prob(node["value"])).sum() for node in observed]
+            return sum(terms, nothing)
+    return nothing
 
 
 def _program(vae: Any, x: Tensor) -> VectorisedProgram:

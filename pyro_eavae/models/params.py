@@ -164,6 +164,9 @@ def _close_call(part: nn.Module, _inputs: Any, _output: Any) -> None:
     vars(part)["_open_calls"].pop().close()
 
 
+HOOKS = (_open_call, _close_call)
+
+
 def weights_behind(results: list[Tensor]) -> list[Tensor]:
     """The leaves of their autograd graph."""
     waiting, visited, weights = [result.grad_fn for result in results], set(), []

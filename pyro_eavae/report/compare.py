@@ -7,10 +7,11 @@ import xarray as xr
 
 from pyro_eavae.diagnostics.ranking import ASSUMED_SEED_SD, FALSE_ORDER_RATE, UNCLEAR, WORSE, Estimates, rank_runs
 from pyro_eavae.diagnostics.variants import Variant, runs_of
+from pyro_eavae.files import without_paths
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Seeds
 from pyro_eavae.report.section import Section, show
-from pyro_eavae.report.subjects import data_name, describe, settings_of, without_paths
+from pyro_eavae.report.subjects import data_name, describe, settings_of
 from pyro_eavae.results import labelled
 
 METHOD = (

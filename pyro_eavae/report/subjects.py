@@ -1,6 +1,5 @@
 """The runs that a report is about: their labels, and what the reader must know about them."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 from pyro_eavae.distributions.helpers import elementwise
 from pyro_eavae.distributions.summaries import prior_variance
 from pyro_eavae.errors import EavaeError
+from pyro_eavae.files import without_paths
 from pyro_eavae.infer.guide_check import GuideCheck
 from pyro_eavae.infer.sites import read_sites
 from pyro_eavae.runs.run import Run
 
 # From a root at the start of a word, up to the last separator. A folder's name may have spaces inside it.
-FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
 PSEUDO = "Cross-entropy on grey pixels is no density, so log p(x) is a pseudo-likelihood, and replicates are means."
 WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
 
@@ -94,14 +93,3 @@ def _describe_guide(check: GuideCheck | None) -> str:
 
 def settings_of(runs: dict[str, Run]) -> dict[str, Any]:
     return {label: without_paths(run.settings.model_dump(mode="json")) for label, run in runs.items()}
-
-
-def without_paths(value: Any) -> Any:
-    """Text or plain data, with each absolute path cut down to its last name. A page is made to be shared."""
-    if isinstance(value, dict):
-        return {key: without_paths(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(without_paths, value))
-    if not isinstance(value, str):
-        return value
-    return Path(value).name if Path(value).is_absolute() else FOLDERS_OF_A_PATH.sub("", value)

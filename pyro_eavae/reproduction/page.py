@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pyro_eavae.data.sources import NAMED
+from pyro_eavae.files import without_paths
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.section import Table
-from pyro_eavae.report.subjects import without_paths
 from pyro_eavae.reproduction.rules import Verdict
 from pyro_eavae.reproduction.studies import ORIGINALS
 

@@ -28,7 +28,7 @@ class DataRecord(Settings):
     """The run's data, and how it was prepared.
 
     Data that was passed from memory has no `source`. It `is_kept` if the folder holds it, and a folder may also hold
-    its covariates alone. `pictures` is the length of the split record. `covariates` and `labels` are digests.
+    its covariates alone. `pictures` is the length of the split record. The three fields after it are digests.
     """
 
     source: Source | None
@@ -42,6 +42,7 @@ class DataRecord(Settings):
     pictures: int | None = None
     covariates: str | None = None
     labels: str | None = None
+    groups: str | None = None
     is_kept: bool = False
     keeps_covariates: bool = False
 
@@ -59,6 +60,7 @@ class DataRecord(Settings):
             pictures=None if data.split_record is None else len(data.split_record.fingerprints),
             covariates=short_digest([data.covariates[split] for split in SPLITS]) if data.covariates else None,
             labels=short_digest(sorted(data.labels.items())) if data.labels else None,
+            groups=short_digest(sorted(data.groups.items())) if data.groups else None,
         )
 
     @property

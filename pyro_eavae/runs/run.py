@@ -1,6 +1,7 @@
 """A trained model with all that belongs to it, and `load`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +142,8 @@ class Run:
         if run.path != self._provenance.path:
             run = run.with_settings(twin=None).with_data_record(is_kept=False, keeps_covariates=False)
         run = run.with_data_record(is_kept=keep_data or run.settings.data.is_kept)
+        if keep_data and (data := self.load_data()).source is None:  # its arrays are the user's, and may have changed
+            same_data(self._provenance, replace(data, split_record=None))
         kept = kept_tensors(run, self.load_data()) if run.settings.data.has_file else {}
         weights = snapshot(self._trained, with_fingerprint=self._trained.parts.has_user_code)
         with RunFolder(path).claimed(resume=False, overwrite=overwrite) as (folder, _):

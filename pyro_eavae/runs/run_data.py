@@ -66,8 +66,11 @@ def same_data(run: Provenance, data: Data) -> Data:
         listed = "it was trained on other observations than these"
     if not (listed or data.source) and record.labels and found.labels not in (None, record.labels):
         listed = "its labels were others"
+    if not (listed or data.source) and record.groups not in (None, found.groups):
+        listed = "its observations were in other groups"
     if listed:
-        raise UsageError(f"The run in {run.path} has other data: {listed}. Give its own, or start another run.")
+        name = f"The run in {run.path}" if run.path else "The run"
+        raise UsageError(f"{name} has other data: {listed}. Give its own, or start another run.")
     return _with_preparation_of(run, data, state)
 
 

@@ -165,7 +165,7 @@ class _Tracer(TorchDispatchMode):
         result = operation(*args, **kwargs or {})
         if operation is aten.detach.default:
             self.nodes[result] = self.nodes[args[0]]
-        elif operation.overloadpacket in SAME_AS_METHODS and isinstance(args[0], Tensor):
+        elif operation.overloadpacket in SAME_AS_METHODS and isinstance(args[0], Tensor) and "out" not in operands[1]:
             self._remember(result, self.graph.call_method(operation.overloadpacket.__name__, *operands))
         else:
             self._remember(result, self.graph.call_function(operation, *operands))

@@ -163,3 +163,46 @@ def test_a_setting_that_no_folder_holds_never_comes_back_as_the_default(part, ed
     with pytest.raises(ea.EavaeError, match="another model"):
         ea.load("run", into=plain)
     assert ea.load("run", into=edited).vae.reconstruct(X, refine=False).equal(run.vae.reconstruct(X, refine=False))
+
+
+def test_a_hook_is_part_of_the_model():
+    def hooked():
+        vae = build(DATA)
+        vae.decoder.register_forward_hook(lambda module, inputs, output: output.relu())
+        return vae
+
+    assert hooked().queries.fingerprint() != build(DATA).queries.fingerprint()
+    ea.fit(hooked(), DATA, steps=1, detector=False, out="run")
+    with pytest.raises(ea.EavaeError, match="needs code"):
+        ea.load("run")
+    ea.load("run", into=hooked())
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32])
+def test_a_site_that_only_training_sees_is_part_of_the_model(dtype):
+    def weighted(weight):
+        class Labelled(ea.EAVAE):
+            def model(self, x, *args, labels=None, **kwargs):
+                _, z = super().model(x, *args, **kwargs)
+                if labels is not None:
+                    site = dist.Bernoulli(logits=z[..., 0]) if dtype.is_floating_point else dist.Categorical(z.exp())
+                    with pyro.plate("images", len(x)), pyro.poutine.scale(scale=weight):
+                        pyro.sample("label", site, obs=labels)
+
+        return build(data, model_class=Labelled)
+
+    splits = {split: getattr(DATA, split) for split in ("train", "val", "test")}
+    data = ea.Data(**splits, labels={split: (torch.arange(len(x)) % 2).to(dtype) for split, x in splits.items()})
+    ea.fit(weighted(1.0), data, steps=1, detector=False, out="run")
+    ea.load("run", into=weighted(1.0))
+    with pytest.raises(ea.EavaeError, match="labels"):
+        ea.load("run", into=weighted(100.0))
+
+
+def test_noise_of_a_subclass_is_put_around_a_mean_that_has_the_pictures_level():
+    class Doubled(ea.EAVAE):
+        def x_given(self, z, s):
+            return super().x_given(2 * z, s)
+
+    assert ea.build("gamma-laplace", DATA, model_class=Doubled).architecture.likelihood == "structured"
+    assert ea.build("gamma-laplace", DATA, model_class=ReadsAGlobal).architecture.likelihood == "normal"

@@ -13,7 +13,7 @@ import pyro_eavae as ea
 from pyro_eavae.api.analyze import run_report
 from pyro_eavae.experiments.contrast import INTERVALS, scale_response
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.report.subjects import without_paths
+from pyro_eavae.files import without_paths
 
 SPLITS = ("train", "val", "test")
 STILL = {"steps": 1, "learning_rate": 1e-9, "warm_start": False, "tuned": False, "detector": False}

@@ -223,3 +223,16 @@ def test_a_folder_whose_name_is_not_unicode_resumes(tiny):
     with pytest.raises(KeyboardInterrupt):
         train(tiny, 6, out=out, callback=interrupt)
     assert len(train(tiny, 6, out=out, resume=True).metrics) == 3
+
+
+def test_data_without_its_groups_or_changed_in_place_is_not_the_runs():
+    splits = dict(zip(("train", "val", "test"), torch.randn(120, 8).split(40)))
+    groups = {split: 10 * number + torch.arange(40) // 4 for number, split in enumerate(splits)}
+    run = train(ea.Data(**splits, groups=groups), out="run")
+    ea.load("run", data=ea.Data(**splits, groups=groups))
+    with pytest.raises(ea.EavaeError, match="other groups"):
+        ea.load("run", data=ea.Data(**splits))
+    run.save("kept", keep_data=True)
+    splits["test"] *= 2
+    with pytest.raises(ea.EavaeError, match="other observations"):
+        run.save("changed", keep_data=True)

@@ -280,3 +280,9 @@ with workers.started({{"long": functools.partial(time.sleep, 100)}}, jobs=2):
     # The workers hold the pipes too, so this returns only once they have ended.
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60, cwd=REPOSITORY)
     assert ended.returncode == -getattr(signal, stop)
+
+
+def test_the_record_of_failures_names_no_folder_of_this_machine(tiny):
+    with pytest.warns(ea.EavaeWarning, match="failed"):
+        sweep(tiny, NAMED | {"plain": {"init": "nowhere"}}, seeds=1, out="out")
+    assert json.loads(Path("out/failures.json").read_text())["plain-seed0"].startswith("nowhere is not")

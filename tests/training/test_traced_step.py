@@ -156,6 +156,14 @@ def test_a_prior_that_branches_on_its_data_still_trains_correctly(tiny):
     assert_equals_stock(vae, traced, x)
 
 
+def test_operations_that_write_into_a_given_tensor_are_traced(tiny):
+    layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(8, tiny.train[0].numel()))
+    vae = ea.build(
+        "gamma-laplace", tiny, latents=9, decoder=torch.nn.Sequential(layer, torch.nn.Unflatten(1, tiny.shape))
+    )
+    assert traced_step(vae, tiny.train[:16]).replay is not None
+
+
 @pytest.mark.slow
 def test_without_a_compiler_training_works_and_says_so(tmp_path):
     environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
