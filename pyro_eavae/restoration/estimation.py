@@ -45,6 +45,7 @@ ROUNDING_VARIANCE = 1 / 12
 FAINTEST_BIN = 0.1  # of the least variance
 LEAST_ZEROS = 0.01  # their share among counts of few photons
 DARK_SHARE, FEWEST_LIT = 0.25, 100  # the darkest pixels, and how many of them must hold a photon
+TOO_QUIET, MOST_TOO_QUIET = 0.25, 0.01  # a share of the variance of counts, and a share of the blocks
 EXACT_STEP, ROUNDED_STEP = 1.15, 1.75  # the factors by which one photon may differ from the first step above zero
 
 
@@ -109,12 +110,11 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
     may_be_counts = np.mean(values == least) > LEAST_ZEROS and (in_gaps > 0 or least + step < most)
     if least + step == most and step != 1:  # black and white: single photons could not be told from dots
         return replace(noise, is_absent=True), True
-    if may_be_counts or in_gaps < np.inf:
-        ratios = _dispersions(blocks, least, step)
-        is_counted = bool(ratios.min() > 1 / ROUNDED_STEP) and _is_poisson_in_the_dark(pixels, seen, least, step)
-        if photon := step if is_counted else may_be_counts and _photon(ratios, step):
-            counts = replace(noise, variance=photon * (level - least), slope=photon, clips_below=True)
-            return replace(counts, is_counted=is_counted), True
+    is_textured = in_gaps < np.inf and not is_correlated
+    is_counted = (may_be_counts or is_textured) and _are_counts(pixels, seen, blocks, least, step)
+    if photon := step if is_counted else may_be_counts and _photon(blocks, least, step):
+        counts = replace(noise, variance=photon * (level - least), slope=photon, clips_below=True)
+        return replace(counts, is_counted=is_counted), True
     bins = _binned(blocks, noise, is_correlated)
     if not is_correlated and np.median(bins.variance) > MOST_OVER_GAPS * in_gaps:
         return replace(noise, variance=max(in_gaps, floor), is_from_gaps=True, is_absent=in_gaps <= floor), True
@@ -213,14 +213,15 @@ def _is_clipped_at(values: np.ndarray, end: float) -> bool:
     return bool(count > np.count_nonzero(others == neighbour))
 
 
-def _dispersions(blocks: Blocks, zero: float, step: float) -> np.ndarray:
-    """The variance over the mean in the darker and in the brighter blocks, in steps. Detail can only raise it."""
-    halves = blocks.by_brightness(min(2, len(blocks.mean)))
-    return np.array([np.median(half.rough_power / (step * (half.mean - zero))) for half in halves])
+def _are_counts(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks, zero: float, step: float) -> bool:
+    """Whether each `step` is one photon, even if crowded spots leave no block flat.
 
-
-def _is_poisson_in_the_dark(pixels: np.ndarray, seen: np.ndarray, zero: float, step: float) -> bool:
-    """Crowded spots leave no block flat. But a count is independent of its neighbours, which show where it is dark."""
+    Detail only adds to a block's variance, so no bright block may be much quieter than counts are. And a count is
+    independent of its neighbours, so they can choose dark pixels, whose variance must equal their mean.
+    """
+    bright = blocks.by_brightness(min(2, len(blocks.mean)))[-1]
+    if np.mean(bright.rough_power < TOO_QUIET * step * (bright.mean - zero)) > MOST_TOO_QUIET:
+        return False
     stride = math.ceil(math.sqrt(pixels.size / SAMPLED_VALUES))
     views = (sliding_window_view(each, (3, 3), (1, 2))[:, ::stride, ::stride] for each in (pixels, seen))
     windows, seen = (view.reshape(-1, 9) for view in views)
@@ -230,8 +231,14 @@ def _is_poisson_in_the_dark(pixels: np.ndarray, seen: np.ndarray, zero: float, s
     return bool(np.count_nonzero(dark) >= FEWEST_LIT and 1 / EXACT_STEP < dark.var() / dark.mean() < EXACT_STEP)
 
 
-def _photon(ratios: np.ndarray, step: float) -> float:
-    """The value of one photon, or 0 if these are no counts. It is the first `step`, unless the file rounded that."""
+def _photon(blocks: Blocks, zero: float, step: float) -> float:
+    """The value of one photon, or 0 if these are no counts.
+
+    For counts it is the variance over the mean, in darker and in brighter blocks alike. It is also the first `step`
+    above zero, unless the file has rounded that.
+    """
+    halves = blocks.by_brightness(min(2, len(blocks.mean)))
+    ratios = np.array([np.median(half.rough_power / (step * (half.mean - zero))) for half in halves])
     mismatch = np.maximum(ratios, 1 / ratios).max()
     if mismatch < EXACT_STEP:
         return step

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -66,9 +65,6 @@ def test_svi_sets_the_twin_beside_the_run(cli, monkeypatch):
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert page.count("<section") == page.count("?</strong>") and "whitened patches" in page
     cli(*arguments, "--resume")
-    Path("run-twin").rename("its-twin")
-    shutil.copytree("run", "run-twin")
-    assert "another run than this one's twin" in cli(*arguments, "--resume", status=2)
     Path("run").rename("elsewhere")
     assert "run-twin already holds a run" in cli(*arguments, status=1)
     assert not Path("run").exists()

@@ -103,7 +103,7 @@ def test_the_twin_of_a_run_that_is_replaced_is_kept_and_does_not_pass_for_the_ne
     aside.rename("run-twin")
     cli("svi", "--resume", "--out", "run")
     assert len(reported) == 1
-    assert "run-twin" in cli("svi", "--resume", "--twin", "--out", "run", status=1)
+    assert "run-twin holds another run" in cli("svi", "--resume", "--twin", "--out", "run", status=1)
 
 
 @pytest.mark.usefixtures("no_figures", "one_core")

@@ -170,3 +170,8 @@ def test_crowded_spots_are_not_taken_for_noise(again, rng, peak, background, sd)
 def test_white_dots_on_black_are_not_taken_for_photons(again, rng):
     dots = 255 * (rng.random((96, 96)) < 0.01).astype("u1")
     assert np.array_equal(again(dots).mean, dots)
+
+
+def test_faint_noise_on_black_is_not_taken_for_photons(again, rng):
+    chalk = 1.6 * (155.0 - skimage.data.page()).clip(0)
+    assert again(as_bytes(rng.normal(chalk, 1))).sigma < 2
