@@ -30,9 +30,10 @@ WEIGHTS, PREPARATION, DETECTOR, CHECKPOINT, SPLIT_RECORD = (
 KEPT_DATA = "data.safetensors"
 RUN_FILES = (KEPT_DATA, CHECKPOINT, WEIGHTS, METRICS, DETECTOR, PREPARATION, SPLIT_RECORD, MANIFEST)
 PAGE_FILE, RESULTS_FILE, FIGURES_FOLDER = "report.html", "results.json", "figures"
-FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
 FAILURES = "failures.json"  # in a sweep's folder: why each run that is missing failed
 CHECKSUMS, LOCK, PARTIAL, EARLIER_REPORT = ".eavae-outputs", ".lock", ".partial", "earlier-report"
+# From a root at the start of a word, up to the last separator. A folder's name may have spaces inside it.
+FOLDERS_OF_A_PATH = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^/\\\s'"](?:[^/\\\n'"]*[^/\\\s'"])?[/\\])+""")
 
 RUN_REPORT = "the report of the run in this folder"  # an origin that only training uses
 SCRATCH_NAME_LENGTH = 40  # a name that only just fits the file system must leave room for its scratch file's

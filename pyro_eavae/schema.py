@@ -248,7 +248,7 @@ def require_same_index(table: Any, **beside: Any) -> None:
 
 
 def column_names(*given: Any) -> list[str]:
-    """Of those that are DataFrames or named Series."""
+    """The column names of those arguments that are DataFrames or named Series."""
     tables = [each for each in given if is_table(each) and not (isinstance(each, pd.Series) and each.name is None)]
     return [name for table in tables for name in as_frame(table).columns]
 

@@ -25,7 +25,8 @@ from pyro_eavae.training.presets import Recipe, choose_recipe
 
 FROM_THE_RECIPE = "latents", "network", "encoder", "hidden", "scale_branch", "tempers_scale", "likelihood", "background"
 SAMPLED_IMAGES, MOST_SAMPLED_ROWS = 256, 20_000
-VALUES_PER_WEIGHT = 3  # in a column. With that many, its 90% intervals held 0.88 of new values
+# The training values that a column needs for each of its weights. With 3, its 90% intervals held 0.88 of new values.
+VALUES_PER_WEIGHT = 3
 MID_GREY = 0.5
 LARGEST_PIXEL_SIZE = 20  # their root mean square
 MOST_LATENTS_ANYWAY, MOST_LATENTS_PER_VALUE = 4096, 2
@@ -199,15 +200,12 @@ def build(
         vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
     vae.training_size = len(data.train)
     try_program(vae, sample)
-    if likelihood is None and is_structured and not is_of_vectors and _has_other_noise(vae):
-        arguments["likelihood"] = "normal"  # or the mean that x_given returns would lack each image's level
+    if likelihood is None and is_structured and not is_of_vectors and vae.queries.replaces_likelihood:
+        # Structured noise explains an image's overall brightness, so the mean of `x_given` leaves that out. A subclass
+        # that puts other noise around this mean would lose the brightness.
+        arguments["likelihood"] = "normal"
         return build(**arguments)
     return vae
-
-
-def _has_other_noise(vae: EAVAE) -> bool:
-    """Whether a subclass observes x under another distribution than that of its likelihood."""
-    return type(vae.queries.blank_distribution()) is not type(vae.parts.likelihood.at(0.0))
 
 
 def _training_sample(data: Data) -> Observations:
@@ -229,7 +227,7 @@ def _rare_columns(data: Data, columns: Tensor, count: int) -> Tensor:
 
 
 def _refuse_rare_columns(data: Data, fewest: int) -> None:
-    """A mostly empty column's weights would pass through its few values, and its error bars would be far too narrow."""
+    """The decoder would overfit the few values of a mostly empty column, and give it far too narrow error bars."""
     fewest = min(fewest, math.ceil(len(data.train) / 2))
     if rare := [name for name, count in zip(data.columns, data.value_counts.tolist()) if count < fewest]:
         raise UsageError(

@@ -19,7 +19,6 @@ from pyro_eavae.data.sources import NAMED, describe_source, gives_patches, is_a_
 from pyro_eavae.devices import pick_device
 from pyro_eavae.distributions.helpers import deep_copy
 from pyro_eavae.errors import EavaeError, UsageError, warn
-from pyro_eavae.files import MANIFEST
 from pyro_eavae.models.config import Architecture
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.parts import has_sigma
@@ -74,7 +73,7 @@ def train_with_twin(out: Path, flags: Options, twin: bool, device: str, resume: 
             run, vae, settled = (saved, None, data) if saved else _planned(data, options, device)
             found = next((each for each in (place.twin.replacement, place.twin) if each.holds(run.settings.twin)), None)
             if found is None and (twin or run.settings.twin is not None):
-                if resume and place.twin.has(MANIFEST) and place.twin.has_trained():
+                if resume and place.twin.is_occupied():
                     raise EavaeError(f"{place.twin.path} holds another run than this one's twin. Move it away first.")
                 twins = twin_options(_options_of(saved.settings, data) if saved else options)
                 with place.twin.claimed(resume=False, overwrite=overwrite) as (found, _):

@@ -25,12 +25,13 @@ def annotations(
     for role in ("covariates", "groups", "labels"):
         named = [each for each in shapes.keys() - {*keys, *ignore} if ROLES.get(without_split(each)) == role]
         for key, known in zip(keys, found):
-            name, *others = [each for each in named if len(keys) == 1 or split_in(each) == split_in(key)] or [""]
-            fits = name and not others and len(shapes[name]) in (1, 2) and shapes[name][0] == shapes[key][0] > 0
+            matching = [each for each in named if len(keys) == 1 or split_in(each) == split_in(key)]
+            shape = shapes[matching[0]] if len(matching) == 1 else ()
+            fits = len(shape) in (1, 2) and shape[0] == shapes[key][0] > 0
             if fits and role == "labels":
-                known |= _labels(file, name)
+                known |= _labels(file, matching[0])
             elif fits:
-                known[role] = read_archive(Path(file), [name])[name]
+                known[role] = read_archive(Path(file), matching)[matching[0]]
             elif named and (role == "covariates" or (role == "groups" and is_to_split)):
                 raise UsageError(
                     f"{file} has {role}, but not one array of them with a row for each row of {key}. Name them as the "

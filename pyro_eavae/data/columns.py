@@ -21,7 +21,10 @@ HEADER_ADVICE = "The first line must name every column, with no title above it"
 
 
 def read_csv(file: str, as_text: Collection[str | None] = ()) -> pd.DataFrame:
-    """Its separator gives the first line the most names. The columns in `as_text` are classes, even 01 or 1.10."""
+    """A CSV file as a table, read with the separator that splits its first line into the most names.
+
+    The columns in `as_text` hold classes. They are not read as numbers, so that 1.1 and 1.10 stay different.
+    """
     try:
         headers = {each: pd.read_csv(file, sep=each, nrows=0, index_col=False).columns for each in SEPARATORS}
         separator = max(headers, key=lambda each: len(headers[each]))
@@ -109,7 +112,10 @@ def _check_layout(frame: pd.DataFrame, file: str) -> None:
 
 
 def _are_names(header: pd.Index, columns: pd.DataFrame) -> bool:
-    """Numbers such as years and wavelengths come in order, and in equal steps or else unlike the values below."""
+    """Whether a first line of numbers is a header, such as years or wavelengths, and not a row of data.
+
+    It must rise or fall throughout. It must also have equal steps, or lie mostly outside the values below it.
+    """
     steps = np.diff(header)
     is_like_a_row = np.mean((columns.min().to_numpy() <= header) & (header <= columns.max().to_numpy())) > 1 / 2
     is_even = len(steps) > 1 and np.allclose(steps, steps[0], rtol=0.01)

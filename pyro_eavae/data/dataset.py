@@ -173,7 +173,7 @@ class Data:
             fields["index"] = {split: as_frame(fields[split]).index for split in SPLITS}
         fields["schema"] = _schema_for(self)
         for split in SPLITS:
-            require_same_index(fields[split], **_beside(self, split))
+            require_same_index(fields[split], **_annotations_of(self, split))
             fields[split] = _as_observations(fields[split], split, self.schema)
             shape = tuple(fields[split].shape)
             if len(shape) not in (2, 4) or not all(shape) or shape[1:] != self.shape:
@@ -185,7 +185,8 @@ class Data:
         for name in ("labels", "groups"):
             fields[name] = {split: as_tensor(each, name).cpu() for split, each in fields[name].items()}
             has_other_length = any(len(each) != len(fields[split]) for split, each in fields[name].items())
-            if has_other_length and not (self.source or self.pictures or self.scenes):  # patches have their scenes'
+            # The labels and groups of patches are those of the pictures that they were cut from, and so are fewer.
+            if has_other_length and not (self.source or self.pictures or self.scenes):
                 raise UsageError(f"The {name} need one entry for each observation of their split.")
         fields["covariates"] = _checked_covariates(self)
         fields["preparation"] = _preparation_for(self)
@@ -328,15 +329,15 @@ def _schema_for(data: Data) -> Schema:
     if not (schema.columns or schema.offsets):
         values = data.train
         if isinstance(values, pd.DataFrame):
-            named = set(column_names(*_beside(data, "train").values())) & set(column_names(values))
+            named = set(column_names(*_annotations_of(data, "train").values())) & set(column_names(values))
             values = modelled_columns(as_frame(values), sorted(named), log.warning)
         schema = Schema.of(values)
     known = data.covariates and (data.schema.covariates or Covariate.all_of(data.covariates["train"]))
     return schema.model_copy(update={"covariates": known or ()})
 
 
-def _beside(data: Data, split: str) -> dict[str, Any]:
-    """What was given with the rows of a split, by its role."""
+def _annotations_of(data: Data, split: str) -> dict[str, Any]:
+    """The labels, covariates and groups of a split. Those that were not given are None."""
     return {role: (getattr(data, role) or {}).get(split) for role in ("labels", "covariates", "groups")}
 
 

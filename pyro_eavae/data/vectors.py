@@ -183,7 +183,11 @@ def _rows_to_use(
 
 
 def _seen_in_stretches(parent: SplitRecord, fingerprints: np.ndarray, seen: list[str]) -> list[str]:
-    """Rows that could repeat by chance, such as ratings, are known by their order, if the parent run had it too."""
+    """For each row, the split in which an earlier run saw it: `seen`, with what the order of the rows adds.
+
+    One row of ratings may equal another by chance, so a single match proves nothing. A stretch of consecutive rows
+    that the `parent` run had in the same order does.
+    """
     for split in ("val", "train"):
         both = np.append(np.array(parent.fingerprints, "i8")[parent.rows_of(split)], fingerprints)
         seen = np.where(splits.in_repeated_stretches(both)[-len(fingerprints) :], split, seen).tolist()

@@ -65,7 +65,10 @@ def impute(program: Program, batch: Observations, count: int, refine: bool | Non
 
 @torch.no_grad()
 def completed(source: Program, batch: Observations) -> Tensor:
-    """One draw of `impute` from the guide. An observation's own values seed it, so it is the same in any batch."""
+    """The batch, with its missing values filled by one draw from the predictive distribution under the guide.
+
+    Each observation's draw is seeded by its seen values, so it does not depend on the rest of the batch.
+    """
     program = VectorisedProgram(source, batch)
     seen = program.batch.keywords["mask"]
     x, size = program.x.clone(), reparam.noise_size(program.unobserved)

@@ -25,7 +25,7 @@ from pyro_eavae.models.validate import keeps_state_in_python
 from pyro_eavae.observations import Observations
 
 PREFIX = "witness/"  # the name under which run folders keep the draws and their densities, among the weights
-LABELLED = "(labels)"
+LABELLED = "(labels)"  # stands for all the sites that a model observes only when it is given labels
 OBSERVATIONS = 4
 TOLERANCE = 2e-3
 LIBRARIES = ("torch", "pyro", "pyro_eavae")
@@ -169,7 +169,11 @@ def _densities(vae: Any, program: VectorisedProgram, draws: Draws) -> Draws:
 
 
 def _density_of_labels(program: VectorisedProgram, draws: Draws) -> Tensor:
-    """Of the sites that only training sees, together. It is 0 if they take neither two classes nor two numbers."""
+    """The summed log density of the sites that the model observes only when it is given labels.
+
+    The labels are made up: 0 and 1 in turn, as integers or else as floats. If the model accepts neither, the result
+    is 0, and a change to those sites goes unnoticed.
+    """
     classes, nothing = torch.arange(len(program.x)) % 2, program.x.new_zeros(())
     for labels in (classes, classes.float()):
         labelled = program.on(replace(program.batch, labels=labels))

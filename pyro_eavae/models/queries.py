@@ -119,11 +119,16 @@ class Queries:
         return 0.0 if isinstance(blank, Bernoulli) else noise_sd(blank)
 
     @property
+    def replaces_likelihood(self) -> bool:
+        """Whether a subclass observes x under another kind of distribution than its likelihood module returns."""
+        return type(self.blank_distribution()) is not type(self.vae.parts.likelihood.at(0.0))
+
+    @property
     def measure(self) -> Measure:
         """Whether exp(log p(x)) is a `density`, a `probability` or a `pseudo-likelihood`."""
-        blank, likelihood = self.blank_distribution(), self.vae.parts.likelihood
-        if type(blank) is type(likelihood.at(0.0)) and likelihood.measure is not None:
-            return likelihood.measure
+        if (declared := self.vae.parts.likelihood.measure) is not None and not self.replaces_likelihood:
+            return declared
+        blank = self.blank_distribution()
         return "probability" if blank.support.is_discrete else "density"  # type: ignore[union-attr]
 
     def observations(self, x: Any, mask: Any = None, covariates: Any = None) -> Observations:

@@ -12,7 +12,6 @@ from pyro_eavae.infer.guide_check import GuideCheck
 from pyro_eavae.infer.sites import read_sites
 from pyro_eavae.runs.run import Run
 
-# From a root at the start of a word, up to the last separator. A folder's name may have spaces inside it.
 PSEUDO = "Cross-entropy on grey pixels is no density, so log p(x) is a pseudo-likelihood, and replicates are means."
 WHITENING = "Whitening makes fine and coarse detail equally strong, so the patches look like edges."
 

@@ -44,8 +44,10 @@ LEAST_SD_SHARE = 1e-4  # of the picture's usual range, for floats without any no
 ROUNDING_VARIANCE = 1 / 12
 FAINTEST_BIN = 0.1  # of the least variance
 LEAST_ZEROS = 0.01  # their share among counts of few photons
-DARK_SHARE, FEWEST_LIT = 0.25, 100  # the darkest pixels, and how many of them must hold a photon
-TOO_QUIET, MOST_TOO_QUIET = 0.25, 0.01  # a share of the variance of counts, and a share of the blocks
+DARK_SHARE = 0.25  # the share of the pixels that count as dark
+FEWEST_LIT = 100  # so many dark pixels must hold a photon, or their variance is too uncertain
+# A picture is not of counts if over MOST_TOO_QUIET of its bright blocks have under TOO_QUIET of the Poisson variance.
+TOO_QUIET, MOST_TOO_QUIET = 0.25, 0.01
 EXACT_STEP, ROUNDED_STEP = 1.15, 1.75  # the factors by which one photon may differ from the first step above zero
 
 
@@ -108,13 +110,14 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
         return noise, False
     step, in_gaps = float(values[values > least].min()) - least, _variance_in_gaps(pixels, seen, blocks)
     may_be_counts = np.mean(values == least) > LEAST_ZEROS and (in_gaps > 0 or least + step < most)
-    if least + step == most and step != 1:  # black and white: single photons could not be told from dots
+    # In a picture of only two values, such as 0 and 255, single photons cannot be told from real dots.
+    if least + step == most and step != 1:
         return replace(noise, is_absent=True), True
     is_textured = in_gaps < np.inf and not is_correlated
-    is_counted = (may_be_counts or is_textured) and _are_counts(pixels, seen, blocks, least, step)
-    if photon := step if is_counted else may_be_counts and _photon(blocks, least, step):
-        counts = replace(noise, variance=photon * (level - least), slope=photon, clips_below=True)
-        return replace(counts, is_counted=is_counted), True
+    if (may_be_counts or is_textured) and _are_counts(pixels, seen, blocks, least, step):
+        return replace(_as_counts(noise, step), is_counted=True), True
+    if may_be_counts and (photon := _photon(blocks, least, step)):
+        return _as_counts(noise, photon), True
     bins = _binned(blocks, noise, is_correlated)
     if not is_correlated and np.median(bins.variance) > MOST_OVER_GAPS * in_gaps:
         return replace(noise, variance=max(in_gaps, floor), is_from_gaps=True, is_absent=in_gaps <= floor), True
@@ -213,11 +216,19 @@ def _is_clipped_at(values: np.ndarray, end: float) -> bool:
     return bool(count > np.count_nonzero(others == neighbour))
 
 
-def _are_counts(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks, zero: float, step: float) -> bool:
-    """Whether each `step` is one photon, even if crowded spots leave no block flat.
+def _as_counts(noise: Noise, photon: float) -> Noise:
+    """Poisson noise, where the picture's least value means no light and each photon adds `photon` to it."""
+    return replace(noise, variance=photon * (noise.level - noise.least), slope=photon, clips_below=True)
 
-    Detail only adds to a block's variance, so no bright block may be much quieter than counts are. And a count is
-    independent of its neighbours, so they can choose dark pixels, whose variance must equal their mean.
+
+def _are_counts(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks, zero: float, step: float) -> bool:
+    """Whether the pixels are independent Poisson counts, where `zero` is no photon and each photon adds `step`.
+
+    The variance of such counts equals their mean. Two tests of that work even where spots leave no block flat:
+
+    1. Detail can only add variance, so hardly any bright block may have far less variance than its mean.
+    2. In dark places there is little detail, so there the two must agree. A pixel counts as dark if its eight
+       neighbours are, because choosing it by its own value would bias its variance.
     """
     bright = blocks.by_brightness(min(2, len(blocks.mean)))[-1]
     if np.mean(bright.rough_power < TOO_QUIET * step * (bright.mean - zero)) > MOST_TOO_QUIET:

@@ -26,7 +26,8 @@ class Noise:
 
     The picture's values run from `least` to `most`. Either end may be where the sensor or the file clipped them.
     In a drawing or a page of text, noise shows only in the gaps between the strokes, if it shows at all. Where it
-    `is_absent`, the variance is that of rounding. It `is_counted` if the pixels proved to be independent counts.
+    `is_absent`, the variance is that of rounding. It `is_counted` if the pixels passed a test for independent Poisson
+    counts, so that their noise cannot be correlated.
     """
 
     variance: float

@@ -24,7 +24,7 @@ CHROMA_RISE = 10  # the rise of the low band in the weakest plane, which white n
 MOST_OVER_COLOUR = 6  # the strongest plane's low band over the weakest one's lowest: more is texture, and no noise
 UNEVEN_CHROMA = 2  # chroma noise's variance over that in the flattest patches, where a camera smooths it most
 CLEAR_RISE = 2  # of the middle band over the finest, which white counts of few photons keep near 1
-STEEP_GROWTH = 10  # of the variance from the typical level to the brightest, in units of the first
+STEEP_GROWTH = 10  # the variance added from the typical brightness to the brightest, over the typical variance
 LEAST_VARIANCE = 1e-4
 WRONG_SD = 1.3  # the factor between a stated sd and the measured one
 TOO_FEW = "It is too small, or too few of its pixels were seen, to measure its noise. Give --sigma."
@@ -139,7 +139,10 @@ def measure_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -
 
 
 def _grows_only_when_coarse(fine: Noise, coarse: Noise) -> bool:
-    """Noise grows with brightness alike at every scale. What is bright and coarse alone is detail, such as spots."""
+    """Whether the variance grows steeply with brightness in coarse detail, and not at all from pixel to pixel.
+
+    Real noise would grow in both. So the coarse estimate has then measured the picture itself, such as its spots.
+    """
     return fine.slope <= 0 and coarse.slope * (coarse.most - coarse.level) > STEEP_GROWTH * coarse.variance
 
 

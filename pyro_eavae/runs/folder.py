@@ -69,6 +69,10 @@ class RunFolder:
             return True
         return self.has(CHECKPOINT) and b"val_loss" in self._bytes(CHECKPOINT)  # in its history
 
+    def is_occupied(self) -> bool:
+        """Whether starting another run here would destroy one that has been trained."""
+        return self.has(MANIFEST) and self.has_trained()
+
     def holds(self, run_id: str | None) -> bool:
         return run_id is not None and self.is_resumable() and self.read_manifest().run_id == run_id
 
@@ -91,7 +95,7 @@ class RunFolder:
                 saved = target.read_provenance()._replace(path=self.path.resolve())
                 if target is not self:
                     log.info("Going on with the run that replaces this one. To give it up, delete %s.", target.path)
-            elif self.has(MANIFEST) and self.has_trained():
+            elif self.is_occupied():
                 if not overwrite:
                     raise EavaeError(f"{self.path} already holds a run. Use --resume, --overwrite, or another --out.")
                 target = self.replacement

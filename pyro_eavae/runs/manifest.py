@@ -28,7 +28,8 @@ class DataRecord(Settings):
     """The run's data, and how it was prepared.
 
     Data that was passed from memory has no `source`. It `is_kept` if the folder holds it, and a folder may also hold
-    its covariates alone. `pictures` is the length of the split record. The three fields after it are digests.
+    its covariates alone. `pictures` is the length of the split record. `covariates`, `labels` and `groups` are
+    digests, by which data that is passed in later is recognised.
     """
 
     source: Source | None

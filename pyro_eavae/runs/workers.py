@@ -137,6 +137,7 @@ def _follow_parent(parent: int, _token: str) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # The parent may have died already. On Windows a process keeps its parent's number, which may be a launcher's.
+    # Watch even if the parent has died already. Not on Windows, where the parent's process id does not change when it
+    # dies, and may be that of a launcher.
     if os.name == "posix":
         threading.Thread(target=watch, daemon=True).start()

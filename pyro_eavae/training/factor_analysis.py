@@ -41,7 +41,7 @@ def factor_analysis(x: Tensor, seen: Tensor, design: Tensor, count: int, least_n
     x, design = x.double().where(seen, 0), design.double()
     measured = slice(-max(1, min(-(-columns // 2), rows // ROWS_PER_FACTOR)), None)
     noise = torch.ones_like(x[0])
-    # A row with a wild regressor starts as far off too, or the regression would pass through it.
+    # A row with an extreme regressor also starts as an outlier. Otherwise the regression would bend to fit it.
     deviations = (design - design.median(0).values).abs()
     usual = deviations.where(deviations > 0, torch.nan).nanmedian(0).values
     distances = x.square().sum(1) + (deviations / usual).square().nansum(1)

@@ -67,7 +67,7 @@ def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
             warm_start(vae, data)
     spectrum.start_white(vae)
     if isinstance(vae.likelihood, ColumnNoise):
-        vae.likelihood.margin.fill_(1)  # or further training would fit σ with it, and add it once more
+        vae.likelihood.margin.fill_(1)  # undo a parent run's `allow_for_overfitting`, which is applied after training
     weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
     return Checkpoint(weights, weights)
 
