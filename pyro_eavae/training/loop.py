@@ -20,13 +20,12 @@ from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.infer.elbo import loss_terms
 from pyro_eavae.infer.protocol import evaluating
 from pyro_eavae.infer.sites import read_sites
-from pyro_eavae.models.column_noise import ColumnNoise
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.fingerprint import restore, snapshot, without_fingerprint
 from pyro_eavae.models.priors import is_named
 from pyro_eavae.observations import Observations
 from pyro_eavae.progress import progress_bar
-from pyro_eavae.training import distributed, spectrum
+from pyro_eavae.training import distributed, noise
 from pyro_eavae.training.ica import warm_start
 from pyro_eavae.training.plan import Plan
 from pyro_eavae.training.step import TrainingStep
@@ -65,9 +64,7 @@ def first_checkpoint(vae: EAVAE, data: Data, plan: Plan) -> Checkpoint:
         log.info("Starting the filters from ICA.")
         with seeded(plan.seed):
             warm_start(vae, data)
-    spectrum.start_white(vae)
-    if isinstance(vae.likelihood, ColumnNoise):
-        vae.likelihood.margin.fill_(1)  # undo a parent run's `allow_for_overfitting`, which is applied after training
+    noise.start(vae)
     weights = snapshot(vae, with_fingerprint=vae.parts.has_user_code)
     return Checkpoint(weights, weights)
 
@@ -92,7 +89,7 @@ def train(
         while not (state.is_stopped or _is_done(plan, state)):
             started = time.perf_counter()
             steps = range(state.step + 1, min(state.step + plan.check_every, plan.steps) + 1)
-            spectrum.measure_while_white(vae, data)
+            noise.measure_while_white(vae, data)
             with seeded(plan.seed, steps[0], distributed.rank()):
                 step.prepare(training_set.batch(training_set.rows_of(steps[:1])[0]))
                 train_loss = float(_train_round(step, training_set, steps, bar))
@@ -116,9 +113,7 @@ def train(
                 state.is_stopped = True  # saved, since measuring the model may yet take minutes
                 distributed.on_rank_zero(partial(save, state))
     restore(vae, without_fingerprint(state.best))  # a callback may have changed a setting of the user's code since
-    spectrum.measure_finally(vae, data)
-    if isinstance(vae.likelihood, ColumnNoise):
-        vae.likelihood.allow_for_overfitting(data.value_counts)
+    noise.finish(vae, data)
     vae.parts.mark_trained()
     vae.eval()
     return replace(state, best=snapshot(vae, with_fingerprint=vae.parts.has_user_code))
@@ -166,7 +161,7 @@ def _train_round(step: TrainingStep, training_set: TrainingSet, steps: range, ba
     all_coefficients = torch.tensor(listed).to(device, non_blocking=True)
     total = torch.zeros((), device=device)
     for number, rows, coefficients in zip(steps, training_set.rows_of(steps), all_coefficients):
-        spectrum.blend(step.vae, number / plan.steps)
+        noise.blend(step.vae, number / plan.steps)
         total += step(training_set.batch(rows), coefficients.clone(), plan.rate(number))
         if number % STEPS_BETWEEN_FLUSHES == 0 and total.is_cpu:
             step.drop_vanishing()

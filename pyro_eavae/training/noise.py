@@ -1,7 +1,8 @@
-"""When the spectrum of the `structured` likelihood of pictures is measured. For any other likelihood, nothing is done.
+"""The part of a `structured` likelihood's noise that is measured, and not learned. Other likelihoods have none.
 
-A spectrum that the ELBO learned would take over the coarse picture, and leave z a poor code. So the networks first
-learn under white noise. The spectrum of their residual is then blended in, since a sudden change would derail Adam.
+For pictures it is the spectrum. One that the ELBO learned would take over the coarse picture, and leave z a poor code.
+So the networks first learn under white noise. The spectrum of their residual is then blended in, since a sudden change
+would derail Adam. For tables it is a margin for overfitting, which is applied after training.
 """
 
 import math
@@ -14,6 +15,7 @@ from pyro_eavae.data.dataset import Data
 from pyro_eavae.devices import seeded
 from pyro_eavae.infer.predictive import guide_draws, mean_of_x
 from pyro_eavae.infer.traces import ACTIVATIONS, VectorisedProgram
+from pyro_eavae.models.column_noise import ColumnNoise
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.structured_images import StructuredImages
 
@@ -23,8 +25,10 @@ MOST_PICTURES, FEWEST_PICTURES = 512, 64
 MARGIN = 1.2
 
 
-def start_white(vae: EAVAE) -> None:
-    """Only new networks do. Those that are trained further keep their spectrum until the end."""
+def start(vae: EAVAE) -> None:
+    """Before the first step. Networks that are trained further keep their spectrum until the end."""
+    if isinstance(vae.likelihood, ColumnNoise):
+        vae.likelihood.margin.fill_(1)  # a parent run's would otherwise be trained away
     if isinstance(vae.likelihood, StructuredImages) and vae.parts.are_as_built:
         vae.likelihood.correlation.zero_()
 
@@ -41,8 +45,10 @@ def measure_while_white(vae: EAVAE, data: Data) -> None:
         vae.likelihood.measure_spectrum(_residuals(vae, data, "train"), _residuals(vae, data, "val"))
 
 
-def measure_finally(vae: EAVAE, data: Data) -> None:
+def finish(vae: EAVAE, data: Data) -> None:
     """With the best weights, however early the run has stopped."""
+    if isinstance(vae.likelihood, ColumnNoise):
+        vae.likelihood.allow_for_overfitting(data.value_counts)
     if isinstance(vae.likelihood, StructuredImages):
         vae.likelihood.measure_spectrum(_residuals(vae, data, "train"), _residuals(vae, data, "val"))
         vae.likelihood.spectrum.mul_(MARGIN)
