@@ -1,16 +1,20 @@
 """A user's table: reading it from a CSV file, and telling which of its columns are modelled."""
 
+import logging
 import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_string_dtype
 
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.schema import listed, select
+from pyro_eavae.schema import column_names, listed, select
+
+log = logging.getLogger(__name__)
 
 CSV_NAME = re.compile(r".*\.[ct]sv(\.gz)?", re.IGNORECASE)
 SEPARATORS = ",\t;|"
@@ -62,8 +66,12 @@ def _is_index(name: str) -> bool:
     return bool(INDEX_NAME.fullmatch(name.strip()))
 
 
-def modelled_columns(frame: pd.DataFrame, named: Sequence[str], say: Callable[[str], None]) -> pd.DataFrame:
-    """The columns of numbers, but for an index and those that were `named` for another use."""
+def modelled_columns(frame: pd.DataFrame, named: Sequence[str], beside: Iterable[Any]) -> pd.DataFrame:
+    """The columns of numbers, but for an index and those that have another use.
+
+    Those are `named`, or were given `beside` the table by their values, as `table["age"]`.
+    """
+    named = [*named, *(name for name in column_names(*beside) if name in frame)]
     select(frame, list(dict.fromkeys([*named, *frame.columns])))
     index = [name for name in frame.columns if _is_index(name) or name == frame.index.name]
     frame = frame.drop(columns=[*named, *index])
@@ -75,7 +83,7 @@ def modelled_columns(frame: pd.DataFrame, named: Sequence[str], say: Callable[[s
             f"The table has no column of numbers to model, among {listed(frame.columns)}. {HEADER_ADVICE}."
         )
     if left_out := [*sorted(set(index) - {"Unnamed: 0", *named}), *frame.columns[~is_modelled]]:
-        say(f"Left out, as they hold text, an index or nothing: the columns {listed(left_out)}.")
+        log.warning(f"Left out, as they hold text, an index or nothing: the columns {listed(left_out)}.")
     return frame.loc[:, is_modelled]
 
 

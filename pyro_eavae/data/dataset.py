@@ -1,7 +1,7 @@
 """A data set, and the settings that make it again."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,14 +31,11 @@ from pyro_eavae.schema import (
     as_classes,
     as_frame,
     as_tensor,
-    column_names,
     covariate_frame,
     is_table,
     require_same_index,
 )
 from pyro_eavae.settings import Settings
-
-log = logging.getLogger(__name__)
 
 Scene = Callable[[], Tensor]  # a picture (C, H, W) that is read on demand, since thousands do not fit in memory
 Inputs = str | Path | ArrayLike | Iterable[Any] | Dataset | LazyImages  # what `score` and `encode` take
@@ -192,13 +189,8 @@ class Data:
         fields["preparation"] = _preparation_for(self)
         fields["like"] = _defaults_for(self)
         # Datasets may be slow to read, so they wait for `fit`, which asks for their record.
-        is_in_memory = all(isinstance(fields[split], Tensor) for split in SPLITS)
-        if self.source is None and (is_in_memory or self.split_record == SplitRecord([], [], self._earlier)):
-            fields.update(_without_copies(self))
-
-    @property
-    def _earlier(self) -> dict[int, str]:
-        return self.split_record.earlier if self.split_record else {}
+        if self.source is None and all(isinstance(fields[split], Tensor) for split in SPLITS):
+            _leave_out_copies(self, self.split_record.earlier if self.split_record else {})
 
     @property
     def shape(self) -> Shape:
@@ -234,7 +226,7 @@ class Data:
                 values = self.schema.in_units_of(None, getattr(self, split)[:]).double().numpy()
                 changes[split] = pd.DataFrame(values, columns=self.columns) if is_reordered else values
                 changes[split] = schema.values_of(changes[split], "The data")
-            changes["split_record"] = SplitRecord([], [], self._earlier)  # the rows' fingerprints have changed
+            # The rows' fingerprints have changed, and only data without a source gets a new record of them.
             return replace(replace(self, **changes, schema=schema, source=None), source=self.source)
         return self if schema == self.schema else replace(self, **changes, schema=schema)
 
@@ -281,7 +273,9 @@ def without_leaks(data: Data, earlier: Mapping[int, str] | None = None) -> Data:
     earlier = dict(earlier or {})
     if data.source or (data.split_record and data.split_record.earlier == earlier):
         return data
-    return replace(data, split_record=SplitRecord([], [], earlier))
+    data = copy(data)
+    _leave_out_copies(data, earlier)
+    return data
 
 
 def annotation_fields(known: Mapping[str, Any], by_split: Mapping[str, Any], trained: Schema | None) -> dict[str, Any]:
@@ -329,8 +323,7 @@ def _schema_for(data: Data) -> Schema:
     if not (schema.columns or schema.offsets):
         values = data.train
         if isinstance(values, pd.DataFrame):
-            named = set(column_names(*_annotations_of(data, "train").values())) & set(column_names(values))
-            values = modelled_columns(as_frame(values), sorted(named), log.warning)
+            values = modelled_columns(as_frame(values), [], _annotations_of(data, "train").values())
         schema = Schema.of(values)
     known = data.covariates and (data.schema.covariates or Covariate.all_of(data.covariates["train"]))
     return schema.model_copy(update={"covariates": known or ()})
@@ -377,13 +370,12 @@ def _preparation_for(data: Data) -> Preparation:
     return Preparation() if levels == UNIT_RANGE else Preparation("unscaled", levels=levels)
 
 
-def _without_copies(data: Data) -> dict[str, Any]:
-    """The fields of `data` that change when held-out copies are left out, its split record among them."""
-    values = {split: getattr(data, split) for split in SPLITS}
-    kept, record = find_copies(values, data._earlier, data.scenes or data.groups)
-    changes: dict[str, Any] = {"split_record": record}
+def _leave_out_copies(data: Data, earlier: dict[int, str]) -> None:
+    """Take the held-out copies out of new `data`, with all that is known of them, and give it its split record."""
+    fields = vars(data)
+    values = {split: fields[split] for split in SPLITS}
+    kept, fields["split_record"] = find_copies(values, earlier, data.scenes or data.groups)
     for split, rows in kept.items():
-        changes[split] = take_rows(values[split], rows)
+        fields[split] = take_rows(values[split], rows)
     for name in ("labels", "covariates", "groups", "index"):
-        changes[name] = {split: each[kept.get(split, slice(None))] for split, each in getattr(data, name).items()}
-    return changes
+        fields[name] = {split: each[kept.get(split, slice(None))] for split, each in fields[name].items()}

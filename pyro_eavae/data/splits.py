@@ -252,8 +252,7 @@ def find_copies(
             continue  # a Dataset that augments at random has no fingerprints
         fingerprints = fingerprints_of(x)
         is_seen = np.array(SplitRecord(fingerprints.tolist(), [split] * len(x), record.known()).leaks())
-        is_in_stretch = in_repeated_stretches(np.append(np.array(record.fingerprints, "i8"), fingerprints))[-len(x) :]
-        is_copy = is_seen & (is_in_stretch | are_telling(x, fingerprints, is_seen, values["train"]))
+        is_copy = are_copies(x, fingerprints, is_seen, record.fingerprints, values["train"])
         if split in groups:
             is_copy |= np.isin(groups[split], groups[split][is_copy & np.isin(fingerprints, list(earlier))])
         if is_copy.any():
@@ -271,10 +270,22 @@ def find_copies(
     return kept, record
 
 
-def are_telling(x: Images, fingerprints: np.ndarray, asked: np.ndarray, others: Images | None = None) -> np.ndarray:
+def are_copies(
+    x: Images, fingerprints: np.ndarray, is_repeat: np.ndarray, before: Sequence[int] = (), others: Images | None = None
+) -> np.ndarray:
+    """Which of the rows that repeat another cannot have done so by chance.
+
+    Such a row holds too much information, among `others` or else among `x`. Or it lies in a stretch of rows that has
+    come in the same order in `x`, or among the fingerprints `before` it.
+    """
+    if not is_repeat.any():
+        return is_repeat
+    is_in_stretch = _in_repeated_stretches(np.append(np.array(before, "i8"), fingerprints))[-len(x) :]
+    return is_repeat & (is_in_stretch | _are_telling(x, fingerprints, is_repeat, others))
+
+
+def _are_telling(x: Images, fingerprints: np.ndarray, asked: np.ndarray, others: Images | None) -> np.ndarray:
     """Which of the `asked` rows hold too much information to repeat by chance. Any picture does, but a blank one."""
-    if not asked.any():
-        return asked
     others = x if others is None else others
     distinct, first = np.unique(fingerprints[asked], return_index=True)
     rows = (row for numbers in np.array_split(np.flatnonzero(asked)[first], len(first) // 64 + 1) for row in x[numbers])
@@ -286,7 +297,7 @@ def are_telling(x: Images, fingerprints: np.ndarray, asked: np.ndarray, others: 
     return np.isin(fingerprints, distinct[information > math.log(len(others) / CHANCE)])
 
 
-def in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
+def _in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
     """Which rows lie in a varied stretch of consecutive rows that has come before."""
     if len(fingerprints) <= STRETCH:
         return np.zeros(len(fingerprints), bool)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 FEWEST_PICTURE_ARRAYS = 10  # an archive with so many 2-D arrays holds pictures
 SPARSE_KEYS = {"data", "format", "shape"}  # of what `scipy.sparse.save_npz` writes
 NO_GROUPING = ("row", "picture")
-Say = Callable[[str], None]
 
 
 class Table(NamedTuple):
@@ -93,7 +92,7 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
     recorded = resume.split_record if resume.is_reload else None
     if resume.schema and resume.schema.columns and is_table(table.values):  # the model's columns are settled
         ignore = [name for name in column_names(table.values) if name not in resume.schema.columns]
-    values, known = _choose_columns(table, ignore, log.debug if resume.is_reload else log.warning)
+    values, known = _choose_columns(table, ignore)
     schema = resume.schema or Schema.of(values)
     x = schema.values_of(values, name)
     x = x.detach().cpu().float() if isinstance(x, Tensor) else x
@@ -103,9 +102,9 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
         raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
     fingerprints = splits.fingerprints_of(x)
     earlier = recorded.earlier if recorded else resume.known()
-    used, seen = _rows_to_use(x, fingerprints, earlier, is_quiet=resume.is_reload)
-    if resume.split_record and not recorded:
-        seen = _seen_in_stretches(resume.split_record, fingerprints[used], seen)
+    used = _rows_to_use(x, fingerprints, is_quiet=resume.is_reload)
+    parent = None if recorded else resume.split_record
+    seen = _seen_before(take_rows(x, used), fingerprints[used], parent or SplitRecord([], [], earlier))
 
     stated = np.broadcast_to(table.stated, len(x))[used]
     groups = as_classes(known["groups"])[0][used] if "groups" in known else None
@@ -129,7 +128,7 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
     return data
 
 
-def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[Any, dict[str, Any]]:
+def _choose_columns(table: Table, ignore: Collection[str]) -> tuple[Any, dict[str, Any]]:
     """The columns to model, and the values of what is known of each row, with its name as "index"."""
     values = as_frame(table.values) if is_table(table.values) or isinstance(table.values, list) else table.values
     if len(shape := np.shape(values)) != 2:
@@ -150,9 +149,7 @@ def _choose_columns(table: Table, ignore: Collection[str], say: Say) -> tuple[An
     if scipy.sparse.issparse(values):
         raise UsageError("A sparse matrix has no columns to name. Slice it, and give covariates and labels beside it.")
     frame = as_frame(values)
-    # A column that is also given by its values, as `table["age"]`, is not modelled either.
-    named += [name for name in column_names(*table.known.values()) if name in frame]
-    modelled, index = modelled_columns(frame, named, say), frame.index
+    modelled, index = modelled_columns(frame, named, table.known.values()), frame.index
     if index.has_duplicates:  # `table.loc` would bring rows of other splits, so each name gets its row's number
         index = pd.MultiIndex.from_arrays([index.to_flat_index(), range(len(index))])
     return modelled, known | {role: frame[each] for role, each in names.items() if each} | {"index": index}
@@ -166,32 +163,25 @@ def _beside(values: Any, given: Any, role: str) -> Any:
     return given
 
 
-def _rows_to_use(
-    x: Images, fingerprints: np.ndarray, earlier: dict[int, str], is_quiet: bool
-) -> tuple[np.ndarray, list[str]]:
-    """The rows that are neither empty nor copies, and the split, if any, in which an earlier run has seen each."""
+def _rows_to_use(x: Images, fingerprints: np.ndarray, is_quiet: bool) -> np.ndarray:
+    """The rows that are neither empty nor copies."""
     is_empty = x.isnan().all(1).numpy() if isinstance(x, Tensor) else np.zeros(len(x), bool)
-    is_repeat = pd.Index(fingerprints).duplicated()
-    is_telling = splits.are_telling(x, fingerprints, is_repeat | np.isin(fingerprints, list(earlier)))
-    is_copy = ~is_empty & ((is_repeat & is_telling) | splits.in_repeated_stretches(fingerprints))
+    is_copy = splits.are_copies(x, fingerprints, pd.Index(fingerprints).duplicated() & ~is_empty)
     if not is_quiet:
         splits.announce_copies(is_copy.sum(), len(x), "rows are copies of earlier rows")
         if is_empty.any():
             log.warning(f"{is_empty.sum():,} rows hold no value, and were left out.")
-    used = np.flatnonzero(~is_empty & ~is_copy)
-    return used, [earlier.get(int(fingerprints[row]), "") if is_telling[row] else "" for row in used]
+    return np.flatnonzero(~is_empty & ~is_copy)
 
 
-def _seen_in_stretches(parent: SplitRecord, fingerprints: np.ndarray, seen: list[str]) -> list[str]:
-    """For each row, the split in which an earlier run saw it: `seen`, with what the order of the rows adds.
-
-    One row of ratings may equal another by chance, so a single match proves nothing. A stretch of consecutive rows
-    that the `parent` run had in the same order does.
-    """
-    for split in ("val", "train"):
-        both = np.append(np.array(parent.fingerprints, "i8")[parent.rows_of(split)], fingerprints)
-        seen = np.where(splits.in_repeated_stretches(both)[-len(fingerprints) :], split, seen).tolist()
-    return seen
+def _seen_before(x: Images, fingerprints: np.ndarray, parent: SplitRecord) -> list[str]:
+    """For each row, the split in which the `parent` run, or one before it, saw a copy. It is "" if none did."""
+    seen = np.full(len(x), "", "U5")
+    for split in reversed(SPLITS):
+        in_order = parent.select(parent.rows_of(split)).fingerprints
+        earlier = [row for row, its in parent.earlier.items() if its == split]
+        seen[splits.are_copies(x, fingerprints, np.isin(fingerprints, in_order + earlier), in_order)] = split
+    return seen.tolist()
 
 
 def _from_archive(tables: dict[str, Table], source: Source, resume: ResumeState) -> Table:
