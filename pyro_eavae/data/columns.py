@@ -16,12 +16,12 @@ from pyro_eavae.schema import column_names, listed, select
 
 log = logging.getLogger(__name__)
 
-CSV_NAME = re.compile(r".*\.[ct]sv(\.gz)?", re.IGNORECASE)
+CSV_NAME = re.compile(r".*\.(csv|tsv|txt)(\.gz)?", re.IGNORECASE)
 SEPARATORS = ",\t;|"
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")  # not "None", which may be a class
 INDEX_NAME = re.compile(r"Unnamed: 0[.\d]*|index|id", re.IGNORECASE)  # the first is pandas's name for a blank one
 WRITTEN_NUMBER = r"\W*\d+([,.' ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W*"  # such as 1,5 or $1,200 or <0.1
-HEADER_ADVICE = "The first line must name every column, with no title above it"
+HEADER_ADVICE = "The first line must name every column, between commas, semicolons or tabs, with no title above it"
 
 
 def read_csv(file: str, as_text: Collection[str | None] = ()) -> pd.DataFrame:

@@ -53,8 +53,9 @@ def load_data(
     ----------
     name : str, Path, DataFrame, array or sparse matrix, default "photos"
         A data name such as "photos" or "mnist", a folder of pictures, or one file. Or a table of vectors (N, D), in
-        memory or as a `.csv`, `.tsv`, `.npy` or `.npz`. "shuffled-" in front gives the set with its pixels shuffled
-        between images. If a folder is called as a data set is, write "./photos" for it, and "named:photos" for the set.
+        memory or as a `.csv`, `.tsv`, `.txt`, `.npy` or `.npz`. "shuffled-" in front gives the set with its pixels
+        shuffled between images. If a folder is called as a data set is, write "./photos" for it, and "named:photos"
+        for the set.
     root : str or Path, optional
         The folder of the named sets. By default, the variable `EAVAE_DATA`, or else `data/`.
     size : int, optional
@@ -193,7 +194,7 @@ def _locations(source: Source, given_root: str | Path | None) -> list[Source]:
     from pyro_eavae.data.formats.io import READABLE, suffix_of
 
     roots = {each: root for each in (path, os.path.join(root, os.path.basename(path))) if os.path.exists(each)}
-    was_a_file = suffix_of(path) in (*READABLE, ".pkl", ".csv", ".tsv", ".gz")
+    was_a_file = suffix_of(path) in (*READABLE, ".pkl", ".csv", ".tsv", ".txt", ".gz")
     if given_root and os.path.exists(root) and os.path.isfile(root) == was_a_file and root != source.root:
         roots[root] = data_root(None, source.root)
     return [source.model_copy(update={field: prefix + each, "root": its}) for each, its in roots.items()] or [here]
