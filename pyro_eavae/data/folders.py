@@ -56,8 +56,6 @@ class Cache:
 def from_folder(source: Source, resume: ResumeState) -> Data:
     """Read every picture once, and then assign the splits, or find those of the run that is reloaded."""
     recorded = resume.split_record if resume.is_reload else None
-    if resume.rebuild_record and not recorded:
-        recorded = resume.rebuild_record(source, resume.shape)
     parts = training_parts(source.name, source.ignore, is_reload=bool(recorded))
     shape = resume.shape or _shape_for(parts, source)
     entries, scenes, resized = _decode(parts, source, shape, resume)

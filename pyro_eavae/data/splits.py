@@ -105,15 +105,13 @@ class ResumeState(NamedTuple):
     """What a run passes on to data that is loaded for it.
 
     To load the run's own data again, `is_reload`. Otherwise the data is for a run that continues it, and may be new.
-    A run that has no record of a folder's splits may `rebuild_record(source, shape)`, and `check_picture` may refuse
-    a picture that the run cannot take.
+    `check_picture` may refuse a picture that the run cannot take.
     """
 
     preparation: Preparation | None = None
     split_record: SplitRecord | None = None
     shape: Shape | None = None
     is_reload: bool = False
-    rebuild_record: Callable[..., SplitRecord] | None = None
     check_picture: Callable[[Any], None] | None = None
     schema: Schema | None = None
 

@@ -58,7 +58,7 @@ def read_tables(
     if suffix_of(file) == ".npy":
         return {"": Table(_mapped(file), {})}
     if suffix_of(file) != ".npz":
-        raise EavaeError("The run was trained on vectors, which are read from .csv, .tsv, .npy and .npz files.")
+        raise EavaeError("The run was trained on vectors, which are read from .csv, .tsv, .txt, .npy and .npz files.")
     shapes = archive_shapes(Path(file))
     if shapes.keys() > SPARSE_KEYS:
         with reading():
@@ -101,20 +101,26 @@ def split_table(table: Table, ignore: Collection[str], resume: ResumeState, sour
         where = f"row {known['index'][row]}, column {schema.columns[column] if schema.columns else column}"
         raise UsageError(f"{name} has an infinite value, or one past 3e38, in {where}. Make it NaN if it is missing.")
     fingerprints = splits.fingerprints_of(x)
-    earlier = recorded.earlier if recorded else resume.known()
     used = _rows_to_use(x, fingerprints, is_quiet=resume.is_reload)
-    parent = None if recorded else resume.split_record
-    seen = _seen_before(take_rows(x, used), fingerprints[used], parent or SplitRecord([], [], earlier))
-
     stated = np.broadcast_to(table.stated, len(x))[used]
     groups = as_classes(known["groups"])[0][used] if "groups" in known else None
-    assigned, blocks = splits.assign_rows(stated, groups, seen)
-    assigned = splits.with_every_class(assigned, stated, groups, [each[used] for each in class_columns(known)])
-    order = np.argsort(pd.Index(SPLITS).get_indexer(assigned), kind="stable")
-    rows, record = used[order], SplitRecord(fingerprints[used[order]].tolist(), assigned[order].tolist(), earlier)
+
+    def draw(parent: SplitRecord) -> tuple[np.ndarray, SplitRecord, np.ndarray]:
+        """The rows in the order of their use, their record, and the group or block of each that is `used`."""
+        seen = _seen_before(take_rows(x, used), fingerprints[used], parent)
+        assigned, blocks = splits.assign_rows(stated, groups, seen)
+        assigned = splits.with_every_class(assigned, stated, groups, [each[used] for each in class_columns(known)])
+        order = np.argsort(pd.Index(SPLITS).get_indexer(assigned), kind="stable")
+        record = SplitRecord(fingerprints[used[order]].tolist(), assigned[order].tolist(), parent.known())
+        return used[order], record, blocks
+
     if recorded:
+        rows, record, blocks = draw(SplitRecord([], [], recorded.earlier))
+        if not record.has_same_pictures(recorded):  # a parent's order of rows had a say, and this record reflects it
+            rows, _, _ = draw(recorded)
         rows, record = _recorded_rows(recorded, fingerprints, rows, name), recorded
     else:
+        rows, record, blocks = draw(resume.split_record or SplitRecord([], []))
         _announce(record, groups is not None, name)
 
     known["groups"] = splits.numbered(pd.Series(blocks, used).reindex(range(len(x)), fill_value=-1))

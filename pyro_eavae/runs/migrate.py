@@ -25,7 +25,7 @@ from pyro_eavae.files import holds_run
 from pyro_eavae.models.config import USER_MODULE
 from pyro_eavae.models.eavae import EAVAE
 from pyro_eavae.models.priors import PriorSpec
-from pyro_eavae.runs.manifest import Manifest
+from pyro_eavae.runs.manifest import Manifest, Provenance
 from pyro_eavae.training.presets import vector_latents
 
 log = logging.getLogger(__name__)
@@ -91,9 +91,21 @@ def _source(data: dict[str, Any]) -> None:
         data["gain"] = 1.0  # a run that went on from the photographs to a user's own kept a gain that it never applied
 
 
-def split_record_of_format_1(source: Source, shape: Shape) -> SplitRecord:
+def split_record(run: Provenance, source: Source) -> SplitRecord | None:
+    """The run's record. Format 1 kept none, so that of a user's pictures is made again from those in `source`."""
+    path = Path(source.name.removeprefix("shuffled-"))
+    if run.settings.format_version > 1 or not (path.is_absolute() and path.exists()):
+        return run.split_record
+    from pyro_eavae.data.datasets import labelled, natural  # late: a run on tensors needs no file format
+
+    has_own_splits = not (source.patches or source.group_by) and labelled.has_medmnist_layout(path)
+    if has_own_splits or path.suffix.lower() == ".pkl" or natural.scene_files(path):
+        return None
+    return _split_by_names(source.model_copy(update={"name": str(path)}), run.settings.architecture.shape)
+
+
+def _split_by_names(source: Source, shape: Shape) -> SplitRecord:
     """Format 1 read fewer kinds of file, and split a user's pictures by their position among the sorted names."""
-    # Late: a run on tensors needs no file format.
     from pyro_eavae.data.contents import all_parts
     from pyro_eavae.data.folders import read_entries
     from pyro_eavae.data.formats.io import start_of, suffix_of

@@ -48,11 +48,12 @@ def settle_data(vae: EAVAE, data: Data, saved: Provenance | None = None) -> Data
 
 def same_data(run: Provenance, data: Data) -> Data:
     """The run's own data, or an error. Files may have moved or been renamed, and any that were added are left out."""
-    record, state = run.settings.data, reloading(run)._replace(shape=data.shape)
-    if data.source and record.source:
-        source = data.source.model_copy(update={"range_from_bits": record.source.range_from_bits})
-        if source != data.source or run.has_other_pictures(data.split_record):
-            data = _load_again(data, source, state)
+    record, source = run.settings.data, data.source
+    if source and record.source:
+        source = source.model_copy(update={"range_from_bits": record.source.range_from_bits})
+    state = reloading(run, source)._replace(shape=data.shape)
+    if source and record.source and (source != data.source or run.has_other_pictures(data.split_record)):
+        data = _load_again(data, source, state)
     data = data.matching(run.settings.architecture.data_schema)
     data = without_leaks(data, run.split_record.earlier if run.split_record else None)
 
@@ -64,10 +65,8 @@ def same_data(run: Provenance, data: Data) -> Data:
     listed = differences(saved, asked)
     if not listed and (run.has_other_pictures(data.split_record) or data.shape != run.settings.architecture.shape):
         listed = "it was trained on other observations than these"
-    if not (listed or data.source) and record.labels and found.labels not in (None, record.labels):
-        listed = "its labels were others"
-    if not (listed or data.source) and record.groups not in (None, found.groups):
-        listed = "its observations were in other groups"
+    if not listed and (role := _changed_role(record, found)):
+        listed = f"it was trained with other {role}"
     if listed:
         name = f"The run in {run.path}" if run.path else "The run"
         raise UsageError(f"{name} has other data: {listed}. Give its own, or start another run.")
@@ -89,16 +88,16 @@ def reload_data(run: Provenance, root: str | Path | None = None) -> Data:
         raise EavaeError(
             f"{run.path} does not hold its data. Give it with load(path, data=...), or train with keep_data=True."
         )
-    from pyro_eavae.data.sources import reload_source  # late: a run on tensors needs no file format
+    from pyro_eavae.data.sources import reload_source, relocated  # late: a run on tensors needs no file format
 
-    data = reload_source(record.source, root, reloading(run))
+    data = reload_source(record.source, root, reloading(run, relocated(record.source, root)))
     if kept:
         data = replace(data, covariates=part_of(kept, "covariates"))
     found = DataRecord.of(data)
-    if record.covariates and found.covariates != record.covariates:
+    if role := _changed_role(record, found):
         raise EavaeError(
-            f"The covariates in {record.source.name} have changed since training, or are missing. Put them back, or "
-            "give the run's data with load(path, data=...)."
+            f"The {role} in {record.source.name} have changed since training, are missing, or are in another order. "
+            "Put them back, or give the run's data with load(path, data=...)."
         )
     if run.split_record is None and found.sizes != record.sizes:
         warn(
@@ -148,10 +147,23 @@ def inherited_state(run: Provenance, root: str | Path | None = None) -> ResumeSt
     return ResumeState(run.preparation, split_record, schema=run.settings.architecture.data_schema)
 
 
-def reloading(run: Provenance) -> ResumeState:
-    """What a loader needs to make this run's own data again."""
-    settings, older = run.settings.architecture, (migrate.split_record_of_format_1, migrate.picture_check(run.settings))
-    return ResumeState(run.preparation, run.split_record, settings.shape, True, *older, schema=settings.data_schema)
+def reloading(run: Provenance, source: Source | None) -> ResumeState:
+    """What a loader needs to make this run's own data again from `source`."""
+    settings, check = run.settings.architecture, migrate.picture_check(run.settings)
+    split_record = migrate.split_record(run, source) if source else run.split_record
+    return ResumeState(run.preparation, split_record, settings.shape, True, check, settings.data_schema)
+
+
+def _changed_role(record: DataRecord, found: DataRecord) -> str:
+    """Whichever of "covariates", "labels" and "groups" are no longer the run's. It is empty if all still are."""
+    if record.covariates not in (None, found.covariates):
+        return "covariates"
+    if found.source and found.kind != "vectors":  # the names of picture files give the other two, and may change
+        return ""
+    if record.labels and found.labels not in (None, record.labels):
+        return "labels"
+    are_blocks = found.source and not found.source.group_by  # they move as the file gains rows
+    return "" if are_blocks or record.groups in (None, found.groups) else "groups"
 
 
 def _with_preparation_of(run: Provenance, data: Data, state: ResumeState) -> Data:

@@ -23,6 +23,7 @@ SAVED = {
     "bars.csv": TABLE.to_csv(index=False, sep="|"),
     "saved twice.csv": TABLE.reset_index(drop=True).rename_axis("Unnamed: 0").reset_index().to_csv(),
     "tabs.tsv": TABLE.to_csv(index=False, sep="\t"),
+    "tabs.txt": TABLE.to_csv(index=False, sep="\t"),
     "byte-order mark.CSV": "\ufeff" + PLAIN,
     "windows.csv": PLAIN.replace("\n", "\r\n"),
     "spaces.csv": PLAIN.replace(",", ", "),
@@ -46,6 +47,7 @@ UNCLEAR = {
         "no header",
     ),
     "row names without a header": (TABLE.to_csv(index_label=False), "row names"),
+    "spaces between the columns": (TABLE.to_csv(index=False, sep=" "), "commas, semicolons or tabs"),
     "empty": ("", "cannot be read"),
 }
 
@@ -91,6 +93,19 @@ def test_a_file_with_only_some_of_a_covariates_classes_is_read_as_in_training():
     assert ea.encode(run, "b.csv", refine=False)["z_mean"].values == pytest.approx(expected)
     table.assign(remark="1,5").to_csv("a.csv")
     assert same(ea.load("run").load_data().test, run.load_data().test)
+
+
+@pytest.mark.parametrize(("column", "role"), [("outcome", "labels"), ("patient", "groups")])
+def test_labels_or_groups_that_changed_in_the_file_are_refused(column, role):
+    TABLE[:180].to_csv("a.csv")
+    data = train(ea.load_data("a.csv", **ROLES), out="run", detector=False).load_data()
+    TABLE.to_csv("a.csv")
+    assert ea.load("run").load_data().groups["test"].equal(data.groups["test"])
+    TABLE.assign(**{column: np.sort(TABLE[column])}).to_csv("a.csv")
+    with pytest.raises(ea.EavaeError, match=f"The {role} in .*a.csv have changed"):
+        ea.load("run").load_data()
+    with pytest.raises(ea.EavaeError, match=f"other {role}"):
+        ea.load("run", data=ea.load_data("a.csv", **ROLES))
 
 
 def test_a_saved_table_goes_to_its_report_and_is_found_again(cli):

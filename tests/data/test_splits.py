@@ -357,7 +357,8 @@ def test_an_older_run_refuses_files_that_it_read_otherwise(kind):
         table = np.outer([257, 257, 257 * (kind == "grey table")], np.arange(256)).astype("u2")
         tifffile.imwrite("in/odd", picture(50), imagej=True, colormap=table)
     data, older = ea.load_data("in"), ea.load(REPOSITORY / "tests/released/v2-images")
-    reloading = run_data.reloading(older.vae.provenance)._replace(split_record=data.split_record, shape=data.shape)
+    reloading = run_data.reloading(older.vae.provenance, data.source)
+    reloading = reloading._replace(split_record=data.split_record, shape=data.shape)
     if kind == "grey table":
         assert members(load_source(data.source, reloading)) == members(data)
         return

@@ -176,6 +176,19 @@ def test_ratings_that_a_run_trained_on_are_known_by_their_order():
     assert not data.index["test"].isin(first.load_data().index["train"]).any()
 
 
+@pytest.mark.parametrize("group_by", [None, "person"])
+@pytest.mark.parametrize("count", [1500, 2000])
+@pytest.mark.filterwarnings("ignore:.*split again")
+def test_a_run_that_went_on_with_ratings_finds_its_very_rows_again(count, group_by):
+    ratings = pd.DataFrame(honest_repeats("ratings")).add_prefix("question ")
+    ratings["person"] = [f"p{row // 20}" for row in range(2000)]
+    ratings[:count].to_csv("a.csv")
+    ratings.to_csv("b.csv")
+    first = train(ea.load_data("a.csv", group_by=group_by), detector=False)
+    data = train(ea.load_data("b.csv", group_by=group_by), first.vae, out="run", detector=False).load_data()
+    assert ea.load("run").load_data().index["test"].equals(data.index["test"])
+
+
 def test_no_patient_that_a_run_trained_on_is_held_out_of_a_dataframe():
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(1300, 4))).assign(patient=np.arange(1300) % 100)
     first = train(ea.load_data(table[:1000], group_by="patient"), detector=False)
