@@ -1,23 +1,27 @@
 """A user's table: reading it from a CSV file, and telling which of its columns are modelled."""
 
+import logging
 import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_string_dtype
 
 from pyro_eavae.errors import EavaeError, UsageError
-from pyro_eavae.schema import listed, select
+from pyro_eavae.schema import column_names, listed, select
 
-CSV_NAME = re.compile(r".*\.[ct]sv(\.gz)?", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
+CSV_NAME = re.compile(r".*\.(csv|tsv|txt)(\.gz)?", re.IGNORECASE)
 SEPARATORS = ",\t;|"
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")  # not "None", which may be a class
 INDEX_NAME = re.compile(r"Unnamed: 0[.\d]*|index|id", re.IGNORECASE)  # the first is pandas's name for a blank one
 WRITTEN_NUMBER = r"\W*\d+([,.' ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W*"  # such as 1,5 or $1,200 or <0.1
-HEADER_ADVICE = "The first line must name every column, with no title above it"
+HEADER_ADVICE = "The first line must name every column, between commas, semicolons or tabs, with no title above it"
 
 
 def read_csv(file: str, as_text: Collection[str | None] = ()) -> pd.DataFrame:
@@ -62,8 +66,12 @@ def _is_index(name: str) -> bool:
     return bool(INDEX_NAME.fullmatch(name.strip()))
 
 
-def modelled_columns(frame: pd.DataFrame, named: Sequence[str], say: Callable[[str], None]) -> pd.DataFrame:
-    """The columns of numbers, but for an index and those that were `named` for another use."""
+def modelled_columns(frame: pd.DataFrame, named: Sequence[str], beside: Iterable[Any]) -> pd.DataFrame:
+    """The columns of numbers, but for an index and those that have another use.
+
+    Those are `named`, or were given `beside` the table by their values, as `table["age"]`.
+    """
+    named = [*named, *(name for name in column_names(*beside) if name in frame)]
     select(frame, list(dict.fromkeys([*named, *frame.columns])))
     index = [name for name in frame.columns if _is_index(name) or name == frame.index.name]
     frame = frame.drop(columns=[*named, *index])
@@ -75,7 +83,7 @@ def modelled_columns(frame: pd.DataFrame, named: Sequence[str], say: Callable[[s
             f"The table has no column of numbers to model, among {listed(frame.columns)}. {HEADER_ADVICE}."
         )
     if left_out := [*sorted(set(index) - {"Unnamed: 0", *named}), *frame.columns[~is_modelled]]:
-        say(f"Left out, as they hold text, an index or nothing: the columns {listed(left_out)}.")
+        log.warning(f"Left out, as they hold text, an index or nothing: the columns {listed(left_out)}.")
     return frame.loc[:, is_modelled]
 
 
