@@ -182,7 +182,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def has_unrecorded_report(folder: Path) -> bool:
-    """Whether a run has its report from a release that kept no checksums."""
+    """Whether a run has a report that its folder has no record of, as when that record was deleted."""
     has_report = all(os.path.isfile(folder / name) for name in (PAGE_FILE, RESULTS_FILE))
     return has_report and holds_run(folder) and PAGE_FILE not in dict(_read_record(folder).keys())
 

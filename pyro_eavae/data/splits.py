@@ -4,13 +4,14 @@ import hashlib
 import logging
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.stats
 import torch
 from torch import Tensor
 
@@ -34,6 +35,7 @@ BLOCKS, LAYOUT = 100, ("train", "train", "test", "train", "train", "train", "val
 COMPARED_ROWS, COMPARED_COLUMNS, CHANCE = 500, 64, 0.01  # to judge whether a row could repeat by chance
 STRETCH, FEWEST_DISTINCT = 32, 8  # so many rows in one order do not, however little each holds
 
+TIMES_CHANCE, LEAK_P_VALUE = 2, 1e-3  # held-out rows that match training rows surely this often are a leak
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
 RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|masks)?")
@@ -304,6 +306,19 @@ def _in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
     is_repeat = np.array(pd.Index(checksums).duplicated())
     is_repeat[is_repeat] = np.count_nonzero(np.diff(np.sort(stretches[is_repeat])), axis=1) + 1 >= FEWEST_DISTINCT
     return np.convolve(is_repeat, np.ones(STRETCH)) > 0
+
+
+def holds_out_trained_rows(parent: SplitRecord, later: SplitRecord) -> bool:
+    """For rows such as ratings, where no single match is a copy. The `parent`'s held-out rows measure chance."""
+    trained = Counter(parent.select(parent.rows_of("train")).fingerprints)
+
+    def matches(record: SplitRecord) -> list[bool]:
+        """Only with rows that were trained on once, since common rows match in any data."""
+        return [trained[row] == 1 for row, split in zip(record.fingerprints, record.splits) if split != "train"]
+
+    usual, found = matches(parent), matches(later)
+    limit = min(1, TIMES_CHANCE * (sum(usual) + 1) / (len(usual) + 1))
+    return scipy.stats.binom.sf(sum(found) - 1, len(found), limit) < LEAK_P_VALUE
 
 
 def announce_copies(count: int, total: int, what: str = "") -> None:

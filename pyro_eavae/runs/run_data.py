@@ -15,7 +15,7 @@ import scipy.sparse
 import torch
 
 from pyro_eavae.data.dataset import Data, Source, without_leaks
-from pyro_eavae.data.splits import SPLITS, ResumeState
+from pyro_eavae.data.splits import SPLITS, ResumeState, holds_out_trained_rows
 from pyro_eavae.errors import EavaeError, UsageError, warn
 from pyro_eavae.files import KEPT_DATA
 from pyro_eavae.models.eavae import EAVAE
@@ -37,13 +37,19 @@ def settle_data(vae: EAVAE, data: Data, saved: Provenance | None = None) -> Data
         return without_leaks(data)
     state = inherited_state(vae.provenance)
     data = without_leaks(_with_preparation_of(vae.provenance, data, state), state.known())
-    if data.source is None or data.split_record is None or state.split_record is None:
+    if data.split_record is None or state.split_record is None:
         return data
     split_record = replace(data.split_record, earlier=state.known())
-    if not state.split_record.has_same_pictures(split_record) and any(split_record.leaks()):
+    data = replace(data, split_record=split_record) if data.source else data
+    if data.source and not state.split_record.has_same_pictures(split_record) and any(split_record.leaks()):
         warn("The model was trained on some of the data's held-out pictures. The data is split again without them.")
-        return _load_again(data, data.source, state)
-    return replace(data, split_record=split_record)
+        data = _load_again(data, data.source, state)
+    if len(data.shape) == 1 and data.split_record and holds_out_trained_rows(state.split_record, data.split_record):
+        raise UsageError(
+            "More held-out rows equal the model's training rows than chance explains. Go on with the new rows alone, "
+            "or give Data your own splits, with the earlier training rows in train."
+        )
+    return data
 
 
 def same_data(run: Provenance, data: Data) -> Data:

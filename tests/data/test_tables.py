@@ -176,6 +176,15 @@ def test_ratings_that_a_run_trained_on_are_known_by_their_order():
     assert not data.index["test"].isin(first.load_data().index["train"]).any()
 
 
+def test_ratings_in_memory_are_refused_if_they_hold_out_what_a_run_trained_on():
+    ratings = pd.DataFrame(honest_repeats("ratings"))
+    first = train(ea.load_data(ratings[:1000]), detector=False)
+    for clean in (ratings[:1000], ratings[1000:]):
+        assert len(train(ea.load_data(clean), first.vae, detector=False).load_data().test) == 200
+    with pytest.raises(ea.EavaeError, match="than chance explains"):
+        train(ea.load_data(ratings[:1100].sample(frac=1, random_state=0)), first.vae, detector=False)
+
+
 @pytest.mark.parametrize("group_by", [None, "person"])
 @pytest.mark.parametrize("count", [1500, 2000])
 @pytest.mark.filterwarnings("ignore:.*split again")
