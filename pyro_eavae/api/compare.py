@@ -14,7 +14,7 @@ from pydantic import Field
 from pyro_eavae import __version__
 from pyro_eavae.diagnostics.ppc import MISSES, check_run
 from pyro_eavae.diagnostics.ranking import Estimates, estimate_evidence, held_out_batch, held_out_groups
-from pyro_eavae.diagnostics.variants import find_variants, named_variant, runs_of, why_incomparable
+from pyro_eavae.diagnostics.variants import find_variants, label_seeds, runs_of, why_incomparable
 from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.files import FAILURES, WriteError, digest, holds_run, write_atomically
 from pyro_eavae.infer.guide_check import check_guide
@@ -110,7 +110,7 @@ def compare(
         if reason := why_incomparable(first := every[0], run):
             raise UsageError(f"{first.path or first.name} and {run.path or run.name} cannot be compared: {reason}.")
     if isinstance(runs, Mapping):
-        variants = [named_variant(name, each) for name, each in opened.items() if each]
+        variants = {name: label_seeds(name, each) for name, each in opened.items() if each}
     else:
         variants = find_variants(opened[""])
     by_label = runs_of(variants)
@@ -122,11 +122,11 @@ def compare(
     origin = ["compare", images, temperatures, seed, models]
     with report_folder(out, origin, overwrite, figure_format=figure_format) as outputs:
         rows, estimates = [], {}
-        for variant in variants:
-            for label, run in variant.runs.items():
+        for name, seeds in variants.items():
+            for label, run in seeds.items():
                 estimates[label], numbers = _measured(label, run, settings)
                 path = str(run.path) if run.path else None
-                rows.append({"name": variant.label, "seed": run.settings.plan.seed, **numbers, "path": path})
+                rows.append({"name": name, "seed": run.settings.plan.seed, **numbers, "path": path})
         report = comparison_report(variants, failures | estimates, pd.DataFrame(rows))
         report.write(out, outputs, figure_format=figure_format)
     return report
@@ -176,7 +176,7 @@ def _measured(label: str, run: Run, settings: CompareSettings) -> tuple[Estimate
 
 def _measure(run: Run, settings: CompareSettings) -> tuple[Estimates, dict[str, float]]:
     """The run's estimates, and its row of the table."""
-    estimates = estimate_evidence(run, held_out_batch(run, settings.images), settings.temperatures, settings.seed)
+    estimates = estimate_evidence(run, settings.images, settings.temperatures, settings.seed)
     if isinstance(estimates, str):
         return estimates, {"log_likelihood": math.nan}
     log_likelihood, _, elbo = torch.tensor(estimates)

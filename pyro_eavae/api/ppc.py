@@ -13,8 +13,8 @@ from pyro_eavae.batching import subsample, subsample_rows
 from pyro_eavae.diagnostics.advice import with_advice
 from pyro_eavae.diagnostics.null_space import null_space
 from pyro_eavae.diagnostics.ppc import UserStatistics, by_name, check_hidden, check_run, user_statistics
-from pyro_eavae.diagnostics.ranking import estimate_evidence, held_out_batch
-from pyro_eavae.diagnostics.variants import find_variants, runs_of
+from pyro_eavae.diagnostics.ranking import Estimates, estimate_evidence, held_out_batch
+from pyro_eavae.diagnostics.variants import find_variants, runs_of, why_incomparable
 from pyro_eavae.infer.arviz import NOT_FOR_LOO, arviz_groups
 from pyro_eavae.report.compare import ranking_section
 from pyro_eavae.report.page import Report, report_folder
@@ -49,7 +49,8 @@ def ppc(
 ) -> Report:
     """Check a model against its test data: do its error bars hold hidden values, and do its draws look real?
 
-    Several runs are also ranked by held-out log p(x). The observations are those of each run's test split.
+    The observations are those of each run's test split. The runs that have the first one's data and units are also
+    ranked by held-out log p(x).
 
     Parameters
     ----------
@@ -96,6 +97,7 @@ def ppc(
     """
     variants, of_user = find_variants(runs), by_name(statistics)
     subjects = runs_of(variants)
+    first_label, first = next(iter(subjects.items()))
     if images is None:
         largest = max(math.prod(run.load_data().shape) for run in subjects.values())
         images = min(MOST_IMAGES, max(FEWEST_IMAGES, VALUES_CHECKED // largest))
@@ -103,17 +105,21 @@ def ppc(
         images=images, replicates=replicates, temperatures=temperatures, refine=refine, seed=seed
     )
     count, refine, names = settings.images, settings.refine, _netcdf_names(list(subjects))
-    of_test = user_statistics(of_user, held_out_batch(variants[0].first, count).values[None])  # to tell them apart
+    of_test = user_statistics(of_user, held_out_batch(first, count).values[None])  # to tell them apart
     origin = ["ppc", [run.vae for run in subjects.values()], settings, of_test]
     with report_folder(out, origin, overwrite, names.values(), figure_format=figure_format) as outputs:
-        prior, posterior, estimates = check_section("prior"), check_section("posterior"), {}
+        prior, posterior = check_section("prior"), check_section("posterior")
+        estimates: dict[str, Estimates] = {}
         for label, run in subjects.items():
             log.info("%s: predictive checks and log p(x).", label)
             null_size = len(null_space(run.load_data())) if run.vae.queries.measure == "density" else 0
             for check, is_posterior in ((prior, False), (posterior, True)):
                 result = check_run(run, count, settings.seed, settings.replicates, is_posterior, of_user, refine)
                 check.results[label] = with_advice(result, run.vae, is_posterior, null_size)
-            estimates[label] = estimate_evidence(run, held_out_batch(run, count), settings.temperatures, settings.seed)
+            if reason := why_incomparable(first, run):
+                estimates[label] = f"it and {first_label} cannot be compared, as {reason}."
+            else:
+                estimates[label] = estimate_evidence(run, count, settings.temperatures, settings.seed)
         prior.verdicts = [checks_in_words(label, prior, posterior) for label in subjects]
         hidden, skipped = check_hidden(subjects, count, settings.seed, refine)
         ranking = ranking_section(variants, estimates, f"The NetCDF files: {NOT_FOR_LOO}")

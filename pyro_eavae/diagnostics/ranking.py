@@ -6,7 +6,7 @@ interval with pooled degrees of freedom would be too narrow where a few seeds ha
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import scipy.stats
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyro_eavae.batching import subsample, subsample_rows
 from pyro_eavae.diagnostics.null_space import null_space, null_space_log_density
-from pyro_eavae.diagnostics.variants import Variant, grouped, why_incomparable
+from pyro_eavae.diagnostics.variants import Variants, runs_of
 from pyro_eavae.infer.ais import held_out
 from pyro_eavae.infer.log_density import CannotApply
 from pyro_eavae.observations import Observations
@@ -30,11 +30,12 @@ NOISE_SAMPLE = 16  # observations from which a model's noise is read
 BEST, WORSE, UNCLEAR = "best", "worse", "no clear difference"
 
 
-def estimate_evidence(run: Run, batch: Observations, temperatures: int, seed: int) -> Estimates:
+def estimate_evidence(run: Run, count: int, temperatures: int, seed: int) -> Estimates:
+    """For the observations of `held_out_batch`."""
     if not run.settings.is_finished:
         return f"it stopped or diverged after step {run.metrics['step'].iloc[-1]:,} of {run.settings.plan.steps:,}."
     try:
-        estimate = held_out(run.vae, batch, temperatures, seed)
+        estimate = held_out(run.vae, held_out_batch(run, count), temperatures, seed)
     except CannotApply as reason:
         return str(reason)
     if not estimate[0].isfinite().all():
@@ -53,21 +54,17 @@ def held_out_groups(run: Run, count: int) -> Tensor:
     return subsample(run.load_data().groups_of("test"), count)
 
 
-def rank_runs(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> list[xr.Dataset]:
-    """One ranking for each set of variants that share their data and units, of the runs that have `estimates`."""
-    usable = {label for label, each in estimates.items() if not isinstance(each, str)}
-    ranked = [Variant(name, {label: runs[label] for label in runs if label in usable}) for name, runs in variants]
-    sets = grouped([each for each in ranked if each.runs], lambda a, b: not why_incomparable(a.first, b.first))
-    return [_rank_in_subspace(rivals, estimates) for rivals in sets]
+def rank_runs(variants: Variants, estimates: Mapping[str, Estimates]) -> xr.Dataset:
+    """Of runs that share their data and units, and that all have estimates.
 
-
-def _rank_in_subspace(variants: Sequence[Variant], estimates: Mapping[str, Estimates]) -> xr.Dataset:
-    """In the data's null space a model gains log p(x) merely by having less noise, so that gain is left out."""
-    data, measure = variants[0].first.load_data(), variants[0].first.vae.queries.measure
+    In the data's null space a model gains log p(x) merely by having less noise, so that gain is left out.
+    """
+    first, *_ = runs_of(variants).values()
+    data, measure = first.load_data(), first.vae.queries.measure
     dimensions, basis = math.prod(data.shape), null_space(data) if measure == "density" else torch.empty(0)
     quantity = "log pseudo-likelihood" if measure == "pseudo-likelihood" else "log p(x)"
     whole, in_subspace, biases = {}, {}, {}
-    for name, runs in variants:
+    for name, runs in variants.items():
         gains = [null_space_log_density(run.vae, held_out_batch(run, NOISE_SAMPLE), basis) for run in runs.values()]
         gain, further_gain = torch.tensor(gains).T
         values, errors, _ = torch.tensor([estimates[label] for label in runs]).unbind(1)
@@ -75,7 +72,7 @@ def _rank_in_subspace(variants: Sequence[Variant], estimates: Mapping[str, Estim
         # Annealing errs low by half its variance, and its error² is that variance plus the square of that bias.
         annealing_bias = (1 + errors.square()).sqrt() - 1
         biases[name] = float(annealing_bias.mean() - further_gain.mean())
-    groups = held_out_groups(variants[0].first, values.shape[1])
+    groups = held_out_groups(first, values.shape[1])
     result = rank(in_subspace, quantity, dimensions, biases, groups)
     if len(basis):
         result["in_subspace"] = labelled(result["log_likelihood"], f"{quantity} in the data's subspace", "run")

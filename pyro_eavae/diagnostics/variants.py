@@ -1,7 +1,7 @@
 """Which runs are seeds of one model, which can be compared, and what to call them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from pyro_eavae.batching import Images, subsample_batches
 from pyro_eavae.data.dataset import SPLITS
@@ -11,7 +11,7 @@ from pyro_eavae.runs.manifest import differences
 from pyro_eavae.runs.run import Run
 from pyro_eavae.training.plan import Anneal
 
-Item = TypeVar("Item")
+Variants = dict[str, dict[str, Run]]  # by the label of each model, its runs by their labels
 
 COMPARED_ROWS = 4096
 ROUNDING = 1e-3  # of the data's sd: two machines fit a whitening alike only so far
@@ -21,48 +21,31 @@ UNNAMED = {"model", "scale_prior", "latent_prior", "shape", "background", "own_d
 UNNAMED |= {"check_every", "data_schema", "data covariates' checksum", "learns_named_scale", "is_smooth"}
 
 
-class Variant(NamedTuple):
-    """One model, and its runs by their labels."""
-
-    label: str
-    runs: dict[str, Run]
-
-    @property
-    def first(self) -> Run:
-        return next(iter(self.runs.values()))
-
-
-def find_variants(runs: Run | Sequence[Run]) -> list[Variant]:
+def find_variants(runs: Run | Sequence[Run]) -> Variants:
     """Two runs are seeds of one variant if their seeds differ and nothing else does, their given names included."""
-    groups = grouped([runs] if isinstance(runs, Run) else runs, _are_seeds)
-    return list(map(named_variant, _labels([group[0] for group in groups]), groups))
+    groups: list[list[Run]] = []
+    for run in [runs] if isinstance(runs, Run) else runs:
+        if group := next((group for group in groups if all(_are_seeds(run, other) for other in group)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    labels = _labels([group[0] for group in groups])
+    return {label: label_seeds(label, group) for label, group in zip(labels, groups)}
 
 
-def runs_of(variants: Sequence[Variant]) -> dict[str, Run]:
+def runs_of(variants: Variants) -> dict[str, Run]:
     """All their runs, by label."""
     if not variants:
         raise UsageError("Give at least one run.")
-    return {label: run for variant in variants for label, run in variant.runs.items()}
+    return {label: run for runs in variants.values() for label, run in runs.items()}
 
 
-def grouped(items: Sequence[Item], belong_together: Callable[[Item, Item], bool]) -> list[list[Item]]:
-    """Each item joins the first group with all of whose members it belongs."""
-    groups: list[list[Item]] = []
-    for item in items:
-        group = next((group for group in groups if all(belong_together(item, other) for other in group)), None)
-        if group is None:
-            groups.append([item])
-        else:
-            group.append(item)
-    return groups
-
-
-def named_variant(label: str, runs: Sequence[Run]) -> Variant:
-    """Runs that the user counts as one variant. A repeated seed would make the spread between seeds look too small."""
+def label_seeds(label: str, runs: Sequence[Run]) -> dict[str, Run]:
+    """The runs of one variant, by label. A repeated seed would make the spread between seeds look too small."""
     seeds = [run.settings.plan.seed for run in runs]
     if not runs or len(set(seeds)) < len(seeds):
         raise UsageError(f"The variant {label!r} needs one run for each seed, and its runs have the seeds {seeds}.")
-    return Variant(label, {f"{label}, seed {seed}" if len(runs) > 1 else label: run for seed, run in zip(seeds, runs)})
+    return {f"{label}, seed {seed}" if len(runs) > 1 else label: run for seed, run in zip(seeds, runs)}
 
 
 def why_incomparable(first: Run, second: Run) -> str | None:

@@ -1,12 +1,12 @@
 """The page of `compare`, and the ranking that it shares with that of `ppc`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 import xarray as xr
 
 from pyro_eavae.diagnostics.ranking import ASSUMED_SEED_SD, FALSE_ORDER_RATE, UNCLEAR, WORSE, Estimates, rank_runs
-from pyro_eavae.diagnostics.variants import Variant, runs_of
+from pyro_eavae.diagnostics.variants import Variants, runs_of
 from pyro_eavae.files import without_paths
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Seeds
@@ -23,25 +23,27 @@ METHOD = (
 NEED_RIVALS = ["rank", "verdict", "gap", "gap_error", "margin", "seed_gaps"]
 
 
-def comparison_report(variants: Sequence[Variant], estimates: Mapping[str, Estimates], table: pd.DataFrame) -> Report:
+def comparison_report(variants: Variants, estimates: Mapping[str, Estimates], table: pd.DataFrame) -> Report:
     runs, numbers = runs_of(variants), table.drop(columns=["name", "seed", "path"])
     columns = {name: labelled(numbers[name], name.replace("_", " "), "run") for name in numbers.columns}
     each_run = Section("runs", "Each run", {"all runs": xr.Dataset(columns, {"run": list(runs)})})
-    each_run.notes = describe({next(iter(variant.runs)): variant.first for variant in variants})
-    title = f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)} on {data_name(variants[0].first)}"
+    first_seeds = dict(next(iter(seeds.items())) for seeds in variants.values())
+    each_run.notes = describe(first_seeds)
+    title = f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)} on {data_name(next(iter(runs.values())))}"
     sections = [ranking_section(variants, estimates), each_run]
     return Report(title, [], sections, facts={"runs": settings_of(runs)}, table=table)
 
 
-def ranking_section(variants: Sequence[Variant], estimates: Mapping[str, Estimates], *notes: str) -> Section:
-    rankings, results, verdicts = rank_runs(variants, estimates), {}, list[str]()
-    for number, ranking in enumerate(rankings, 1):
-        label = "all runs" if len(rankings) == 1 else f"set {number}"
-        results[label] = ranking if ranking.sizes["run"] > 1 else ranking.drop_vars(NEED_RIVALS)
-        verdicts += ["\n".join(_standings(ranking)), " ".join(_basis(ranking))]
-    if len(rankings) > 1:
-        verdicts.append("Runs on different data, preparation or likelihood are not ranked against each other.")
-    verdicts += [f"{run} is not ranked: {without_paths(why)}" for run, why in estimates.items() if isinstance(why, str)]
+def ranking_section(variants: Variants, estimates: Mapping[str, Estimates], *notes: str) -> Section:
+    """A run that has a reason in the place of its estimates is named, and not ranked."""
+    reasons = {label: why for label, why in estimates.items() if isinstance(why, str)}
+    ranked = {name: {label: runs[label] for label in runs if label not in reasons} for name, runs in variants.items()}
+    results, verdicts = {}, []
+    if any(ranked.values()):
+        ranking = rank_runs({name: runs for name, runs in ranked.items() if runs}, estimates)
+        results["all runs"] = ranking if ranking.sizes["run"] > 1 else ranking.drop_vars(NEED_RIVALS)
+        verdicts = ["\n".join(_standings(ranking)), " ".join(_basis(ranking))]
+    verdicts += [f"{label} is not ranked: {without_paths(why)}" for label, why in reasons.items()]
     panels, verdicts = [Seeds("seed_gaps")], list(filter(None, verdicts))
     return Section("ranking", "Held-out log p(x)", results, panels, notes=[METHOD, *notes], verdicts=verdicts)
 

@@ -36,7 +36,7 @@ def seeds_of(count, mean=0.0, seed_sd=0.3):
 
 
 def labels(runs):
-    return [(variant.label, len(variant.runs)) for variant in find_variants(runs)]
+    return [(label, len(seeds)) for label, seeds in find_variants(runs).items()]
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -209,6 +209,15 @@ def test_other_data_and_other_units_are_refused():
         with pytest.raises(ea.EavaeError, match=words):
             ea.compare([run, other], "out")
     assert not Path("out").exists()
+
+
+def test_ppc_names_a_run_on_other_data_and_ranks_the_rest(tiny):
+    halved = ea.Data(*(split[:] / 2 for split in (tiny.train, tiny.val, tiny.test)), like="patches")
+    runs = [short_run(tiny), short_run(halved, latents=5), short_run(tiny, latents=6)]
+    report = ea.ppc(runs, replicates=4, **QUICK)
+    first, other, third = report["prior"].results
+    assert sorted(report["ranking"].table.index) == [first, third]
+    assert f"{other} is not ranked: it and {first} cannot be compared, as their data differs" in str(report)
 
 
 def test_a_large_column_hides_no_change_in_a_small_one():
