@@ -14,7 +14,7 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.diagnostics.sbc import audited, simulation_based_calibration
 from pyro_eavae.errors import UsageError
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.infer.ais import anneal, pareto_k
+from pyro_eavae.infer.ais import anneal
 from pyro_eavae.infer.arviz import convergence
 from pyro_eavae.infer.fullrank import MOST_LATENTS_TO_PRECONDITION, preconditioned
 from pyro_eavae.infer.log_density import LogDensity
@@ -49,10 +49,8 @@ Figures = dict[str, tuple[str, Callable[[Tensor], Tensor]]]
 FIGURES: Figures = {
     "group_contrast": ("contrast", torch.mean),
     "converged": ("share of observations converged", torch.mean),
-    "log_likelihood": ("log p(x)", torch.mean),
-    "log_likelihood_error": ("error of one observation's log p(x)", torch.mean),
     "elbo_gap": ("log p(x) − ELBO", torch.mean),
-    "pareto_k": ("median Pareto k̂", torch.median),
+    "log_likelihood_error": ("error of one observation's log p(x)", torch.mean),
 }
 OF_SITES: Figures = {
     "coverage_90": ("true mass in the guide's 90% interval", torch.mean),
@@ -149,7 +147,7 @@ def _examine(chunk: VectorisedProgram, units: Tensor, steps: int, settings: Audi
     posterior = preconditioned(LogDensity(chunk), always=settings.refine)
     subject = posterior if settings.refine else LogDensity(chunk, exact=True)
     claimed = audited(subject.latents(subject.draw(GUIDE_DRAWS)), units)
-    weights = subject.log_weights(subject.draw(GUIDE_DRAWS))
+    elbo = subject.log_weights(subject.draw(GUIDE_DRAWS)).mean(0)
     chains, log_density = sample_hmc(posterior, settings.chains, settings.draws, steps)
     pooled = {name: values.flatten(0, 1) for name, values in chains.items()}
     true = audited(pooled, units)
@@ -157,13 +155,8 @@ def _examine(chunk: VectorisedProgram, units: Tensor, steps: int, settings: Audi
     watched = [values[..., subsample_rows(values.shape[-1], WATCHED_PER_SITE)] for values in true.values()]
     by_chain = torch.cat(watched, -1).unflatten(0, log_density.shape[:2])
     r_hat, ess = convergence(torch.cat([by_chain, log_density[..., None]], -1))
-    effort = max(2, settings.draws // DRAWS_PER_TEMPERATURE), 2 * settings.chains
-    of_x = of_all_data = anneal(posterior, *effort)
-    if posterior.data_sites != ["x"]:
-        of_x = anneal(preconditioned(LogDensity(chunk, of_x_alone=True)), *effort)
-    found = {"r_hat": r_hat.amax(1), "ess": ess.amin(1), "pareto_k": pareto_k(weights)}
-    found["log_likelihood"], found["log_likelihood_error"] = of_x
-    found["elbo_gap"] = of_all_data.log_likelihood - weights.mean(0)
+    log_p, error = anneal(posterior, max(2, settings.draws // DRAWS_PER_TEMPERATURE), 2 * settings.chains)
+    found = {"r_hat": r_hat.amax(1), "ess": ess.amin(1), "elbo_gap": log_p - elbo, "log_likelihood_error": error}
     for site in true:
         found |= {f"{site}_{name}": values for name, values in agreement(claimed[site], true[site]).items()}
     return found, pooled
@@ -180,7 +173,6 @@ def _by_group(found: dict[str, Tensor], sites: list[str], groups: list[Tensor]) 
     } | {
         "r_hat": labelled(found["r_hat"], "worst R-hat of an observation", "image"),
         "ess": labelled(found["ess"], "least effective sample size of an observation", "image"),
-        "image_log_likelihood": labelled(found["log_likelihood"], "log p(x)", "image"),
     }
 
 

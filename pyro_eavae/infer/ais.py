@@ -1,4 +1,4 @@
-"""log p(x) by annealed importance sampling (Neal, 2001), and what plain importance weights say about a guide."""
+"""log p(x) by annealed importance sampling (Neal, 2001), or by plain importance sampling where that will do."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,6 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
 from pyro_eavae.errors import UsageError
@@ -172,15 +171,6 @@ def annealed_weights(posterior: LogDensity, position: Tensor, betas: Sequence[fl
         if beta != betas[-1]:
             state, _ = hmc_move(posterior, state, step_size, LEAPFROG_STEPS, beta)
     return log_weights
-
-
-def pareto_k(log_weights: Tensor) -> Tensor:
-    """The tail index of each column of weights (Vehtari et al., 2024). Above 0.7, their proposal is unsafe."""
-    tail = math.ceil(min(0.2 * len(log_weights), 3 * len(log_weights) ** 0.5))
-    top = log_weights.double().cpu().topk(tail + 1, dim=0).values
-    excesses = (top[:-1] - top[-1]).clamp(max=700).expm1().T
-    # An exact guide's weights differ by rounding alone, and have no tail to fit.
-    return torch.tensor([fit_generalized_pareto(row[row > 0])[0] if row.median() > 1e-4 else 0.0 for row in excesses])
 
 
 def _annealed(

@@ -16,6 +16,7 @@ RULE = (
     f"It is unknown unless {audit.LEAST_CONVERGED:.0%} of its members reach R-hat below {MOST_R_HAT} and an effective "
     f"sample size above {LEAST_ESS}, and the sampler agrees with NUTS. Here z means the informative units."
 )
+GAP = "The gap is the KL from the guide to the model's posterior, in nats. log p(x) is found by annealing."
 NO_SIMULATIONS = (
     "There is nothing to rank: the prior draws data too large for floating point, or the model has a second observed "
     "site, whose simulated values cannot be given back to it."
@@ -63,15 +64,12 @@ def audit_report(run: Run, result: xr.Dataset, settings: AuditSettings) -> Repor
         ),
         Section(
             "evidence",
-            "log p(x) and the ELBO's gap",
-            part("log_likelihood", "log_likelihood_error", "image_log_likelihood", "elbo_gap", "pareto_k"),
-            [Dots("elbo_gap", marks={"exact guide": 0}, log=True), Dots("pareto_k", marks={"reliable below": 0.7})],
-            notes=[
-                "The gap is the KL from the guide to the model's posterior, in nats. Above a k̂ of 0.7 the guide is no "
-                "safe importance proposal, which is why log p(x) comes from annealed importance sampling.",
-            ],
+            "The ELBO's gap",
+            part("elbo_gap", "log_likelihood_error"),
+            [Dots("elbo_gap", marks={"exact guide": 0}, log=True)],
+            notes=[GAP],
             question="How much of log p(x) does the guide lose?",
-            terms="The ELBO is the lower bound on log p(x) that training raises. k̂ measures the weights' tail.",
+            terms="The ELBO is the lower bound on log p(x) that training raises.",
         ),
     ]
     plan = run.settings.plan

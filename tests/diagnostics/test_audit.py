@@ -73,8 +73,6 @@ def test_the_audit_tells_guides_apart(guide):
     if guide != "right":
         assert "only refine=False" in in_words(result, (1, 1), False, is_default=False)[0]
         assert "pass refine=True" in in_words(result, (1, 1), False, is_default=True)[0]
-    if guide in ("too narrow", "too wide"):
-        assert (result["pareto_k"].mean() > 0.4) == (guide == "too narrow")
 
 
 # The shift of log s, in its sds, and the factor on that sd.

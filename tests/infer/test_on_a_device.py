@@ -27,7 +27,7 @@ def audit(vae, data, images=5, **settings):
 JOBS = {
     "refine": lambda vae, data, count: vae.posterior(data.test[:count], refine=True).z_mean,
     "evidence": lambda vae, data, count: ea.log_likelihood(vae, data.test[:count], temperatures=2),
-    "audit": lambda vae, data, count: torch.tensor(audit(vae, data, count)["image_log_likelihood"].values),
+    "audit": lambda vae, data, count: torch.tensor(audit(vae, data, count)["elbo_gap"].values),
 }
 
 
@@ -109,5 +109,5 @@ def test_an_audit_short_of_memory_gives_the_cpus_figures():
     on_device, expected = copy.deepcopy(vae).to(DEVICE), audit(vae, data, 10, nuts_images=1)
     with short_of_memory():
         found = audit(on_device, data, 10, nuts_images=1)
-    figures = ["z_coverage_90", "z_sd_ratio", "log_likelihood", "elbo_gap", "ranks"]
+    figures = ["z_coverage_90", "z_sd_ratio", "elbo_gap", "ranks"]
     xr.testing.assert_allclose(found[figures], expected[figures], rtol=0.01, atol=0.01)

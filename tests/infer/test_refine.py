@@ -12,7 +12,7 @@ from helpers import gaussian_truth, linear_model, scale_mixture_truth
 from infer.programs import MARGINAL, SD, WEIGHT, FactorModel, X, exact, true_mean
 
 import pyro_eavae as ea
-from pyro_eavae.infer.ais import annealed_weights, held_out, pareto_k
+from pyro_eavae.infer.ais import annealed_weights, held_out
 from pyro_eavae.infer.fullrank import preconditioned
 from pyro_eavae.infer.log_density import Gaussian, LogDensity
 from pyro_eavae.infer.mcmc import sample_hmc, sample_nuts
@@ -276,11 +276,6 @@ def test_each_rows_noise_is_standard_normal_and_uncorrelated_with_the_others():
     noise = VectorisedProgram(FactorModel(), Observations(X)).normal(10_000, 2).flatten(1)
     assert noise.T.cov() == pytest.approx(torch.eye(14), abs=0.05)
     assert scipy.stats.kstest(noise[:, 5], "norm").pvalue > 0.01
-
-
-@pytest.mark.parametrize("k", [0.2, 0.9])
-def test_pareto_k_finds_a_planted_tail(k):
-    assert pareto_k(-k * torch.rand(4000, 20).log()).mean() == pytest.approx(k, abs=0.08)
 
 
 def test_the_volume_of_large_gaussians_is_right_on_two_threads():
