@@ -21,7 +21,6 @@ from pyro_eavae.report.panels import Curve, Pictures
 from pyro_eavae.report.ppc import hidden_section
 from pyro_eavae.report.section import Section
 from pyro_eavae.report.subjects import data_name, describe, settings_of
-from pyro_eavae.results import labelled
 from pyro_eavae.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -111,7 +110,7 @@ def experiments_report(
         section, omissions = experiment_section(number, evaluations, twins)
         sections.append(section)
         skipped += omissions
-    sections = [*(section for section in sections if section.results), _training_section(runs, twins)]
+    sections = [*(section for section in sections if section.results), _training_section(runs)]
     summary = [_verdict(label, evaluation, runs) for label, evaluation in evaluations.items()]
     subject = " and ".join(runs) if len(runs) < 3 else f"{len(runs)} runs"
     title = f"{subject} on {', '.join(dict.fromkeys(map(data_name, runs.values())))}"
@@ -146,15 +145,10 @@ def experiment_section(
     return section, [*skipped, *(f"The domain {domain} is not in the data root." for domain in dict.fromkeys(absent))]
 
 
-def _training_section(runs: dict[str, Run], twins: Sequence[str]) -> Section:
+def _training_section(runs: dict[str, Run]) -> Section:
     records = {label: xr.Dataset(training_record(run)) for label, run in runs.items()}
     panels = [Curve("loss", from_zero=False), Curve("kl"), Curve("beta")]
-    section = Section("training", "Training", records, panels, LOSS)
-    if twins:
-        eavae, twin = (section.results[label]["per_dimension"] for label in twins)
-        advantage = labelled(twin - eavae, f"−ELBO of {twins[1]} minus that of {twins[0]} (nats per dimension)")
-        section.comparison = xr.Dataset({"advantage": advantage})
-    return section
+    return Section("training", "Training", records, panels, LOSS)
 
 
 def _find_twins(runs: dict[str, Run]) -> Sequence[str]:

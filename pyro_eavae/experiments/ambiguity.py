@@ -33,7 +33,6 @@ def average_image(evaluation: Evaluation) -> Variables:
         "pictures": labelled(pairs, "the average image, and test images", "version", "image"),
         "test_widths": labelled(widths, "width of test images", "test_image"),
         "average_width": labelled(width, "width for the average image"),
-        "mean_test_width": labelled(widths.mean(), "mean width of test images"),
         "share_wider": labelled((widths > width).double().mean(), "share of test images that are wider"),
         "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
         "version": ["image", "reconstruction"],
@@ -59,7 +58,6 @@ def morphing(evaluation: Evaluation) -> Variables:
         "peaks": labelled(peaks[-1], "pairs with a peak between the ends"),
         "central_peaks": labelled(count_peaks(widths.numpy(), np.array([0.25]))[0], "pairs with a peak in ½ ± ¼"),
         "pairs": labelled(len(pairs), "pairs of classes"),
-        "prior_sd": labelled(evaluation.prior_sd, "prior sd"),
         "share": labelled(shares, "share of the second image", "share"),
         "window": labelled(windows, "half-width of the window around ½", "window"),
     }

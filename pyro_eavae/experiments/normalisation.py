@@ -33,9 +33,7 @@ def bow_ties(evaluation: Evaluation) -> Variables:
     return {
         "histograms": labelled(histograms, "frequency / the column's highest", "quantity", "second", "first"),
         "gaps": labelled(gaps, "sd of μ: outer minus central quartiles", "pair"),
-        "central": labelled(posterior[:, 0].mean(), "relative sd of μ, partner in its central quartiles"),
-        "outer": labelled(posterior[:, 1].mean(), "relative sd of μ, partner in its outer quartiles"),
-        "gap": labelled(gaps.mean(), "gap between the two"),
+        "gap": labelled(gaps.mean(), "bow-tie gap of the posterior mean"),
         "linear_gap": labelled((linear[:, 1] - linear[:, 0]).mean(), "the same gap for linear responses"),
         "quantity": ["linear response L", "posterior mean μ"],
         "first": labelled(centres, "first unit (sds)", "first"),
@@ -66,17 +64,13 @@ def divisive_normalisation(evaluation: Evaluation) -> Variables:
     return {
         "weights": labelled(subsample(others.T, 20_000).T, "normalisation weight w", "fit", "weight"),
         "median_weight": labelled(others.median(), "median weight"),
-        "floor": labelled(floor.sqrt().mean(), "σ₀"),
         "explained": labelled(1 - error / mean.var(), "share of μ's variance that the fit explains"),
     }
 
 
 def compare_weights(eavae: xr.Dataset, twin: xr.Dataset) -> Variables:
     distances = scipy.stats.ks_2samp(eavae["weights"], twin["weights"], axis=1, method="asymp").statistic
-    return {
-        "distance": labelled(distances.mean(), "Kolmogorov-Smirnov distance between the weights"),
-        "distance_sd": labelled(distances.std(ddof=1), "its sd over the five fits"),
-    }
+    return {"distance": labelled(distances.mean(), "Kolmogorov-Smirnov distance between the weights")}
 
 
 def normalise(responses: Tensor, targets: Tensor, weights: Tensor, floor: Tensor) -> Tensor:

@@ -86,7 +86,6 @@ def latent_maps(evaluation: Evaluation) -> Variables:
     evenest = variation[0] if scale.count else variation.min()
     result: Variables = {
         "maps": labelled(maps, "decoded contrast", "plane", "up", "across"),
-        "variation": labelled(variation, "sd / mean of contrast", "plane"),
         "evenest": labelled(evenest, "sd / mean of contrast at fixed s (plain VAE: on its evenest plane)"),
         "plane": [f"{names[across]}, {names[up]}" for across, up in PLANES],
         "up": labelled(axis, "second latent (prior sds)", "up"),

@@ -27,7 +27,6 @@ def training_record(run: Run) -> Variables:
         "negative_elbo": labelled(losses.mean(), "test −ELBO (nats per observation)"),
         "negative_elbo_error": labelled(standard_error(losses, evaluation.groups), "its standard error"),
         "per_dimension": labelled(losses.mean() / evaluation.x[0].numel(), "test −ELBO (nats per dimension)"),
-        "validation_loss": labelled(metrics["val_loss"].min(), "validation loss at the final βs"),
         "best_step": labelled(metrics["step"][metrics["val_loss"].idxmin()], "step of the kept weights"),
         "seconds": labelled(metrics["seconds"].iloc[-1], "seconds of SVI"),
         "step": labelled(metrics["step"], "step", "step"),

@@ -27,7 +27,8 @@ def test_a_short_real_training_shows_the_central_result(trained, twin):
     assert plain["blank"] < 0.5
     assert report["scale"].results["gamma-laplace"]["rank_correlation"] > 0.9
     assert report["filters"].results["gamma-laplace"]["localisation"] > 0.7
-    assert report["training"].comparison["advantage"] > 0.1
+    losses = report["training"].table["per_dimension"]
+    assert losses[twin.name] - losses[trained.name] > 0.1
 
 
 def test_hundreds_of_spare_units_cost_nothing(tiny, monkeypatch):
