@@ -29,11 +29,6 @@ def labelled(values: Any, label: str, *dims: str) -> xr.Variable:
     return xr.Variable((*dims, *of_observation), array, {"long_name": label})
 
 
-def labelled_observations(values: Tensor, label: str, shape: Sequence[int], *dims: str) -> xr.Variable:
-    """Images or vectors of this `shape`, along the leading `dims`."""
-    return labelled(values, label, *dims, *(VECTOR if len(shape) == 1 else IMAGE))
-
-
 def equal_groups(values: Tensor, count: int) -> tuple[Tensor, ...]:
     """Row numbers in `count` groups of equal size, from the lowest values to the highest."""
     return values.argsort(stable=True).tensor_split(max(1, min(count, len(values))))

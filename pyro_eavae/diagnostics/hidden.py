@@ -15,7 +15,7 @@ from pyro_eavae.devices import seeded
 from pyro_eavae.infer.posterior import impute
 from pyro_eavae.infer.protocol import Program
 from pyro_eavae.observations import Observations
-from pyro_eavae.results import labelled, labelled_observations
+from pyro_eavae.results import labelled, standard_error
 
 LEVEL = 0.9
 HIDDEN_SHARE = 0.25  # of each side of a picture, or of a vector's length
@@ -63,8 +63,8 @@ def hidden_check(
             "high": labelled(high, "at most", "quantity"),
             "rms_error": labelled(rms_error, "rms error of the predicted values"),
             "observations": labelled(int(rows.sum()), "observations"),
-            "pictures": labelled_observations(shown, "examples", x.shape[1:], "version", "example"),
-            "sizes": labelled_observations(sizes, "the same examples", x.shape[1:], "size", "example"),
+            "pictures": labelled(shown, "examples", "version", "example"),
+            "sizes": labelled(sizes, "the same examples", "size", "example"),
         },
         {"quantity": list(QUANTITIES), "version": versions, "size": ["sd of the draws", "error of their mean"]},
     )
@@ -108,11 +108,9 @@ def _is_inside(errors: Tensor) -> Tensor:
 
 def _coverage(shares: Tensor, groups: Tensor) -> tuple[float, float, float]:
     """The mean share, and Wilson's interval for it at the number of independent trials that its variance implies."""
-    _, group_of = groups.unique(return_inverse=True)
-    totals = torch.bincount(group_of, (shares - shares.mean()).double())
-    if (count := len(totals)) < 2:
+    if (count := len(groups.unique())) < 2:
         return float(shares.mean()), 0.0, 1.0
-    mean, variance = float(shares.mean()), float(totals.square().sum()) / len(shares) ** 2 * count / (count - 1)
+    mean, variance = float(shares.mean()), float(standard_error(shares.double(), groups)) ** 2
     trials = mean * (1 - mean) / variance if variance else count
     squared = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) ** 2 / trials
     margin = math.sqrt(squared * mean * (1 - mean) + squared**2 / 4)

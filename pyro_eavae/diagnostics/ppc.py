@@ -21,7 +21,7 @@ from pyro_eavae.infer.predictive import comparable_x, replicate
 from pyro_eavae.infer.protocol import Program
 from pyro_eavae.infer.traces import VectorisedProgram
 from pyro_eavae.observations import Observations
-from pyro_eavae.results import column_moments, degrees_of_freedom, labelled, labelled_observations, with_column_names
+from pyro_eavae.results import column_moments, degrees_of_freedom, labelled, with_column_names
 from pyro_eavae.runs.run import Run
 
 # From a set of observations (N, ...) to one number, or to one for each observation.
@@ -146,7 +146,7 @@ def predictive_check(
             "high": labelled(high, "95%", "statistic"),
             "tail": labelled((replicated >= observed).double().mean(0), "share of replicates ≥ observed", "statistic"),
             "contrasts": labelled(contrasts, "contrast (sd of an observation's values)", "source", "image"),
-            "pictures": labelled_observations(shown, "examples", x.shape[1:], "version", "example"),
+            "pictures": labelled(shown, "examples", "version", "example"),
             "observed_spread": labelled(observed[:, spread_column].mean(), "observed sd of contrast"),
             "replicated_spread": labelled(replicated[:, spread_column].mean(), "replicated sd of contrast"),
             "observed_floor": labelled(observed[:, floor_column].mean(), "observed 5th percentile of contrast"),

@@ -113,12 +113,16 @@ def gamma_quantile(shape: Tensor, level: Tensor) -> Tensor:
     return x + change / density.clamp(min=LEAST_VALUE)
 
 
-def noise_sd(distribution: Distribution) -> float:
-    """The mean sd of its elements or, where they have none, their mean scale."""
+def sd_of(distribution: Distribution) -> Tensor:
+    """The sd of each element or, where they have none, their scale."""
     moments = moments_of(distribution)
     if moments is not None and moments[1].isfinite().all():
-        return float(moments[1].detach().mean())
-    return float(getattr(elementwise(distribution), "scale", torch.ones(())).detach().mean())
+        return moments[1]
+    return getattr(elementwise(distribution), "scale", torch.ones(()))
+
+
+def noise_sd(distribution: Distribution) -> float:
+    return float(sd_of(distribution).detach().mean())
 
 
 def requires_grad(value: Any) -> bool:

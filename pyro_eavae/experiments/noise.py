@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_eavae.devices import seeded
-from pyro_eavae.distributions.helpers import elementwise, moments_of
+from pyro_eavae.distributions.helpers import elementwise, sd_of
 from pyro_eavae.infer.predictive import likelihood_at
 from pyro_eavae.infer.protocol import Program
 from pyro_eavae.infer.traces import VectorisedProgram
@@ -20,8 +20,7 @@ def likelihood_of(vae: Program, batch: Observations) -> tuple[Distribution, Tens
     """
     with seeded(0), VectorisedProgram(vae, batch).one_pass() as particles:
         likelihood = elementwise(likelihood_at(particles, {}, from_guide=True))
-        moments = moments_of(likelihood)
-        sd = moments[1] if moments and moments[1].isfinite().all() else getattr(likelihood, "scale", torch.ones(()))
+        sd = sd_of(likelihood)
         if hasattr(likelihood, "mean_given"):  # a picture's flat level is part of its background, and is no noise
             draws = likelihood.sample()
             sd = (draws - likelihood.mean_given(draws)).square().mean().sqrt()
