@@ -190,13 +190,13 @@ NAMES = dict(enumerate(EXPERIMENTS, 1))  # by the experiments' numbers
 def select(only: Iterable[str | int] | str | int | None) -> list[int]:
     """The numbers of the experiments that have these names or numbers, or of all."""
     known = {str(key): number for number, name in NAMES.items() for key in (name, number)}
-    wanted = split_choices(only)
+    wanted = split_at_commas(only)
     if unknown := [key for key in wanted if key not in known]:
         names = ", ".join(f"{number} {name}" for number, name in NAMES.items())
         raise UsageError(f"Unknown experiment {unknown[0]!r}. Give a number or a name: {names}.")
     return sorted({known[key] for key in wanted} or NAMES)
 
 
-def split_choices(only: Iterable[str | int] | str | int | None) -> list[str]:
+def split_at_commas(only: Iterable[str | int] | str | int | None) -> list[str]:
     items = [only] if isinstance(only, str | int) else only or []
     return [key.strip() for item in items for key in str(item).split(",") if key]

@@ -19,7 +19,7 @@ from pyro_eavae.data.sources import NAMED, data_root, load_source
 from pyro_eavae.devices import pick_device
 from pyro_eavae.errors import UsageError, warn
 from pyro_eavae.experiments.evaluation import Evaluation
-from pyro_eavae.report.experiments import select, split_choices
+from pyro_eavae.report.experiments import select, split_at_commas
 from pyro_eavae.report.page import Report, report_folder
 from pyro_eavae.reproduction.claims import CLAIMS, Control, judge
 from pyro_eavae.reproduction.page import make_page
@@ -161,7 +161,7 @@ def _controls(
 
 
 def _chosen(only: Iterable[str | int] | str | None, preset: str) -> list[Study]:
-    keys, names = split_choices(only), [study.name for study in STUDIES]
+    keys, names = split_at_commas(only), [study.name for study in STUDIES]
     try:
         numbers = set(select([key for key in keys if key not in names]))
     except UsageError as error:

@@ -136,9 +136,9 @@ def other_domain_widens(width: float, auroc: float, plain_width: float, _plain_a
     return _all(_if(auroc >= 0.85), _exceeds(width, plain_width))
 
 
-def other_domains_lower_the_scale(highest_foreign: float, own: float) -> Verdict:
+def other_domains_lower_the_scale(highest_foreign: float, of_test_set: float) -> Verdict:
     """On every other domain, s is at most 3/4 of its own domain's."""
-    return _grows(highest_foreign, own)
+    return _grows(highest_foreign, of_test_set)
 
 
 def other_domains_are_drawn_blurred(sharpness: float, plain_sharpness: float) -> Verdict:
@@ -151,9 +151,9 @@ def width_stays_far_from_the_prior(width: float, plain_width: float) -> Verdict:
     return _if(max(width, plain_width) < 0.5)
 
 
-def two_modes_become_one(own_dip: float, deepest_foreign_dip: float) -> Verdict:
+def two_modes_become_one(dip: float, deepest_foreign_dip: float) -> Verdict:
     """A second mode stands 3 standard errors above its valley on patches, and on no other domain."""
-    return _if(deepest_foreign_dip <= SECOND_MODE < own_dip)
+    return _if(deepest_foreign_dip <= SECOND_MODE < dip)
 
 
 def contrast_is_even_at_fixed_scale(variation: float, plain_variation: float) -> Verdict:
