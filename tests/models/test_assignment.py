@@ -147,3 +147,33 @@ def test_the_noise_and_the_background_are_the_programs():
     vae.noise.data.fill_(0.3)
     assert vae.queries.noise_level == pytest.approx(0.3)
     assert vae.queries.background.allclose(torch.full((1, *own_code.SHAPE), 0.7))
+
+
+def test_an_assignment_keeps_the_precision_the_noise_and_the_parts_assigned_before():
+    vae = build(DATA, likelihood="normal")
+    vae.scale_prior = dist.LogNormal(0.5, 2.0)
+    vae.likelihood.log_sigma.data.fill_(-1)
+    vae.double().latent_prior = dist.Normal(0.0, 3.0)
+    assert {weight.dtype for weight in vae.parameters()} == {torch.float64}
+    assert (vae.likelihood.log_sigma, vae.scale_prior.loc) == (-1, 0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.3, "learn_sigma": True}])
+def test_an_assigned_likelihood_takes_away_what_build_chose_for_ours(options):
+    table = ea.Data(*torch.randn(3, 30, 6))
+    vae = ea.build("lognormal-normal", table, **options)
+    vae.likelihood = UnitNoise()
+    settings = vae.architecture
+    assert (settings.likelihood, settings.learn_sigma, settings.learns_named_scale) == ("own", False, False)
+
+
+def test_an_assigned_part_is_tried_in_the_program_and_taken_back_if_that_fails():
+    class NeedsAScale(ea.EAVAE):
+        def s_prior(self):
+            return dist.HalfNormal(self.scale_prior.scale)
+
+    vae = build(DATA, model_class=NeedsAScale)
+    before = vae.queries.fingerprint()
+    with pytest.raises(ea.EavaeError, match="failed on a batch"):
+        vae.scale_prior = dist.Exponential(1.0)
+    assert (vae.queries.fingerprint(), vae.architecture.scale_prior.name) == (before, "LogNormal")

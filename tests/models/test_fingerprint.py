@@ -13,7 +13,7 @@ from pyro.infer import SVI, Trace_ELBO
 from torch import nn
 
 import pyro_eavae as ea
-from pyro_eavae.models.fingerprint import checksum
+from pyro_eavae.models.fingerprint import checksum, restore, snapshot
 
 DATA = own_code.images()
 X = DATA.test[:7]
@@ -206,3 +206,54 @@ def test_noise_of_a_subclass_is_put_around_a_mean_that_has_the_pictures_level():
 
     assert ea.build("gamma-laplace", DATA, model_class=Doubled).architecture.likelihood == "structured"
     assert ea.build("gamma-laplace", DATA, model_class=ReadsAGlobal).architecture.likelihood == "normal"
+
+
+def test_a_guide_that_fails_its_check_loses_an_earlier_pass():
+    vae = build(DATA)
+    assert not vae.queries.guide_is_accurate
+    vae.queries.mark_guide(True)
+    vae.queries.mark_guide(False)
+    assert not vae.queries.guide_is_accurate
+
+
+def test_a_snapshot_is_a_copy_and_one_that_is_refused_leaves_the_model_as_it_was():
+    vae = build(DATA)
+    saved, before = snapshot(vae), vae.queries.fingerprint()
+    vae.decoder.weight.data.add_(1)
+    changed = vae.queries.fingerprint()
+    with pytest.raises(ea.EavaeError, match="weights do not fit"):
+        restore(vae, saved | {"decoder.bias": torch.zeros(2)})
+    assert vae.queries.fingerprint() == changed
+    restore(vae, saved)
+    assert vae.queries.fingerprint() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*no closed form")
+@pytest.mark.parametrize("side", ["model", "guide"])
+def test_a_small_change_to_the_code_of_either_side_is_named(side):
+    factors = {"model": 1.0, "guide": 1.0}
+
+    class Weighted(ea.EAVAE):
+        def model(self, x, *args, **kwargs):
+            super().model(x, factors["model"], **kwargs)
+
+        def guide(self, x, *args, **kwargs):
+            super().guide(x, factors["guide"], **kwargs)
+
+    vae = build(DATA, model_class=Weighted, scale_prior=own_code.HierarchicalPrior())
+    saved = snapshot(vae, with_fingerprint=True)
+    vae.training_size = 5000
+    restore(vae, saved)
+    factors[side] = 1.02
+    with pytest.raises(ea.EavaeError, match=f"its {side} gave the site 'z'"):
+        restore(vae, saved)
+
+
+def test_code_with_another_site_is_another_model():
+    class Longer(ea.EAVAE):
+        def model(self, x, *args, **kwargs):
+            super().model(x, *args, **kwargs)
+            pyro.factor("penalty", torch.tensor(-1.0))
+
+    with pytest.raises(ea.EavaeError, match="its sites were s, x, z"):
+        restore(build(DATA, model_class=Longer), snapshot(build(DATA), with_fingerprint=True))
