@@ -158,8 +158,6 @@ def build(
     recipe |= given({"latents": latents, "hidden": hidden, "scale_branch": scale_branch, "background": background})
 
     is_structured = recipe["likelihood"] == "structured"
-    if is_structured and has_background:
-        raise UsageError("Under the structured likelihood, any flat picture is a background. Use --likelihood normal.")
     named_scale_prior = SCALE_PRIORS[scale_name]
     named_latent_prior = recipe.get("latent_prior") or LATENT_PRIORS[latent_name]
     has_one_scale = named_scale_prior is not None and (scales or 1) == 1
@@ -199,6 +197,9 @@ def build(
     with seeded(seed, 1):  # for any layers of a subclass's own
         vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
     vae.training_size = len(data.train)
+    is_given_to_ours = background is not None and user_likelihood is None
+    if is_given_to_ours and (torch.as_tensor(vae.parts.likelihood.background) != background).any():
+        raise UsageError(f"The {recipe['likelihood']} likelihood sets its own background. Use --likelihood normal.")
     try_program(vae, sample)
     if likelihood is None and is_structured and not is_of_vectors and vae.queries.replaces_likelihood:
         # Structured noise explains an image's overall brightness, so the mean of `x_given` leaves that out. A subclass
@@ -270,7 +271,8 @@ def _covariate_settings(data: Data) -> dict[str, Any]:
 def _noise_settings(recipe: Recipe, sigma: float | None, learn: bool | None, x: Tensor) -> dict[str, Any]:
     """A σ that the user or the recipe gives is fixed, and one that is unknown is learned, unless `learn` says."""
     likelihood = recipe["likelihood"]
-    if not has_sigma(likelihood) and (sigma is not None or learn):
+    fixes_what_is_learned = learn is False and likelihood == "structured"
+    if not has_sigma(likelihood) and (sigma is not None or learn or fixes_what_is_learned):
         raise UsageError(f"The {likelihood} likelihood has no σ to give or to learn. Use --likelihood normal.")
     if has_sigma(likelihood) and (sigma is not None or recipe.get("sigma")):
         return {"sigma": recipe["sigma"] if sigma is None else sigma, "learn_sigma": bool(learn)}

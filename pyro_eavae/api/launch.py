@@ -108,9 +108,11 @@ def _options_of(saved: Manifest, data: Data) -> Options:
     usual = dict(make_plan(saved_model(saved), data, steps=saved.plan.steps))
     chosen = {name: value for name, value in saved.plan if name == "steps" or value != usual[name]}
     flags = given(saved.architecture.model_dump(include=OF_THE_MODEL)) | chosen | {"detector": saved.has_detector}
-    if flags["likelihood"] == "structured":
-        flags.pop("background", None)
-    return from_flags(flags if has_sigma(saved.architecture.likelihood) else _without(flags, {"sigma", "learn_sigma"}))
+    if not has_sigma(flags["likelihood"]):
+        flags = _without(flags, {"sigma", "learn_sigma"})
+        if len(data.shape) > 1:  # the preset's, which such a likelihood of images does not use
+            flags = _without(flags, {"background"})
+    return from_flags(flags)
 
 
 def _finish(folder: Path, data: Data, device: str, options: Options) -> Run:

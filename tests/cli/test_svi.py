@@ -83,7 +83,9 @@ def test_after_a_kill_at_any_moment_resume_alone_finishes_the_model_and_its_twin
             assert_same(reported, unbroken)
 
 
-@pytest.mark.parametrize("more", [[], ["--preset", "paper", "--hidden", 4, "--learning-rate", 0.002]])
+@pytest.mark.parametrize(
+    "more", [[], ["--likelihood", "poisson"], ["--preset", "paper", "--hidden", 4, "--learning-rate", 0.002]]
+)
 def test_a_twin_that_is_added_later_is_the_one_that_the_command_would_have_made(cli, command, reported, more):
     cli(*command, *more, "--twin", "--out", "both")
     cli(*command, *more, "--out", "later")
