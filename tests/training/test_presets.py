@@ -7,6 +7,7 @@ import pyro_eavae as ea
 from pyro_eavae.data.dataset import Source
 from pyro_eavae.data.preparation import Preparation
 from pyro_eavae.training.planning import make_plan
+from pyro_eavae.training.presets import choose_recipe
 
 
 def data_like(name):
@@ -95,3 +96,76 @@ def test_s_grows_in_proportion_to_a_huge_contrast_on_the_augmented_sets(name, is
     x = torch.randn(1, *data.shape, generator=torch.Generator().manual_seed(0))
     low, high = (vae.s_guide(vae.encode(contrast * x)).loc.exp().item() for contrast in (100, 200))
     assert (high / low == pytest.approx(2, rel=0.1)) == is_tempered
+
+
+def blank(*shape, count=1024, like="own"):
+    x = torch.zeros(1, *shape).expand(count, *shape)
+    kind = {"own": "images", "mnist": "images", "chestmnist": "images", "cmnist": "contrast"}.get(like, like)
+    return ea.Data(x, x[:8], x[:8], Preparation(kind), like, source=Source(name=like))
+
+
+def recipe(data, preset="quick", network=None, encoder=None):
+    return choose_recipe(data, preset, "gamma-laplace", None, network, encoder)
+
+
+@pytest.mark.parametrize(
+    ("preset", "side", "encoder", "row"),
+    [
+        # D, peak rate, steps
+        ("quick", 8, None, (72, 2e-3, 2500)),
+        ("quick", 12, None, (162, 2e-3, 2500)),
+        ("quick", 12, "mean-field", (162, 2e-3, 8000)),
+        ("quick", 40, None, (1800, 3.3e-4, 2000)),
+        ("full", 40, None, (1800, 3.3e-4, 6000)),
+        ("long", 10, None, (112, 2e-3, 60_000)),
+    ],
+)
+def test_the_presets_of_patches_are_the_manuals(preset, side, encoder, row):
+    found = recipe(blank(1, side, side, like="patches"), preset, encoder=encoder)
+    assert (found["latents"], found["learning_rate"], found["steps"]) == pytest.approx(row, rel=0.005)
+    assert (found["warm_start"], found["patience"]) == ((False, None) if preset == "long" else (True, 10))
+    assert found["fading"] == 0
+
+
+@pytest.mark.parametrize(
+    ("count", "shape", "steps"),
+    [
+        (100, (1, 32, 32), 1000),
+        (3200, (3, 64, 64), 2000),
+        (50_000, (1, 32, 32), 4000),
+        (50_000, (3, 64, 64), 4000),
+        (50_000, (3, 64, 128), 2000),
+    ],
+)
+def test_own_images_get_forty_epochs_within_limits_and_fewer_if_they_are_large(count, shape, steps):
+    found = recipe(blank(*shape, count=count))
+    assert (found["steps"], found["batch_size"], found["fading"]) == (steps, 64, 0.25)
+
+
+@pytest.mark.parametrize(("shape", "halvings"), [((8, 8), 3), ((64, 64), 4), ((20, 65), 5), ((256, 30), 6)])
+def test_convolutions_halve_the_longer_side_down_to_four(shape, halvings):
+    assert len(recipe(blank(1, *shape))["hidden"]) == halvings
+
+
+@pytest.mark.parametrize(
+    ("columns", "rows", "latents"), [(7, 10_000, 5), (100, 50, 17), (100, 330, 21), (1000, 10_000, 129)]
+)
+def test_vectors_get_a_unit_for_two_columns_if_their_rows_support_it(columns, rows, latents):
+    assert recipe(blank(columns, count=rows, like="vectors"))["latents"] == latents
+
+
+def test_named_images_have_the_papers_model_and_only_augmented_ones_are_clipped():
+    digits, augmented = (recipe(blank(1, 32, 32, like=name)) for name in ("mnist", "cmnist"))
+    names = "latents", "likelihood", "sigma", "beta_z", "clip_norm", "scale_branch", "steps", "fading"
+    assert [digits.get(name) for name in names] == [5, "bernoulli", None, 4, None, None, 4000, 0]
+    assert [augmented.get(name) for name in names] == [10, "normal", 0.25, None, 100, True, 8000, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "rate", "steps"),
+    [("mnist", 28, 3e-3, 32_000), ("chestmnist", 64, 3e-3, 8000), ("cmnist", 32, 2e-3, 16_000)],
+)
+def test_the_long_preset_of_whole_images_is_the_manuals(name, side, rate, steps):
+    found = recipe(blank(1, side, side, like=name), "long")
+    names = "learning_rate", "steps", "batch_size", "weight_decay", "patience"
+    assert [found[name] for name in names] == [rate, steps, 64, 1e-5, None]
