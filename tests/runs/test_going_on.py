@@ -93,7 +93,7 @@ def test_a_child_takes_its_parents_black_and_white_unless_it_has_its_own():
 
     parent = train(model(data := scaled(pixel_range=(-2, 2))), data)
     assert train(parent.vae, scaled()).preparation.levels == (-2, 2)
-    assert train(parent.vae, scaled(pixel_range=(-3, 3))).preparation.levels == (-3, 3)
+    assert train(parent.vae, scaled(preparation=Preparation("unscaled", levels=(-3, 3)))).preparation.levels == (-3, 3)
 
 
 def test_a_patch_model_takes_only_patches_that_are_whitened_as_its_own_were():

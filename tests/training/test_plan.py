@@ -117,9 +117,9 @@ def test_a_presets_beta_that_the_program_ignores_gives_way_aloud_and_a_beta_of_1
 @pytest.mark.parametrize("split", ["train", "val", "test"])
 @pytest.mark.parametrize(("value", "words"), [(-torch.inf, "infinite"), (-1e13, "as large as 1e\\+13")])
 def test_one_bad_value_anywhere_is_refused_with_its_split(split, value, words):
-    data = ea.Data(*torch.randn(5020, 2).split([5000 if each == split else 10 for each in ("train", "val", "test")]))
+    data = ea.Data(*torch.randn(9020, 2).split([9000 if each == split else 10 for each in ("train", "val", "test")]))
     vae = model(data)
-    getattr(data, split)[4987, 1] = value
+    getattr(data, split)[-2, 1] = value
     with pytest.raises(ea.EavaeError, match=f"The {split} vectors have .*{words}"):
         check_data(vae, data)
 

@@ -113,17 +113,16 @@ def test_an_untuned_step_is_stock_pyros(monkeypatch):
         assert len(calls) == (not tuned)
 
 
-@pytest.mark.parametrize("has_bf16", [False, True])
-def test_the_plans_fading_reaches_the_step_in_either_precision(monkeypatch, has_bf16):
-    monkeypatch.setattr("pyro_eavae.training.step.has_bf16", lambda _: has_bf16)
-
-    def gradient(fading):
-        step = prepared(model(), fading=fading)
+def test_the_plans_fading_reaches_the_step_in_either_precision(monkeypatch):
+    def gradient(fading, has_bf16):
+        monkeypatch.setattr("pyro_eavae.training.step.has_bf16", lambda _: has_bf16)
+        step = prepared(model(sigma=1), fading=fading)
         torch.manual_seed(1)
         step(BATCH, COEFFICIENTS, 0.01)
         return step.state["encoder.z_head.bias/exp_avg"]
 
-    assert not gradient(1).allclose(gradient(0), rtol=0.05)
+    plain, exact, rounded = gradient(0, False), gradient(1, False), gradient(1, True)
+    assert 0 < (rounded - exact).norm() < 0.2 * (plain - exact).norm()
 
 
 def test_a_users_networks_are_never_rounded(monkeypatch):

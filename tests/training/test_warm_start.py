@@ -5,12 +5,10 @@ import math
 import pyro.distributions as dist
 import pytest
 import torch
-from sklearn.decomposition import FactorAnalysis
 
 import pyro_eavae as ea
 from pyro_eavae.models.parts import usual_scale
 from pyro_eavae.training import ica, loop
-from pyro_eavae.training.factor_analysis import factor_analysis
 from pyro_eavae.training.planning import make_plan
 
 LENGTHS, NOISE = torch.tensor([1.0, 1.6, 2.5]), torch.linspace(0.3, 0.9, 12)
@@ -95,6 +93,14 @@ def test_what_covariates_explain_gets_no_filter():
     assert found.norm().item() == pytest.approx(filters.norm().item(), rel=0.05)
 
 
+def test_holes_are_not_taken_for_zeros():
+    pattern = torch.tensor([1.0, -1]).repeat(6)
+    x = 15 + torch.randn(1000, 1) * pattern
+    data = as_data(x.where(torch.rand_like(x) > 0.1, torch.nan).view(-1, 1, 3, 4))
+    found = started(data, sigma=0.1, background=15.0, latents=2).decoder.weight.flatten()
+    assert torch.cosine_similarity(found, pattern, 0).abs() > 0.99
+
+
 def test_a_mean_field_encoder_starts_as_the_inverse_of_the_decoder():
     x = (sparse(500) @ torch.randn(3, 12)).view(-1, 1, 3, 4)
     vae = started(as_data(x), sigma=0.1, encoder="mean-field", hidden=(9, 7), reads_contrast=False)
@@ -123,11 +129,8 @@ def test_weights_that_were_set_are_not_started_again():
 @pytest.mark.parametrize("options", [{}, {"encoder": "mean-field"}, {"background": 2.0}], ids=str)
 def test_a_table_starts_at_its_planted_model_for_the_median_scale(options):
     units = torch.logspace(-2, 2, 12) if "background" not in options else torch.full((12,), 3.0)
-    filters, effects, known = (
-        NOISE[:, None] * axes() * 3 * LENGTHS,
-        3 * torch.randn(1, 12),
-        torch.rand(2500, 1) ** 4 * 4,
-    )
+    filters, effects = NOISE[:, None] * axes() * 3 * LENGTHS, 3 * torch.randn(1, 12)
+    known = 4 * torch.rand(2500, 1) ** 4
     x = units * (3 + known @ effects + sparse(2500) @ filters.T + NOISE * torch.randn(2500, 12))
     vae = started(as_data(x, known), "lognormal-normal", latent_prior=dist.Normal(0.0, UNIT_SD), **options)
     median = math.e
@@ -138,50 +141,6 @@ def test_a_table_starts_at_its_planted_model_for_the_median_scale(options):
 
 
 def test_a_tables_factors_are_turned_to_its_sparse_sources():
-    filters = axes(48, 24) * 4
+    filters = axes(48, 24) * torch.linspace(2, 8, 24)
     x = sparse(3000, 24) @ filters.T + torch.randn(3000, 48) / 2
     assert_same_columns(loadings(started(as_data(x), latents=25), math.e), filters, 0.3)
-
-
-def table(count=1500):
-    design = torch.cat([torch.ones(count, 1), torch.randn(count, 1)], 1)
-    factors, coefficients = 0.6 * torch.randn(12, 2), 0.5 * torch.randn(2, 12)
-    rest = torch.randn(count, 2) @ factors.T + NOISE * torch.randn(count, 12)
-    return design @ coefficients + rest, design
-
-
-def analysed(x, design, count=2, least=1e-3):
-    found = factor_analysis(x, ~x.isnan(), design, count, torch.as_tensor(least).expand(12))
-    factors = found.noise[:, None] * found.axes * found.sds
-    return found, factors @ factors.T
-
-
-@pytest.mark.parametrize(("flaw", "tolerance"), [("none", 0.03), ("holes", 0.1), ("wild", 0.04), ("wild design", 0.04)])
-def test_factor_analysis_agrees_with_least_squares_and_scikit_learn_on_the_clean_table(flaw, tolerance):
-    x, design = table()
-    coefficients = torch.linalg.lstsq(design, x).solution
-    theirs = FactorAnalysis(2, svd_method="lapack").fit((x - design @ coefficients).double())
-    if flaw == "holes":
-        x[torch.rand_like(x) < 0.25] = torch.nan
-    x[:5, 3] += 1e4 * (flaw == "wild")
-    design[0, 1] += 1e4 * (flaw == "wild design")
-    found, shared = analysed(x, design)
-    expected = torch.tensor(theirs.components_.T @ theirs.components_).float()
-    assert found.noise.numpy() == pytest.approx(theirs.noise_variance_**0.5, rel=tolerance)
-    assert (shared - expected).norm() < 2 * tolerance * expected.norm()
-    torch.testing.assert_close(found.coefficients, coefficients, atol=tolerance, rtol=0)
-
-
-def test_a_weak_factor_is_not_credited_with_the_noise():
-    factor = 1.2 * axes(units=1)
-    x = torch.randn(6000, 1) @ factor.T + torch.randn(6000, 12)
-    found, _ = analysed(x, torch.ones(6000, 1), count=1)
-    assert found.sds.item() == pytest.approx(1.2, rel=0.08)
-
-
-def test_spare_factors_stay_faint_and_the_noise_keeps_to_its_floor():
-    x, design = table(400)
-    x[:, 0] = 0
-    found, _ = analysed(x, design, count=20, least=0.2)
-    assert found.sds.shape == (12,) and (found.sds[:3] > 0).all() and (found.sds[:3] < 0.5).all()
-    assert found.noise[0] == pytest.approx(0.2) and found.noise[6:].min() > 0.4
