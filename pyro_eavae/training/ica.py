@@ -28,6 +28,7 @@ MOST_ROWS, BATCH, SWEEPS = 200_000, 20_000, 60
 LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
 MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
 MOMENTUM = 0.6
+FEW_SOURCES = 24  # evening out the contrast misled ICA up to 14 sources, and no longer from 18
 FACTOR_VALUES, FEWEST_FACTOR_ROWS = 2**22, 512
 MOST_UNEVEN = 10  # the ratio of the strongest factor's sd to the weakest's, up to which they are rotated
 # Under the conditional encoder a spare filter is never trained, and with a small σ even a faint one would answer.
@@ -112,15 +113,25 @@ def _from_factor_analysis(vae: EAVAE, noise: ColumnNoise, data: Data, scale: flo
 
 
 def _rotation_to_independence(signals: Iterable[Tensor], sds: Tensor, axes: Tensor) -> Tensor:
-    precision = torch.bfloat16 if has_bf16(axes.device) else torch.float32
-    white = [_even_out_contrast(batch @ (axes / sds)).to(precision) for batch in signals]
+    white = (batch @ (axes / sds) for batch in signals)
     start = axes[subsample_rows(len(axes), len(sds))].T  # single pixels are near to localised filters
     start = start + 1e-3 * torch.randn_like(start)  # pixels that always agree would make it singular
+    if len(sds) < FEW_SOURCES:
+        return _sparser_rotation(list(white), start)
+    precision = torch.bfloat16 if has_bf16(axes.device) else torch.float32
+    even = [_even_out_contrast(batch).to(precision) for batch in white]
     # The key holds all that decides the result, so a run is the same whether or not another came before it.
-    key = digest([white, start, SWEEPS, torch.get_num_threads(), str(start.device)])
+    key = digest([even, start, SWEEPS, torch.get_num_threads(), str(start.device)])
     if key not in _rotations:
-        _rotations[key] = independent_components(white, start, SWEEPS).cpu()
+        _rotations[key] = independent_components(even, start, SWEEPS).cpu()
     return _rotations[key].to(start.device)
+
+
+def _sparser_rotation(white: list[Tensor], start: Tensor) -> Tensor:
+    """With few sources, a row's length says more about them than about its contrast. So ICA is tried both ways."""
+    even = list(map(_even_out_contrast, white))
+    rotations = [independent_components(rows, start, SWEEPS) for rows in (even, white)]
+    return min(rotations, key=lambda rotation: float((even[0] @ rotation).abs().mean()))
 
 
 def spare_unit_masks(vae: EAVAE) -> dict[str, Tensor]:

@@ -116,6 +116,14 @@ def test_a_varying_contrast_does_not_hide_the_sparse_directions():
     assert (filters.T @ (found / found.norm(dim=0))).abs().amax(1).mean() > 0.9
 
 
+@pytest.mark.parametrize(("units", "spread"), [(3, 0.0), (10, 0.3), (10, 1.2)])
+def test_few_sources_are_found_whether_or_not_their_contrast_varies(units, spread):
+    planted = axes(16, units)
+    x = (spread * torch.randn(3000, 1)).exp() * sparse(3000, units) @ planted.T
+    found = started(as_data(x), latents=units + 1, likelihood="normal").decoder.weight.detach()
+    assert (planted.T @ (found / found.norm(dim=0))).abs().amax(1).mean() > 0.95
+
+
 def test_weights_that_were_set_are_not_started_again():
     data = as_data(torch.randn(50, 1, 2, 2))
     vae = ea.build("vae-normal", data, network="dense", latents=2, sigma=0.1)
