@@ -49,14 +49,21 @@ def test_the_quietest_and_likeliest_level_is_the_spectrum_itself():
         assert powers == pytest.approx(powers[0].expand_as(powers))
 
 
-@pytest.mark.parametrize(("gain", "white"), [(1, 0), (12, 0), (1, 6)])
-def test_filled_values_have_the_mean_and_the_spread_of_the_mixture(gain, white):
+def test_draws_have_their_share_of_white_noise():
+    noise = StructuredNormal(structured().loc, structured().basis, torch.full(SHAPE, 0.3).double())
+    assert noise.sample((20_000,)).var(0).mean().item() == pytest.approx(noise.variance.mean().item(), rel=0.02)
+
+
+@pytest.mark.parametrize(("gain", "white", "seen"), [(12, 0, SEEN), (1, 20, SEEN), (1, 6, ~SEEN)])
+def test_filled_values_have_the_mean_and_the_spread_of_the_mixture(gain, white, seen):
     noise = structured()
+    if white > 10:  # so few values tell white noise from a gain only under a spectrum with a low, flat floor
+        noise = StructuredNormal(noise.loc, noise.basis, torch.tensor([100, 0.01]).repeat(6).view(SHAPE).double())
     x = noise.loc + gain * (noise.sample() - noise.loc) + white * torch.randn(SHAPE)
-    means, variances, log_joint = at_every_level(noise, x, SEEN)
+    means, variances, log_joint = at_every_level(noise, x, seen)
     mean = log_joint.softmax(0) @ means
     sd = (log_joint.softmax(0) @ (variances + (means - mean).square())).sqrt()
-    draws = (noise.expand((1000,)).fill(x, SEEN) - noise.loc)[:, ~SEEN]
+    draws = (noise.expand((1000,)).fill(x, seen) - noise.loc)[:, ~seen]
     assert ((draws.mean(0) - mean) / sd).abs().max() < 0.12
     assert draws.std(0) == pytest.approx(sd, rel=0.1)
 

@@ -1,5 +1,6 @@
 """log p(x) and its stated error, where the importance weights are known to be log-normal."""
 
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -7,6 +8,7 @@ from infer.programs import COVARIANCE, MARGINAL, SD, WEIGHT, FactorModel, Labell
 
 import pyro_eavae as ea
 from pyro_eavae.infer.ais import IMPORTANCE_DRAWS, anneal, held_out
+from pyro_eavae.infer.guide_check import needs_refining
 from pyro_eavae.infer.log_density import LogDensity
 from pyro_eavae.infer.traces import VectorisedProgram
 from pyro_eavae.observations import Observations
@@ -92,6 +94,20 @@ def test_held_out_weighs_draws_from_a_good_guide_and_anneals_for_any_other():
         log_p, error, _ = held_out(program, Observations(X), temperatures=1)
         assert log_p == pytest.approx(TRUTH, abs=1e-3)
         assert error.max() < 1e-3
+
+
+def test_held_out_anneals_where_many_small_errors_make_the_weights_uneven():
+    class WithSpareUnits(FactorModel):
+        def likelihood(self, z, x, covariates):
+            pyro.sample("spare", dist.Normal(torch.zeros(50), 1.0).to_event(1))
+            return super().likelihood(z, x, covariates)
+
+        def more_guides(self, x):
+            pyro.sample("spare", dist.Normal(torch.full((50,), 0.4), 1.0).to_event(1))
+
+    program = off_by(0, WithSpareUnits)
+    assert not needs_refining(program, Observations(X)).any()
+    assert held_out(program, Observations(X), temperatures=1)[0] == pytest.approx(TRUTH, abs=0.01)
 
 
 def test_held_out_leaves_a_second_observed_site_out():

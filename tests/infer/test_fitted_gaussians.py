@@ -69,9 +69,22 @@ def test_gauss_newton_alone_solves_a_linear_model_and_is_announced_as_rough(monk
 @pytest.mark.parametrize(("sd", "stage"), [(0.001, "MOST_EPOCHS"), (0.2, "MOST_ITERATIONS")])
 def test_either_stage_widens_a_guide_that_is_too_narrow(monkeypatch, sd, stage):
     monkeypatch.setattr(fullrank, stage, 0)
+    x = X * (torch.arange(7) > 0)[:, None]  # the guide of the first row has the right mean
     with pytest.warns(ea.EavaeWarning) if stage == "MOST_EPOCHS" else nullcontext():
-        fit = fit_gaussian(LogDensity(program(sd=sd)))
-    assert_is_the_posterior(fit, true_mean(X), COVARIANCE, sd, tolerance=0.1)
+        fit = fit_gaussian(LogDensity(program(Observations(x), sd)))
+    assert_is_the_posterior(fit, true_mean(x), COVARIANCE, sd, tolerance=0.1)
+
+
+def test_gauss_newton_takes_back_a_step_that_overshoots_and_tries_a_shorter_one(monkeypatch):
+    class Curved(FactorModel):
+        def likelihood(self, z, x, covariates):
+            return dist.Normal(z[..., [0, 0, 0, 1, 1]].exp(), SIGMA)
+
+    monkeypatch.setattr(fullrank, "MOST_EPOCHS", 0)
+    z = torch.tensor([[2.5, 2.0], [2.2, 2.6]])
+    with pytest.warns(ea.EavaeWarning):
+        fit = fit_gaussian(LogDensity(program(Observations(z[:, [0, 0, 0, 1, 1]].exp()), 0.1, Curved)))
+    assert 0.1 * fit.mean == pytest.approx(z, abs=0.15)
 
 
 def test_a_row_without_a_density_gets_no_answer_and_spoils_no_other():

@@ -43,6 +43,7 @@ class Plated(FactorModel):
     def model(self, x):
         data, parts = self.plates(x)
         offset = pyro.sample("offset", dist.LogNormal(0.0, 1.0))
+        pyro.deterministic("log_offset", offset.log())
         with data:
             with parts, poutine.scale(scale=2.5), poutine.mask(mask=COUNTS[:, None]):
                 u = pyro.sample("u", dist.Normal(0.5, 2.0))
@@ -74,6 +75,13 @@ def test_sites_are_told_apart_by_what_grows_with_the_batch():
     assert (sites["u"].batch_of(7), sites["penalty"].is_data) == ((3, 7), False)
 
 
+def test_sites_are_read_again_when_a_part_is_replaced():
+    vae, _ = linear_model()
+    assert read_sites(vae)["z"].example.stddev.eq(1).all()
+    vae.latent_prior = dist.Normal(0.0, 3.0)
+    assert read_sites(vae)["z"].example.stddev.eq(3).all()
+
+
 def test_sites_that_come_and_go_are_refused():
     class Looped(FactorModel):
         def more_guides(self, x):
@@ -99,6 +107,7 @@ def test_draws_and_moments_put_the_observations_first():
     assert draws["u"].mean(0) == pytest.approx(X[:, :3], abs=0.04)
     assert draws["twice"].equal(2 * draws["u"])
     assert draws["offset"].shape == (2000,)
+    torch.testing.assert_close(draws["log_offset"], draws["offset"].log())
 
 
 def test_the_density_fixes_a_global_site_at_its_median_and_leaves_a_masked_latent_to_its_guide():
@@ -134,7 +143,7 @@ def test_a_site_of_the_guide_alone_adds_its_entropy_to_the_elbo():
 
 def test_a_site_that_the_guide_leaves_out_counts_at_its_mode():
     program = Shifted(lambda mean: dist.Normal(0 * mean, 1e-4).to_event(1))
-    shifts, x = torch.tensor([0.0, 1.0])[:, None], X + 0.7
+    shifts, x = torch.tensor([0.0, 1.0])[:, None], torch.linspace(0.5, 0.58, 7)[:, None].expand(7, 5)
     fits = dist.Normal(shifts[..., None], 0.5).log_prob(x).sum(-1)
     best, terms = (fits + dist.Bernoulli(0.3).log_prob(shifts)).max(0), loss_terms(program, x)
     assert 0 < best.indices.sum() < 7

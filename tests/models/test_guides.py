@@ -240,6 +240,13 @@ def test_a_tables_guide_allows_for_the_noise_level_of_each_row(seen):
     assert shown_level.sinh().exp() == pytest.approx(level[:, 0], rel=0.03)
     assert size.exp() == pytest.approx((rows.square().mean((1, 2)) / level[:, 0] + 1).sqrt(), rel=0.03)
     assert share == pytest.approx(mask.float().mean(1))
+    column_sd = torch.hypot(noise.sigma, noise.unit * vae.decoder.weight.norm(dim=1)) * level.sqrt()
+    assert shown[0][:, :-3].sinh() == pytest.approx((x - noise.offset) * mask / column_sd, rel=0.03)
+
+    before = vae.encode(x, seen).z(torch.ones(4))
+    set_output(vae.encoder.correction, [20] * 3 + [0] * 3)
+    in_sds = ((vae.encode(x, seen).z(torch.ones(4)).mean - before.mean) / before.stddev)[design[..., :3].any(1)]
+    assert in_sds == pytest.approx(in_sds[0].expand_as(in_sds), rel=0.01)
 
 
 def mean_field(*arguments, **options):
