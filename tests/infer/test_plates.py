@@ -129,6 +129,7 @@ class Auxiliary(FactorModel):
     ids=["plates", "sampled kl"],
 )
 def test_the_terms_of_the_loss_add_up_to_pyros(program):
+    torch.manual_seed(0)
     pyros = TraceMeanField_ELBO().loss(program.model, program.guide, X)
     torch.manual_seed(0)
     assert sum(term.sum() for term in loss_terms(program, X).values()).item() == pytest.approx(pyros, rel=1e-5)
