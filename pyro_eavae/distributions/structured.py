@@ -165,12 +165,13 @@ class StructuredNormal(dist.TorchDistribution):
         masks = seen.expand(*seen.shape[:-3], *self.event_shape).reshape(-1, *self.event_shape)
         number = torch.arange(len(masks), device=seen.device).reshape(*seen.shape[:-3], 1)
         pairs, pair_of = (number * WHITES + whites).unique(return_inverse=True)
-        of_spectrum = hashlib.sha256(self.spectrum.cpu().numpy().tobytes()).digest()
+        covariance = torch.cat([part.flatten() for part in (self.spectrum, *self.basis)])
+        of_covariance = hashlib.sha256(covariance.cpu().numpy().tobytes()).digest()
         on_host, found = masks.cpu().numpy(), []
         if len(_log_dets) > MOST_REMEMBERED:
             _log_dets.clear()
         for row, white in (divmod(pair, WHITES) for pair in pairs.tolist()):
-            key = hashlib.sha256(of_spectrum + bytes([white]) + on_host[row].tobytes()).digest()
+            key = hashlib.sha256(of_covariance + bytes([white]) + on_host[row].tobytes()).digest()
             if key not in _log_dets:
                 _log_dets[key] = log_det_of_hidden(~masks[row], self.basis, 1 / (self.spectrum + self.whites[white]))
             found.append(_log_dets[key])

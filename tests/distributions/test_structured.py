@@ -113,3 +113,12 @@ def test_filled_values_cannot_be_told_from_the_true_ones(side, count):
 
     assert coverage(draws) == pytest.approx(0.9, abs=3 * math.sqrt(0.09 / count))
     assert coverage(draws.mean(0) + draws.std(0) * torch.randn_like(draws)) < 0.9 - 3 * math.sqrt(0.09 / count)
+
+
+def test_a_masked_density_does_not_depend_on_what_was_asked_before():
+    def density(basis):
+        noise = StructuredNormal(torch.zeros(1, 3, 4), basis, torch.logspace(-3, 1, 12).view(1, 3, 4))
+        return noise.marginal(torch.arange(12).view(1, 3, 4) % 3 > 0).log_prob(torch.zeros(1, 3, 4))
+
+    first, second = (Basis(*(torch.linalg.qr(torch.randn(size, size)).Q for size in (1, 3, 4))) for _ in range(2))
+    assert abs(density(first) - density(second)) > 0.01
