@@ -29,9 +29,8 @@ from pyro_eavae.restoration.tiling import SIDE, Patches, patch_means, spaced, ta
 PATCHES, FEWEST_PATCHES, HELD_OUT = 50_000, 256, 1000
 CANDIDATES_PER_PATCH, FEWEST_PER_FRAME = 3, 400
 LARGEST_CONTRAST = 1e4  # in sds of the noise: a patch with a wilder value would derail the training
-LOG_POWER_OF_NOISE, ITS_VARIANCE = 0.53, 0.3  # the mean and variance of log(1 + ε²)
-LEAST_EXCESS = 0.04  # over either
-FIRST_SHRINKAGE = 0.7  # the scales start as this share of what the principal components say
+LOG_POWER_OF_NOISE = 0.53  # the mean of log(1 + ε²)
+LEAST_EXCESS = 0.04  # over that
 
 STRIDE = 3
 PATCHES_AT_ONCE, HOLED_PATCHES_AT_ONCE = 2048, 128  # more no longer fit the processor's cache
@@ -64,12 +63,10 @@ def _random_patches(frame: NoisyFrame, count: float) -> Tensor:
 
 def as_data(patches: Tensor) -> Data:
     """The splits overlap in the pictures. They serve to watch the fit, and are no test of it on other pictures."""
-    patches = patches[patches.abs().amax(1) <= LARGEST_CONTRAST]
-    fingerprints = (patches.double() * torch.randn(SIDE**2, dtype=torch.float64)).sum(1)
-    distinct = torch.from_numpy(np.unique(fingerprints, return_index=True)[1])
-    if len(distinct) < FEWEST_PATCHES:
+    patches = torch.from_numpy(np.unique(patches[patches.abs().amax(1) <= LARGEST_CONTRAST], axis=0))
+    if len(patches) < FEWEST_PATCHES:
         raise EavaeError("The pictures are nearly blank, or have next to no noise, so there is nothing to learn from.")
-    patches = patches[distinct[torch.randperm(len(distinct))]].view(-1, 1, SIDE, SIDE)
+    patches = patches[torch.randperm(len(patches))].view(-1, 1, SIDE, SIDE)
     held_out = min(HELD_OUT, len(patches) // 8)
     val, test, train = patches.split([held_out, held_out, len(patches) - 2 * held_out])
     return Data(train, val, test, Preparation("unscaled"))
@@ -77,20 +74,13 @@ def as_data(patches: Tensor) -> Data:
 
 @torch.no_grad()
 def start_from_the_powers(vae: EAVAE, x: Tensor) -> None:
-    """Amplitudes start at each cosine's typical response, and scales as the ways in which those vary together."""
+    """Amplitudes start at each cosine's typical response, which may be thousands of times the noise."""
     assert isinstance(vae.decoder, OrthogonalDecoder)
-    log_powers = (x.flatten(1) @ vae.decoder.cosines).square().log1p()
-    typical_power = (log_powers.mean(0) - LOG_POWER_OF_NOISE).clamp(min=LEAST_EXCESS).expm1()
+    log_power = (x.flatten(1) @ vae.decoder.cosines).square().log1p().mean(0)
+    typical_power = (log_power - LOG_POWER_OF_NOISE).clamp(min=LEAST_EXCESS).expm1()
     vae.decoder.log_amplitude.copy_(typical_power.log() / 2)
-    head = vae.encoder.s_head
-    if not isinstance(head, ScaleHead):
-        return
-    variances, axes = (part[..., -vae.scale.count :] for part in torch.linalg.eigh(torch.cov(log_powers.T)))
-    axes = FIRST_SHRINKAGE * axes * axes.sum(0).sign()
-    head.centre.copy_(log_powers.mean(0))
-    head.direct.weight.copy_((axes / variances.clamp(min=ITS_VARIANCE).sqrt()).T)
-    if vae.scale.count > 1:
-        vae.scale.loadings.copy_((axes * (variances - ITS_VARIANCE).clamp(min=LEAST_EXCESS).sqrt()).T)
+    if isinstance(vae.encoder.s_head, ScaleHead):
+        vae.encoder.s_head.centre.copy_(log_power)
 
 
 def posterior_of(vae: EAVAE, plane: Tensor, seen: Tensor, spectrum: np.ndarray) -> Moments:
