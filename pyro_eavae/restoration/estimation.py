@@ -3,7 +3,6 @@
 The line is fitted with allowance for clipping, as by Foi, Trimeche, Katkovnik and Egiazarian (2008).
 """
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from scipy.stats import norm
 
 from pyro_eavae.models.guides.wiener import cosine_basis
 from pyro_eavae.restoration.noise import Noise
+from pyro_eavae.restoration.tiling import sample_windows
 
 BLOCK, MOST_BLOCKS = 8, 16_000
 SMOOTH_SHARE = 36 / 64  # of a block's dimensions: the frequencies on one side of the diagonal
@@ -165,9 +165,7 @@ def _variance_in_gaps(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks) -> f
     """Noise is everywhere, so the gaps between strokes bound it. Clipped noise and few photons leave gaps too."""
     if np.mean(blocks.smooth_power < FLAT_ENOUGH * blocks.rough_power) > WHITE_SHARE or min(pixels.shape[1:]) < SQUARE:
         return np.inf
-    stride = math.ceil(math.sqrt(pixels.size / MOST_SQUARES))
-    views = (sliding_window_view(each, (SQUARE, SQUARE), (1, 2))[:, ::stride, ::stride] for each in (pixels, seen))
-    squares, seen = (view.reshape(-1, SQUARE, SQUARE) for view in views)
+    squares, seen = (sample_windows(each, SQUARE, MOST_SQUARES).reshape(-1, SQUARE, SQUARE) for each in (pixels, seen))
     windows = sliding_window_view(np.where(seen, squares.astype(np.float64), np.nan), (3, 3), (1, 2))
     variances = (windows - windows[..., :1, :1]).var((3, 4), ddof=1).reshape(len(windows), -1)
     quietest = np.nanmin(variances[(variances > 0).any(1)], 1)
@@ -176,9 +174,8 @@ def _variance_in_gaps(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks) -> f
 
 def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks | None:
     """The most complete blocks, of pixels `spacing` apart. Constant ones are left out."""
-    stride, side = max(BLOCK // 4, math.ceil(math.sqrt(channel.size / MOST_BLOCKS))), BLOCK * spacing
-    views = (sliding_window_view(array, (side, side), (1, 2)) for array in (channel, seen))
-    pixels, seen = (view[:, ::stride, ::stride, ::spacing, ::spacing].reshape(-1, BLOCK**2) for view in views)
+    views = (sample_windows(each, BLOCK * spacing, MOST_BLOCKS, BLOCK // 4) for each in (channel, seen))
+    pixels, seen = (view[..., ::spacing, ::spacing].reshape(-1, BLOCK**2) for view in views)
     pixels = np.where(seen, pixels, 0).astype(np.float64)
     is_uneven = pixels.max(1, where=seen, initial=-np.inf) > pixels.min(1, where=seen, initial=np.inf)
     counts = seen.sum(1)
@@ -233,9 +230,7 @@ def _are_counts(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks, zero: floa
     bright = blocks.by_brightness(min(2, len(blocks.mean)))[-1]
     if np.mean(bright.rough_power < TOO_QUIET * step * (bright.mean - zero)) > MOST_TOO_QUIET:
         return False
-    stride = math.ceil(math.sqrt(pixels.size / SAMPLED_VALUES))
-    views = (sliding_window_view(each, (3, 3), (1, 2))[:, ::stride, ::stride] for each in (pixels, seen))
-    windows, seen = (view.reshape(-1, 9) for view in views)
+    windows, seen = (sample_windows(each, 3, SAMPLED_VALUES).reshape(-1, 9) for each in (pixels, seen))
     steps = (windows[seen.all(1)] - zero) / step
     centres, around = steps[:, 4], np.delete(steps, 4, 1).sum(1)
     dark = centres[around <= np.quantile(around, DARK_SHARE)] if len(around) else centres

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import uniform_filter
 from torch import Tensor
 
 from pyro_eavae.models.guides.wiener import cosine_basis, frequencies
-from pyro_eavae.restoration.tiling import SIDE
+from pyro_eavae.restoration.tiling import SIDE, sample_windows
 
 COSINES = cosine_basis(SIDE).float()
 FREQUENCY = np.hypot(*frequencies(SIDE).numpy().T)
@@ -73,8 +72,7 @@ class Spectrum(NamedTuple):
 
 def measure_spectrum(planes: np.ndarray, usable: np.ndarray) -> Spectrum | None:
     """From frames (F, H, W) of one plane. None if too few patches are `usable` throughout."""
-    stride = max(LEAST_STRIDE, math.ceil(math.sqrt(planes.size / MOST_PATCHES)))
-    patches, windows = (sliding_window_view(a, (SIDE, SIDE), (1, 2))[:, ::stride, ::stride] for a in (planes, usable))
+    patches, windows = (sample_windows(each, SIDE, MOST_PATCHES, LEAST_STRIDE) for each in (planes, usable))
     complete = np.all(windows, axis=(3, 4))
     if complete.sum() < FEWEST_PATCHES:
         return None

@@ -6,6 +6,7 @@ from itertools import pairwise, product
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
@@ -50,6 +51,12 @@ def tiles(height: int, width: int) -> Iterator[tuple[Index, Index, Index]]:
         with_margins = np.s_[:, top - above : bottom + MARGIN, left - before : right + MARGIN]
         within_margins = np.s_[:, above : above + bottom - top, before : before + right - left]
         yield np.s_[:, top:bottom, left:right], with_margins, within_margins
+
+
+def sample_windows(frames: np.ndarray, side: int, most: int, least_stride: int = 1) -> np.ndarray:
+    """About `most` squares of frames (F, H, W), evenly spaced, as a view (F, rows, columns, side, side)."""
+    stride = max(least_stride, math.ceil(math.sqrt(frames.size / most)))
+    return sliding_window_view(frames, (side, side), (1, 2))[:, ::stride, ::stride]
 
 
 def spaced(count: int, stride: int) -> list[int]:
