@@ -10,7 +10,7 @@ import pandas as pd
 from pyro_eavae.data.dataset import Inputs
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import OutOfRange, Range
-from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.errors import EavaeError, UsageError
 from pyro_eavae.outliers.assessment import Assessment, assess
 from pyro_eavae.outliers.detector import Detector
 from pyro_eavae.outliers.features import STATISTICS
@@ -85,8 +85,6 @@ def score_chunks(
     detector = _checked_detector(run, rate)
     for chunk in chunks:
         readable = [row for row, item in enumerate(chunk) if not item.error]
-        if detector.crops and detector.crops.most_per_side and any(len(item.x) > 1 for item in chunk):
-            warn("This run's detector sees only some patches of a large picture. Train again for one that sees all.")
         values, scored = np.full((len(chunk), len(MEASURES)), np.nan), []
         errors = [item.error for item in chunk]
         for row, found in zip(readable, assess(run, detector, [chunk[row] for row in readable])):

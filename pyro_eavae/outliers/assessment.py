@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyro_eavae.data.inputs import Prepared
 from pyro_eavae.data.preparation import conform
+from pyro_eavae.errors import warn
 from pyro_eavae.observations import Observations
 from pyro_eavae.outliers.crops import Tiling
 from pyro_eavae.outliers.density import TextureScores
@@ -83,6 +84,8 @@ def _at_full_size(detector: Detector, item: Prepared) -> Tensor | None:
 def _assess_patches(run: Run, detector: Detector, items: Sequence[Prepared]) -> Iterator[Assessment]:
     assert detector.crops
     most_per_side = int(detector.crops.most_per_side or 0)
+    if most_per_side and any(len(item.x) > 1 for item in items):
+        warn("This run's detector sees only some patches of a large picture. Train again for one that sees all.")
     tilings = [Tiling.of(size_of(item), item.x.shape[-1], most_per_side) for item in items]
     items = [_with_patches(run, item, tiling) for item, tiling in zip(items, tilings)]
     batch, counts = observations_of(run.vae, items), [len(item.x) for item in items]
