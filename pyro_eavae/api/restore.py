@@ -1,10 +1,9 @@
 """`restore`: measure the noise, fit a model to the noisy pictures, restore them, and write the results."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,7 +11,6 @@ import numpy as np
 import torch
 from PIL import Image
 from pydantic import Field, model_validator
-from torch import Tensor
 
 from pyro_eavae.api.build import build
 from pyro_eavae.api.fit import fit
@@ -28,8 +26,7 @@ from pyro_eavae.report.page import Report
 from pyro_eavae.report.restoration import Page
 from pyro_eavae.restoration.model import as_data, sample_patches, start_from_the_powers
 from pyro_eavae.restoration.pictures import Input, find_inputs, is_path
-from pyro_eavae.restoration.pipeline import Progress
-from pyro_eavae.restoration.planes import Camera, FrameNoise
+from pyro_eavae.restoration.planes import Camera
 from pyro_eavae.restoration.result import Restoration, restore_picture
 from pyro_eavae.restoration.tiling import SIDE
 from pyro_eavae.runs.folder import RunFolder
@@ -174,18 +171,6 @@ def restore(
     return results
 
 
-@dataclass
-class Measurement:
-    """What a first reading of a source found: the noise of each of its stacks, or why it cannot be restored."""
-
-    source: Input
-    noises: list[Sequence[FrameNoise]] = field(default_factory=list)
-    patches: list[Tensor] = field(default_factory=list)
-    pixels: int = 0
-    seen_pixels: int = 0
-    error: str | None = None
-
-
 class RestoredFolder:
     """Where `restore` writes a mean and an sd for each input. It refuses at once if one of them may not be written."""
 
@@ -234,33 +219,22 @@ def restore_each(
     keep_freed_memory()
     with locked(out) if out else nullcontext():
         folder = RestoredFolder(out, sources, settings, run) if out else None
-        log.info("Measuring the noise.")
-        with seeded(settings.seed):
-            measurements = [_measure(source, settings.camera, 0 if run else 1 / len(sources)) for source in sources]
-        if all(each.error for each in measurements):
-            first = f"{sources[0].name}: {measurements[0].error}"
-            raise EavaeError(first if len(sources) == 1 else f"No picture can be restored. {first}")
-        run = run or _train(measurements, settings, out / RUN_FOLDER if out else None)
-        total, is_quiet = sum(each.pixels for each in measurements), not log.isEnabledFor(logging.INFO)
-        with progress_bar(desc="restoring", total=total, unit="px", unit_scale=True, disable=is_quiet) as bar:
-            for measurement in measurements:
-                for result in _restore(measurement, run, settings.second_pass, folder, bar.update):
-                    if result.error:
-                        warn(f"{result.name} was not restored. {result.error}")
-                    elif result.doubts:
-                        warn(f"{result.name}: {'; '.join(result.doubts)}.")
-                    page.add(_shared(result, measurement.source, out))
-                    yield result
+        run = run or _train(sources, settings, out / RUN_FOLDER if out else None)
+        is_quiet = not log.isEnabledFor(logging.INFO)
+        for source in progress_bar(sources, desc="restoring", unit=" inputs", disable=is_quiet):
+            for result in _restore(source, run, settings, folder):
+                if result.error and len(sources) == 1:
+                    raise EavaeError(f"{result.name}: {result.error}")
+                if result.error:
+                    warn(f"{result.name} was not restored. {result.error}")
+                elif result.doubts:
+                    warn(f"{result.name}: {'; '.join(result.doubts)}.")
+                page.add(result.name.replace(source.name, source.relative.as_posix(), 1), result)
+                yield result
+        if not page.numbers:
+            raise EavaeError(f"No picture can be restored. {page.skipped[0]}")
         if folder:
             page.report(settings).write(folder.path, folder.outputs, figure_format=settings.figure_format)
-
-
-def _shared(result: Restoration, source: Input, out: Path | None) -> Restoration:
-    """As a page may show it: under its output's name, and without the folders of this machine."""
-    error = result.error
-    for path in filter(is_path, (source.content, source.mask, out and out / PAGE_FILE)):
-        error = error and error.replace(os.path.join(os.path.dirname(os.path.abspath(str(path))), ""), "")
-    return replace(result, name=result.name.replace(source.name, source.relative.as_posix(), 1), error=error)
 
 
 def _checked_run(run: Run | str | Path, settings: RestoreSettings) -> Run:
@@ -272,35 +246,24 @@ def _checked_run(run: Run | str | Path, settings: RestoreSettings) -> Run:
     return run
 
 
-def _measure(source: Input, camera: Camera | None, share: float) -> Measurement:
-    """`share` is this source's share of the training patches."""
-    found = Measurement(source)
-    try:
-        pictures = source.read()
-        for picture in pictures:
-            picture, suspect, _ = picture.measured(camera).without_spikes()
-            picture = picture.measured(camera) if suspect.any() else picture
-            found.noises.append(picture.noises)
-            frames = [frame for frame in picture.noisy_frames() if frame.needs_model]
-            found.pixels += picture.pixels[:, 0].size
-            found.seen_pixels += sum(int(frame.seen.any(0).sum()) for frame in frames)
-            if share and frames:
-                found.patches.append(sample_patches(frames, share / len(pictures)))
-    except EavaeError as error:
-        return Measurement(source, error=str(error))
-    return found
-
-
-def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: Path | None) -> Run | None:
-    if not any(each.patches for each in measurements):  # nothing has noise or holes
-        return None
-    if (seen := sum(each.seen_pixels for each in measurements)) < FEWEST_TO_LEARN:
-        raise EavaeError(
-            f"{seen:,} pixels were seen, which is too few to learn from: it takes {FEWEST_TO_LEARN:,}. Add more "
-            "pictures, or give the --run of larger ones. If there is a mask, is it inverted?"
-        )
+def _train(sources: Sequence[Input], settings: RestoreSettings, out: Path | None) -> Run | None:
+    log.info("Measuring the noise.")
+    patches, seen = [], 0
     with seeded(settings.seed):
-        data = as_data(torch.cat([patches for each in measurements for patches in each.patches]))
+        for source in sources:
+            with suppress(EavaeError):  # it is reported when its turn comes to be restored
+                for picture in (pictures := list(source.measured(settings.camera))):
+                    if frames := [frame for frame in picture.noisy_frames() if frame.needs_model]:
+                        patches.append(sample_patches(frames, 1 / len(sources) / len(pictures)))
+                        seen += sum(int(frame.seen.any(0).sum()) for frame in frames)
+        if not patches:  # nothing has noise or holes
+            return None
+        if seen < FEWEST_TO_LEARN:
+            raise EavaeError(
+                f"{seen:,} pixels were seen, which is too few to learn from: it takes {FEWEST_TO_LEARN:,}. Add more "
+                "pictures, or give the --run of larger ones. If there is a mask, is it inverted?"
+            )
+        data = as_data(torch.cat(patches))
     has_scale = split_name(settings.model)[0] != "vae"
     scales = settings.scales or (SCALES if has_scale else 1)
     latents = SIDE**2 + has_scale * scales
@@ -311,19 +274,13 @@ def _train(measurements: Sequence[Measurement], settings: RestoreSettings, out: 
 
 
 def _restore(
-    measured: Measurement, run: Run | None, second_pass: bool, folder: RestoredFolder | None, progress: Progress
+    source: Input, run: Run | None, settings: RestoreSettings, folder: RestoredFolder | None
 ) -> list[Restoration]:
-    results = [Restoration(measured.source.name, run, error=measured.error)]
-    if measured.error:
-        return results
+    results = [Restoration(source.name, run)]
     try:
-        pictures = measured.source.read()
-        if sum(picture.pixels[:, 0].size for picture in pictures) != measured.pixels:
-            raise EavaeError("It changed while the model was training.")
-        pictures = [replace(picture, noises=noises) for picture, noises in zip(pictures, measured.noises)]
-        results = [restore_picture(picture, run, second_pass, progress) for picture in pictures]
+        results = [restore_picture(picture, run, settings.second_pass) for picture in source.measured(settings.camera)]
         if folder:
-            folder.write(measured.source, results)
+            folder.write(source, results)
     except EavaeError as error:
         return [replace(result, error=str(error)) for result in results]
     return results

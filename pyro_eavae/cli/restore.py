@@ -8,7 +8,6 @@ import click
 
 from pyro_eavae.cli.reports import figure_format_option
 from pyro_eavae.cli.shell import FOLDER, device_option, overwrite_option, seed_option
-from pyro_eavae.errors import EavaeError
 from pyro_eavae.files import PAGE_FILE
 
 
@@ -35,10 +34,8 @@ def restore(paths: Sequence[str], out: Path, run: Path | None, mask: str | None,
     from pyro_eavae.api.restore import RestoreSettings, restore_each
     from pyro_eavae.report.restoration import Page
 
-    page = Page()
-    results = restore_each(paths, mask, run, out, RestoreSettings.checked(**options), page)
-    if not (runs := [result.run for result in results if not result.error]):
-        raise EavaeError(f"No picture could be restored; {out / PAGE_FILE} has the reasons.")
-    click.echo("\n".join([*page.summary(), f"Page: {out / PAGE_FILE}"]))
-    if runs[0]:
-        click.echo(f"Run: {runs[0].path}")
+    settings, page = RestoreSettings.checked(**options), Page()
+    (used,) = {result.run for result in restore_each(paths, mask, run, out, settings, page)}
+    click.echo("\n".join([*page.report(settings).summary, f"Page: {out / PAGE_FILE}"]))
+    if used:
+        click.echo(f"Run: {used.path}")

@@ -1,6 +1,5 @@
 """The page of `restore`: before, after, the error map and what was removed, and the checks of the last."""
 
-import math
 from typing import Any
 
 import matplotlib
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pyro_eavae.files import without_paths
 from pyro_eavae.report.mosaic import as_png
 from pyro_eavae.report.page import Report
 from pyro_eavae.report.panels import Histogram
@@ -39,54 +39,39 @@ class Page:
     """It keeps a few numbers and thumbnails of each restoration, so that the picture itself can be let go."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []
         self.numbers: list[dict[str, Any]] = []
         self.skipped: list[str] = []
         self.rows: dict[bool, list[list[Any]]] = {True: [], False: []}  # by whether they have warnings
 
-    def add(self, result: Restoration) -> None:
+    def add(self, name: str, result: Restoration) -> None:
+        """A page is made to be shared, so neither `name` nor an error shows the folders of this machine."""
         if result.error:
-            self.skipped.append(f"{result.name}: {result.error}")
+            self.skipped.append(f"{name}: {without_paths(result.error)}")
             return
         picture, _, std = result.restored
-        self.names.append(result.name)
         self.numbers.append(
             {
+                "picture": name,
                 "noise sd": result.sigma,
                 "noise variance per unit of brightness": np.median([n.slope for frame in result.noise for n in frame]),
                 "spectrum": "white" if all(noise.is_white for noise in picture.noises) else "correlated",
                 "share missing": 1 - picture.seen.mean(),
-                "hot or dead pixels": picture.faulty,
+                "hot or dead pixels": int((picture.suspect & ~picture.real).any(1).sum()),
                 "mean sd": float(np.nanmean(std)),
                 **result.checks,
                 "warnings": "; ".join(result.doubts),
             }
         )
         if len(rows := self.rows[bool(result.doubts)]) < MOST_SHOWN:
-            rows.append(_row(result))
-
-    def summary(self) -> list[str]:
-        summary = [f"Restored {len(self.names):,} of {len(self.names) + len(self.skipped):,} pictures."]
-        unchecked = sum(math.isnan(numbers["size"]) for numbers in self.numbers)
-        if warned := sum(bool(numbers["warnings"]) for numbers in self.numbers):
-            summary.append(f"There are warnings about {warned:,}, whose pixels and error bars deserve less trust.")
-        elif unchecked < len(self.names):
-            summary.append("What was removed looks like the noise that the model assumed.")
-        if unchecked:
-            summary.append(f"{unchecked:,} had too few usable pixels to check what was removed.")
-        if faulty := sum(numbers["hot or dead pixels"] for numbers in self.numbers):
-            summary.append(f"{faulty:,} lone hot or dead pixels were filled. Their intervals hold their readings too.")
-        return summary
+            rows.append(_row(name, result))
 
     def report(self, settings: Settings) -> Report:
-        columns = pd.DataFrame(self.numbers).to_dict("list")
-        table = {
-            name: labelled(np.array(values), LABELS.get(name, name), "picture") for name, values in columns.items()
-        }
+        numbers = pd.DataFrame(self.numbers).set_index("picture")
+        table = {name: labelled(numbers[name].tolist(), LABELS.get(name, name), "picture") for name in numbers}
         checks = Section(
             "checks",
             "The noise, and what was removed",
-            {"all pictures": xr.Dataset(table, {"picture": self.names})},
+            {"all pictures": xr.Dataset(table, {"picture": list(numbers.index)})},
             [Histogram("size", marks={"least that noise gives": CHECKS["size"].least, "most": CHECKS["size"].most})],
             notes=[
                 f"{name}: noise gives {c.least:g} to {c.most:g}. Otherwise {c.meaning}." for name, c in CHECKS.items()
@@ -96,7 +81,21 @@ class Page:
         )
         lead = [Table("", ("picture", *VIEWS), self.rows[True] + self.rows[False])]
         facts = {"settings": settings.model_dump(exclude_unset=True)}
-        return Report("Restored pictures", self.summary(), [checks], self.skipped, facts, lead, about=ABOUT)
+        summary = _summary(numbers, len(self.skipped))
+        return Report("Restored pictures", summary, [checks], self.skipped, facts, lead, about=ABOUT)
+
+
+def _summary(numbers: pd.DataFrame, skipped: int) -> list[str]:
+    summary = [f"Restored {len(numbers):,} of {len(numbers) + skipped:,} pictures."]
+    if warned := numbers["warnings"].ne("").sum():
+        summary.append(f"There are warnings about {warned:,}, whose pixels and error bars deserve less trust.")
+    elif numbers["size"].notna().any():
+        summary.append("What was removed looks like the noise that the model assumed.")
+    if unchecked := numbers["size"].isna().sum():
+        summary.append(f"{unchecked:,} had too few usable pixels to check what was removed.")
+    if faulty := numbers["hot or dead pixels"].sum():
+        summary.append(f"{faulty:,} lone hot or dead pixels were filled. Their intervals hold their readings too.")
+    return summary
 
 
 def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
@@ -121,11 +120,11 @@ def views_of(result: Restoration) -> tuple[list[np.ndarray], float]:
     return views, widest
 
 
-def _row(result: Restoration) -> list[Any]:
+def _row(name: str, result: Restoration) -> list[Any]:
     views, widest = views_of(result)
-    images = [Image(name, as_png(view, SHOWN_SIDE // 2 + 1), "png") for name, view in zip(VIEWS, views)]
+    images = [Image(title, as_png(view, SHOWN_SIDE // 2 + 1), "png") for title, view in zip(VIEWS, views)]
     warning = f" Warning: {'; '.join(result.doubts)}." if result.doubts else ""
-    return [f"{result.name}. Noise sd {show(result.sigma)}. The sd's scale ends at {show(widest)}.{warning}", *images]
+    return [f"{name}. Noise sd {show(result.sigma)}. The sd's scale ends at {show(widest)}.{warning}", *images]
 
 
 def _as_rgb(values: np.ndarray) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from pyro_eavae.data.formats.io import read_stacks, reading
 from pyro_eavae.data.inputs import stack_of
 from pyro_eavae.data.pictures import find_files, path_below
 from pyro_eavae.errors import EavaeError, UsageError, warn
+from pyro_eavae.files import digest
 from pyro_eavae.restoration.planes import TOO_FEW, Camera, FrameNoise, NoisyFrame, measure_noise, stabilised
 from pyro_eavae.restoration.spikes import find_spikes
 from pyro_eavae.restoration.tiling import SIDE
@@ -30,8 +31,8 @@ MASK_RULE = "a mask is True, or white, where a pixel was seen"
 class NoisyStack:
     """A picture or stack. `pixels` and `seen` are (F, C, H, W), and `frames` have what else the file said of each.
 
-    `masked_share` is the share of the pixels that a mask hides, and `faulty` the number that are hot or dead.
-    `noises` has the noise of each frame, once that is measured.
+    `masked_share` is the share of the pixels that a mask hides. Once they are found, `noises` has the noise of each
+    frame, and `suspect` and `real` are the two masks of `find_spikes`, shaped like `seen`.
     """
 
     name: str
@@ -40,8 +41,9 @@ class NoisyStack:
     layout: Layout
     frames: list[Frame]
     masked_share: float = 0.0
-    faulty: int = 0
     noises: Sequence[FrameNoise] = ()
+    suspect: Any = None
+    real: Any = None
 
     @classmethod
     def of(cls, name: str, stack: Stack) -> "NoisyStack":
@@ -74,8 +76,8 @@ class NoisyStack:
             raise EavaeError(f"Its shape is {self.layout.shape}, and that of its mask is {mask.shape}.")
         return replace(self, seen=self.seen & seen, masked_share=1 - float(seen.mean()))
 
-    def without_spikes(self) -> tuple["NoisyStack", np.ndarray, np.ndarray]:
-        """The picture with its suspect pixels unseen, and the two masks of `find_spikes`, as (F, C, H, W).
+    def without_spikes(self) -> "NoisyStack":
+        """The picture with its spikes found, and the suspect ones unseen.
 
         A pixel that is suspect in one channel is hidden in all, so that the channels can be restored together.
         """
@@ -85,7 +87,7 @@ class NoisyStack:
                 if not (channel.is_absent or channel.is_from_gaps):  # in a drawing, a lone pixel is a dot
                     found[:, number, 0] |= find_spikes(readings)
         suspect, real = found[0] & self.seen, found[1] & self.seen
-        return replace(self, seen=self.seen & ~suspect, faulty=int((suspect & ~real).any(1).sum())), suspect, real
+        return replace(self, seen=self.seen & ~suspect, suspect=suspect, real=real)
 
     def measured(self, camera: Camera | None) -> "NoisyStack":
         """The picture with its `noises` measured. Small frames of about the same roughness share one estimate."""
@@ -110,12 +112,24 @@ class NoisyStack:
 
 @dataclass(frozen=True)
 class Input:
-    """One file or array. `relative` is the path of its output. It is read twice, so that only one need be in memory."""
+    """One file or array. `relative` is the path of its output.
+
+    It is read once to train and again to be restored, so that only one need be in memory. Only its noise is kept.
+    """
 
     content: Any
     name: str
     relative: Path
     mask: Any = None
+    _noises: dict[str, Sequence[FrameNoise]] = field(default_factory=dict)  # by checksum, since a file may change
+
+    def measured(self, camera: Camera | None) -> Iterator[NoisyStack]:
+        """Its pictures, with their noise measured and their spikes found."""
+        for picture in self.read():
+            if (key := digest([picture.pixels, picture.seen])) not in self._noises:
+                first = picture.measured(camera).without_spikes()
+                self._noises[key] = first.measured(camera).noises if first.suspect.any() else first.noises
+            yield replace(picture, noises=self._noises[key]).without_spikes()
 
     def read(self) -> list[NoisyStack]:
         if is_path(self.content):

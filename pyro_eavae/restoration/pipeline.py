@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_eavae.models.eavae import EAVAE
+from pyro_eavae.progress import progress_bar
 from pyro_eavae.restoration import nl_ridge, photons
 from pyro_eavae.restoration.estimation import variance_beyond
 from pyro_eavae.restoration.missing import widen_with_depth
@@ -21,13 +22,12 @@ from pyro_eavae.restoration.tiling import Index, tiles
 FIRST_PASS_SHARE, FIRST_PASS_SHARE_IF_CORRELATED, WIDENING = 0.1, 0.25, 1.6
 KEPT_SHARE = 0.01  # of the variance of a patch's constant cosine: noise that is coarser than a patch stays
 BEYOND_PATCHES = 4  # the depth in a hole from which patches see little
+LONG_WAIT = 10  # seconds, after which the tiles of a frame, or the frames of a stack, get a progress bar
 
-Progress = Callable[[int], object]  # is told how many more pixels are done
 
-
-def restore_frame(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+def restore_frame(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool) -> photons.Estimate:
     """The mean and sd (C, H, W), in the frame's units. What was seen without noise stays as it is."""
-    mean, std = _with_binning(vae, frame, second_pass, progress)
+    mean, std = _with_binning(vae, frame, second_pass)
     for pixels, seen, noise, its_mean, its_std in zip(frame.pixels, frame.seen, frame.noise.channels, mean, std):
         if noise.is_blank or not seen.any():
             its_mean[:], its_std[:] = (noise.level, 0) if seen.any() else (np.nan, np.nan)
@@ -50,7 +50,7 @@ def standard_draw(vae: EAVAE | None, frame: NoisyFrame) -> np.ndarray:
     return field.nan_to_num(0).numpy()
 
 
-def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progress: Progress) -> photons.Estimate:
+def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool) -> photons.Estimate:
     """Where a pixel has about one photon or less, the frame is also restored at half its resolution, and so on."""
     mean, std = np.zeros((2, *frame.pixels.shape), np.result_type(frame.pixels.dtype, np.float32))
     for tile, centres, variances in _by_tile(vae, frame, partial(_two_passes, second_pass)):
@@ -58,10 +58,9 @@ def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool, progr
             centre, sd = centres[channel].double().numpy(), variances[channel].sqrt().numpy()
             mean[tile][channel] = noise.unstabilise(centre).clip(*noise.limits)  # what lies beyond is unknown
             std[tile][channel] = (noise.unstabilise(centre + sd) - noise.unstabilise(centre - sd)) / 2
-        progress(centres[0].numel())
     if not photons.needs_binning(frame, mean):
         return mean, std
-    return photons.blended(frame, (mean, std), _with_binning(vae, photons.binned(frame), second_pass, lambda _: None))
+    return photons.blended(frame, (mean, std), _with_binning(vae, photons.binned(frame), second_pass))
 
 
 def _two_passes(second_pass: bool, vae: EAVAE, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:
@@ -83,7 +82,7 @@ def _by_tile(vae: EAVAE | None, frame: NoisyFrame, work: Callable[..., Moments])
     if vae is None or not frame.needs_model:
         return
     (planes, seen), mixing = frame.planes(), frame.noise.mixing
-    for tile, around, inside in tiles(*planes.shape[1:]):
+    for tile, around, inside in progress_bar([*tiles(*planes.shape[1:])], unit=" tiles", delay=LONG_WAIT, leave=False):
         on_device = (each[around].contiguous().to(vae.device) for each in (planes, seen))
         mean, variance = (each[inside].cpu() for each in work(vae, *on_device, frame.noise.spectra))
         yield tile, torch.tensordot(mixing, mean, 1), torch.tensordot(mixing.square(), variance, 1)

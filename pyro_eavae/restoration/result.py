@@ -1,16 +1,16 @@
 """A restored picture."""
 
 from dataclasses import dataclass, field
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from pyro_eavae.devices import seeded, torch_defaults
 from pyro_eavae.errors import EavaeError, UsageError
+from pyro_eavae.progress import progress_bar
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.pictures import NoisyStack
-from pyro_eavae.restoration.pipeline import Progress, restore_frame, standard_draw
+from pyro_eavae.restoration.pipeline import LONG_WAIT, restore_frame, standard_draw
 from pyro_eavae.restoration.residuals import check_residuals, warnings_about
 from pyro_eavae.restoration.spikes import respect_readings
 from pyro_eavae.runs.run import Run
@@ -137,16 +137,14 @@ class Restoration:
             return np.stack([picture.layout.stored(mean + np.nan_to_num(std) * each) for each in fields])
 
 
-def restore_picture(picture: NoisyStack, run: Run | None, second_pass: bool, progress: Progress) -> Restoration:
-    was_seen, vae = picture.seen, run.vae if run else None
-    picture, suspect, real = picture.without_spikes()
-    frames = picture.noisy_frames()
-    mean, std = both = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
-    for number, frame in enumerate(frames):
-        mean[number], std[number] = restore_frame(vae, frame, second_pass, progress)
-        for at, noise in zip(product([number], range(mean.shape[1])), frame.noise.channels):
-            readings = np.where(was_seen[at], picture.pixels[at], mean[at])
-            respect_readings(readings, suspect[at], real[at], noise, frame.noise.is_white, both[:, *at])
+def restore_picture(picture: NoisyStack, run: Run | None, second_pass: bool) -> Restoration:
+    frames, vae = picture.noisy_frames(), run.vae if run else None
+    if vae is None and any(frame.needs_model for frame in frames):
+        raise EavaeError("It has changed since it was first read, when it needed no model.")
+    mean, std = np.empty((2, *picture.pixels.shape), np.result_type(picture.pixels.dtype, np.float32))
+    for number, frame in enumerate(progress_bar(frames, unit=" frames", delay=LONG_WAIT, leave=False)):
+        mean[number], std[number] = restore_frame(vae, frame, second_pass)
+        respect_readings(frame, picture.suspect[number], picture.real[number], (mean[number], std[number]))
     checks = check_residuals(frames, mean, std)
     warnings = warnings_about(picture, mean, checks, vae)
     for stored, its_mean, its_std in zip(picture.frames, mean, std):

@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import gaussian_filter, uniform_filter
 from scipy.special import expit, logit
 
-from pyro_eavae.restoration.noise import Noise
+from pyro_eavae.restoration.photons import Estimate
+from pyro_eavae.restoration.planes import NoisyFrame
 
 SPIKE = 5.5  # sds of the noise, which alone reaches that about once in a million pixels
 RANGE_OF_NOISE = 3  # in sds, over a pixel's 24 neighbours without the highest and the lowest
@@ -53,19 +54,19 @@ def _chance_of_real(lift: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return chance
 
 
-def respect_readings(
-    pixels: np.ndarray, suspect: np.ndarray, real: np.ndarray, noise: Noise, is_white: bool, estimate: np.ndarray
-) -> None:
-    """Change a channel's `estimate`, its mean and sd (H, W), so that a `real` spot has its reading.
+def respect_readings(frame: NoisyFrame, suspect: np.ndarray, real: np.ndarray, estimate: Estimate) -> None:
+    """Change a frame's `estimate`, its mean and sd (C, H, W), so that a `real` spot has its reading.
 
     So has a spot in what was removed that white noise cannot explain. A reading that was `suspect`, or that lies too
     far from the mean to be noise, may be right or wrong, so the 90% interval holds both it and the model's estimate.
     """
     mean, std = estimate
-    sd = np.sqrt(noise.variance_at(np.maximum(pixels, mean)) + noise.slope**2)  # counts have a long upper tail
+    pixels = np.where(frame.seen | suspect, frame.pixels, mean)
+    brighter = zip(frame.noise.channels, np.maximum(pixels, mean))  # counts have a long upper tail
+    sd = np.sqrt([noise.variance_at(values) + noise.slope**2 for noise, values in brighter])
     removed = (pixels - mean) / sd
-    if is_white:  # clipped, so that one pixel makes no spot
-        spots = gaussian_filter(removed.clip(-CLEAR_SPOT, CLEAR_SPOT) * ~suspect, SPOT_SD) / WHITE_SPOTS
+    if frame.noise.is_white:  # clipped, so that one pixel makes no spot
+        spots = gaussian_filter(removed.clip(-CLEAR_SPOT, CLEAR_SPOT) * ~suspect, (0, SPOT_SD, SPOT_SD)) / WHITE_SPOTS
         real = real | ((np.abs(spots) > CLEAR_SPOT) & (np.abs(removed) > 1) & ~suspect)
     is_open = suspect | (~real & (np.abs(removed) > BEYOND_NOISE))
     mean[real], std[real] = pixels[real], sd[real]

@@ -119,7 +119,7 @@ def test_a_known_camera(again, rng):
 def test_hot_and_dead_pixels_are_missing(first, again, rng):
     faults = rng.choice([0, 500, -500], NOISY.shape, p=[0.99, 0.005, 0.005])
     assert error(again(NOISY + faults).mean) < 1.08 * error(first.mean)
-    assert first.restored.picture.faulty == 0
+    assert not (first.restored.picture.suspect & ~first.restored.picture.real).any()
 
 
 def spots(width, height):

@@ -181,6 +181,7 @@ def test_a_clean_pages_hole_is_filled_and_the_rest_stays():
     (result,) = ea.restore([clean * seen], masks=seen, steps=100)
     assert np.array_equal(result.mean[seen], clean[seen])
     assert covered(result, clean)[~seen].mean() > 0.6
+    assert "fills holes badly" not in "; ".join(result.doubts)
 
 
 @any_doubts

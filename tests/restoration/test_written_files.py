@@ -190,6 +190,31 @@ def test_a_file_that_cannot_be_written_costs_only_itself(first):
     assert {path.name for path in Path("out").glob("*.npy")} == {long_name, "y.npy", "y.sd.npy"}
 
 
+@pytest.mark.parametrize("is_noisy_at_first", [True, False])
+def test_a_file_that_changes_after_training_is_measured_again(first, monkeypatch, is_noisy_at_first):
+    np.save("a.npy", SMALL_NOISY if is_noisy_at_first else np.pad(np.ones((30, 30)), 25))
+
+    def train_then_change(sources, settings, out):
+        list(sources[0].measured(settings.camera))
+        np.save("a.npy", 10 * SMALL_NOISY)
+        return first.run if is_noisy_at_first else None
+
+    monkeypatch.setattr("pyro_eavae.api.restore._train", train_then_change)
+    if is_noisy_at_first:
+        assert ea.restore("a.npy")[0].sigma == pytest.approx(10 * SIGMA, rel=0.1)
+    else:
+        with pytest.raises(ea.EavaeError, match="changed"):
+            ea.restore("a.npy")
+
+
+def test_with_nothing_restored_no_page_is_written(cli, first):
+    for name in ("a.png", "b.png"):
+        Path(name).write_bytes(b"\x89PNG")
+    output = cli("restore", "a.png", "b.png", "--out", "out", "--run", first.run.path, status=1)
+    assert "b.png was not restored" in output
+    assert not Path("out").exists()
+
+
 def test_our_own_outputs_are_not_inputs(first):
     Path("in").mkdir()
     np.save("in/a.npy", SMALL_NOISY)
