@@ -23,6 +23,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would start with the files that have the most tests
+
+
+def pytest_collection_modifyitems(items):
+    """Files with a slow test start first, so that no worker is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def real_data_hidden():
     """Only the tests that ask for it see real data. Hidden at import, it would never reach xdist's workers."""

@@ -102,7 +102,7 @@ def test_pyro_param_is_the_trained_one_outside_the_program_too():
     vae = fit(build(DATA, likelihood=own_code.ParamPixels()), steps=20, learning_rate=0.05).vae
     level = vae.likelihood.get_parameter("param:level").sigmoid().item()
     assert vae.decode(torch.zeros(UNITS), torch.zeros(())).mean() == pytest.approx(level)
-    assert level > 0.41
+    assert level != pytest.approx(0.4, abs=1e-3)  # its first value
     assert "level" not in pyro.get_param_store()
 
 

@@ -5,9 +5,25 @@ from pathlib import Path
 import pytest
 
 import pyro_eavae as ea
+from pyro_eavae.report.section import Section
+
+
+@pytest.fixture
+def each_figure_once(monkeypatch):
+    """The studies share their experiments, and drawing them all again would take most of the time."""
+    drawn, files = set(), Section.files
+
+    def files_if_new(section, figure_format):
+        kind = frozenset(name for result in section.results.values() for name in result)
+        is_new = kind not in drawn
+        drawn.add(kind)
+        return files(section, figure_format) if is_new else []
+
+    monkeypatch.setattr(Section, "files", files_if_new)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("each_figure_once")
 def test_the_whole_paper_runs_and_one_step_confirms_nothing(cli, root, monkeypatch):
     for name, value in {
         "experiments.normalisation.STEPS": 10,

@@ -177,9 +177,11 @@ def test_own_parts_follow_their_model(name):
     ],
     ids=["patches", "images"],
 )
-def test_the_commands_give_the_cpus_results(cli, folder, options):
-    cli("svi", *options, "--data", folder, "--steps", 3, "--out", "first", *ON_DEVICE)
-    cli("svi", "--init", "first", "--steps", 3, "--out", "run", *ON_DEVICE)
+def test_the_commands_give_the_cpus_results(cli, folder, options, monkeypatch):
+    with monkeypatch.context() as patch:  # the second command tests the report and the detector
+        patch.setattr("pyro_eavae.cli.svi._report_on", lambda *_: None)
+        cli("svi", *options, "--data", folder, "--steps", 3, "--no-detector", "--out", "first", *ON_DEVICE)
+    cli("svi", "--init", "first", "--steps", 3, "--detector", "--out", "run", *ON_DEVICE)
     assert ea.load("run").settings.parent
     few = sorted(Path(folder, "class 0").iterdir())[:3]
 
