@@ -17,7 +17,7 @@ from pyro_eavae.models.guides.wiener import cosine_basis
 from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.tiling import sample_windows
 
-BLOCK, MOST_BLOCKS = 8, 16_000
+BLOCK, RIM, MOST_BLOCKS = 8, 2, 16_000
 SMOOTH_SHARE = 36 / 64  # of a block's dimensions: the frequencies on one side of the diagonal
 CONSTANT_SIDE = 7  # of a constant square that is taken for padding or saturation
 FEWEST_SEEN = 12  # pixels in a block
@@ -55,10 +55,12 @@ class Blocks(NamedTuple):
     """`pixels` and `seen` are (N, BLOCK²). The powers (N,) are per dimension, so white noise makes them equal.
 
     Under such noise they are also independent: choosing blocks by one does not bias the other.
+    `around` is the mean of a block's rim, which shares none of its noise.
     """
 
     pixels: np.ndarray
     seen: np.ndarray
+    around: np.ndarray
     mean: np.ndarray
     smooth_power: np.ndarray
     rough_power: np.ndarray
@@ -66,8 +68,9 @@ class Blocks(NamedTuple):
     def take(self, rows: np.ndarray) -> "Blocks":
         return Blocks(*(field[rows] for field in self))
 
-    def by_brightness(self, count: int) -> list["Blocks"]:
-        return [self.take(rows) for rows in np.array_split(np.argsort(self.mean, kind="stable"), count)]
+    def by_brightness(self, count: int, of_rim: bool = False) -> list["Blocks"]:
+        order = np.argsort(self.around if of_rim else self.mean, kind="stable")
+        return [self.take(rows) for rows in np.array_split(order, count)]
 
     def flattest(self) -> "Blocks":
         """Those that look like noise alone, or else the few that come nearest."""
@@ -118,7 +121,11 @@ def estimate_noise(pixels: np.ndarray, seen: np.ndarray, is_correlated: bool = F
         return replace(_as_counts(noise, step), is_counted=True), True
     if may_be_counts and (photon := _photon(blocks, least, step)):
         return _as_counts(noise, photon), True
-    bins = _binned(blocks, noise, is_correlated)
+    # Clipped noise lifts a block's mean and variance together, as photons do. Sorting by the rims avoids that, but
+    # fails amid texture, or where so much is clipped that only the blocks which noise has lifted can be measured.
+    flat = blocks.flattest()
+    is_partly_clipped = 0 < np.mean(flat.pixels[flat.seen] == noise.limits[0]) < MOST_CLIPPED
+    bins = _binned(blocks, noise, is_correlated, by_rim=is_partly_clipped and in_gaps == np.inf)
     if not is_correlated and np.median(bins.variance) > MOST_OVER_GAPS * in_gaps:
         return replace(noise, variance=max(in_gaps, floor), is_from_gaps=True, is_absent=in_gaps <= floor), True
     # A pile of zeros may be clipped noise, or counts of no photon. Only the first has lost variance.
@@ -174,9 +181,12 @@ def _variance_in_gaps(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks) -> f
 
 def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks | None:
     """The most complete blocks, of pixels `spacing` apart. Constant ones are left out."""
-    views = (sample_windows(each, BLOCK * spacing, MOST_BLOCKS, BLOCK // 4) for each in (channel, seen))
-    pixels, seen = (view[..., ::spacing, ::spacing].reshape(-1, BLOCK**2) for view in views)
-    pixels = np.where(seen, pixels, 0).astype(np.float64)
+    side, is_block = (BLOCK + 2 * RIM) * spacing, np.pad(np.ones((BLOCK, BLOCK), bool), RIM).ravel()
+    padded = (np.pad(each, [(0, 0), *2 * [(RIM * spacing,) * 2]]) for each in (np.where(seen, channel, 0), seen))
+    views = (sample_windows(each, side, MOST_BLOCKS, BLOCK // 4)[..., ::spacing, ::spacing] for each in padded)
+    pixels, seen = (view.reshape(-1, is_block.size) for view in views)
+    around = pixels[:, ~is_block].sum(1, np.float64) / seen[:, ~is_block].sum(1).clip(1)
+    pixels, seen = pixels[:, is_block].astype(np.float64), seen[:, is_block]
     is_uneven = pixels.max(1, where=seen, initial=-np.inf) > pixels.min(1, where=seen, initial=np.inf)
     counts = seen.sum(1)
     usable = is_uneven & (counts >= FEWEST_SEEN)
@@ -184,10 +194,10 @@ def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks |
         return None
     fewest = int(np.quantile(counts[usable], 0.75))
     kept = usable & (counts >= fewest)
-    return _with_powers(pixels[kept], seen[kept], int(SMOOTH_SHARE * fewest))
+    return _with_powers(pixels[kept], seen[kept], around[kept], int(SMOOTH_SHARE * fewest))
 
 
-def _with_powers(pixels: np.ndarray, seen: np.ndarray, smooth_dimensions: int) -> Blocks:
+def _with_powers(pixels: np.ndarray, seen: np.ndarray, around: np.ndarray, smooth_dimensions: int) -> Blocks:
     """Split each block into the least-squares fit of the smoothest cosines, and the rough rest."""
     mean = pixels.sum(1) / seen.sum(1)
     centred = torch.from_numpy((pixels - mean[:, None]) * seen)
@@ -200,7 +210,7 @@ def _with_powers(pixels: np.ndarray, seen: np.ndarray, smooth_dimensions: int) -
         fitted, rank = (smooth @ solved.solution)[:, :, 0], solved.rank.numpy()
     smooth_power = fitted.square().sum(1).numpy() / (rank - 1)
     rough_power = (centred - fitted).square().sum(1).numpy() / (seen.sum(1) - rank)
-    return Blocks(pixels, seen, mean, smooth_power, rough_power)
+    return Blocks(pixels, seen, around, mean, smooth_power, rough_power)
 
 
 def _is_clipped_at(values: np.ndarray, end: float) -> bool:
@@ -251,9 +261,9 @@ def _photon(blocks: Blocks, zero: float, step: float) -> float:
     return step * float(ratios[-1]) if mismatch < ROUNDED_STEP else 0.0
 
 
-def _binned(blocks: Blocks, noise: Noise, is_correlated: bool) -> Bins:
+def _binned(blocks: Blocks, noise: Noise, is_correlated: bool, by_rim: bool) -> Bins:
     """Levels are counted from the noise's. A bin's error grows with the texture that its flattest blocks show."""
-    groups = blocks.by_brightness(int(np.clip(len(blocks.mean) // BLOCKS_PER_BIN, 1, MOST_BINS)))
+    groups = blocks.by_brightness(int(np.clip(len(blocks.mean) // BLOCKS_PER_BIN, 1, MOST_BINS)), by_rim)
     flats = [group.flattest() for group in groups]
     level, smooth, rough = np.transpose([[f.mean.mean(), f.smooth_power.mean(), f.rough_power.mean()] for f in flats])
     below, above = ([np.mean(flat.pixels[flat.seen] == limit) for flat in flats] for limit in noise.limits)

@@ -125,7 +125,8 @@ def measure_noise(pixels: np.ndarray, seen: np.ndarray, camera: Camera | None) -
             return white._replace(warnings=[TEXTURE_OR_NOISE])
         axes, spectra = _spectra_of_planes(pixels, seen, channels)
     is_understated = camera and spectra[0].white_power < 1 / WRONG_SD**2
-    if any(each.looks_like_texture for each in spectra) and not _has_chroma_noise(axes, spectra) and not is_understated:
+    is_texture = any(each.looks_like_texture for each in spectra) and not _has_chroma_noise(axes, spectra)
+    if (is_texture or (spectra and spectra[0].is_too_coarse_for_noise)) and not is_understated:
         return white if camera else white._replace(warnings=[TEXTURE_OR_NOISE])
     powers = np.stack([spectrum.without_shading() for spectrum in spectra])
     powers[0] *= min(1, MOST_OVER_COLOUR * spectra[-1].power[LOWEST].mean() / powers[0, LOW].mean())

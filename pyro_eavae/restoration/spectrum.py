@@ -27,6 +27,7 @@ SELECTION_BIAS = 0.92  # the flattest patches of pure noise have this share of i
 LEAST_POWER = 1e-3  # of the mean: whitening amplifies no cosine without bound
 WHITE_TOLERANCE, SAMPLING_ERROR = 0.2, 1.5  # of a band's log power; the second is divided by √patches
 STEEPEST_NOISE = 2.3  # the excess over the finest band, in the low band over that in the middle one
+COARSEST_NOISE = 12  # the lowest band over the low one: noise that is blurred by three pixels reaches 11
 KURTOSIS_PER_RISE = 0.12  # the excess kurtosis that marks texture, for each unit of log(middle / finest) beyond 1
 STEEPENING = 1.25  # the most by which noise rises faster from one band to the next than it did before
 
@@ -56,6 +57,11 @@ class Spectrum(NamedTuple):
     def looks_like_texture(self) -> bool:
         is_steep = self.rise(LOW) - 1 > STEEPEST_NOISE * abs(self.rise(MIDDLE) - 1)
         return is_steep and self.kurtosis - 3 > KURTOSIS_PER_RISE * (math.log(self.rise(MIDDLE)) - 1)
+
+    @property
+    def is_too_coarse_for_noise(self) -> bool:
+        """A blurred picture can be as Gaussian as noise, but its power does not level off within a patch."""
+        return self.rise(LOWEST) > COARSEST_NOISE * self.rise(LOW)
 
     def without_shading(self) -> np.ndarray:
         """The power, but for what shading adds to the lowest band even in the flattest patches.

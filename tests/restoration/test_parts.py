@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import skimage.data
 import torch
+from restoration.pictures import as_bytes
 from scipy.ndimage import gaussian_filter
 
 import pyro_eavae as ea
@@ -110,6 +111,20 @@ def test_texture_is_not_taken_for_correlated_noise(rng, name, sigma):
     assert measure_noise(noisy[None], np.ones((1, *noisy.shape), bool), None).is_white
 
 
+@pytest.mark.parametrize(("name", "width"), [("coins", 1.5), ("gravel", 3), ("astronaut", 2), ("chelsea", 2)])
+def test_a_blurred_picture_is_not_taken_for_correlated_noise(rng, name, width):
+    sharp = np.atleast_3d(getattr(skimage.data, name)()[:200, 100:300]).transpose(2, 0, 1).astype(float)
+    noisy = rng.normal(gaussian_filter(sharp, (0, width, width)), 0.05)[None]
+    noise = measure_noise(noisy, np.ones(noisy.shape, bool), None)
+    assert noise.channels[0].sd == pytest.approx(0.05, rel=0.35)
+
+
+def test_coarse_noise_is_not_taken_for_a_blurred_picture(rng):
+    blotches = gaussian_filter(rng.standard_normal(CAMERA.shape), 2.5)
+    noisy = (CAMERA + 12 * blotches / blotches.std())[None, None]
+    assert measure_noise(noisy, np.ones(noisy.shape, bool), None).channels[0].sd == pytest.approx(12, rel=0.2)
+
+
 def test_unrelated_textured_channels_are_not_a_cameras_blotches(rng):
     textures = [skimage.data.gravel()[:128, :128], skimage.data.grass()[:128, :128], CAMERA[30:158, 80:208]]
     noisy = rng.normal(textures, 4)[None]
@@ -121,6 +136,12 @@ def test_saturation_and_padding_do_not_pass_for_quiet(rng):
     noise = noise_of(noisy)
     assert np.sqrt(noise.variance_at(np.array([60, 220]))) == pytest.approx(20, rel=0.08)
     assert noise.limits == (0, 255)
+
+
+@pytest.mark.parametrize(("sigma", "brightest"), [(25, 20), (50, 40)])
+def test_clipped_noise_in_the_dark_is_not_taken_for_photons(rng, sigma, brightest):
+    noise = noise_of(as_bytes(rng.normal(CAMERA / 255 * brightest, sigma)))
+    assert (noise.sd, noise.slope) == (pytest.approx(sigma, rel=0.05), 0)
 
 
 def test_stabilising_gives_unit_noise_and_is_undone_without_bias(rng):
