@@ -197,8 +197,7 @@ def build(
     with seeded(seed, 1):  # for any layers of a subclass's own
         vae = model_class(architecture, GivenParts(*parts, scale_guide, latent_guide, seed, sample))
     vae.training_size = len(data.train)
-    is_given_to_ours = background is not None and user_likelihood is None
-    if is_given_to_ours and (torch.as_tensor(vae.parts.likelihood.background) != background).any():
+    if background is not None and user_likelihood is None and _has_other_background(vae, background):
         raise UsageError(f"The {recipe['likelihood']} likelihood sets its own background. Use --likelihood normal.")
     try_program(vae, sample)
     if likelihood is None and is_structured and not is_of_vectors and vae.queries.replaces_likelihood:
@@ -207,6 +206,10 @@ def build(
         arguments["likelihood"] = "normal"
         return build(**arguments)
     return vae
+
+
+def _has_other_background(vae: EAVAE, background: float) -> bool:
+    return bool(torch.as_tensor(vae.parts.likelihood.background).ne(background).any())
 
 
 def _training_sample(data: Data) -> Observations:

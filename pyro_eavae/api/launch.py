@@ -108,7 +108,7 @@ def _options_of(saved: Manifest, data: Data) -> Options:
     usual = dict(make_plan(saved_model(saved), data, steps=saved.plan.steps))
     chosen = {name: value for name, value in saved.plan if name == "steps" or value != usual[name]}
     flags = given(saved.architecture.model_dump(include=OF_THE_MODEL)) | chosen | {"detector": saved.has_detector}
-    if not has_sigma(flags["likelihood"]):
+    if not has_sigma(saved.architecture.likelihood):
         flags = _without(flags, {"sigma", "learn_sigma"})
         if len(data.shape) > 1:  # the preset's, which such a likelihood of images does not use
             flags = _without(flags, {"background"})

@@ -22,6 +22,7 @@ from pyro_eavae.models.priors import PriorSpec
 PriorLike = Distribution | nn.Module
 FIRST_HYPER_SD = 0.1
 FIRST_DIFFERENCE = 0.3  # between several scales' loadings: if they started equal, they would stay so
+LARGEST_LOG_GAIN = 20  # early in training a gain can overshoot until its square overflows float32
 
 
 class Prior(nn.Module):
@@ -196,7 +197,7 @@ class Scale(nn.Module):
         if s is None or self.count < 2:
             return 1.0 if s is None else s[..., None]
         with torch.autocast(s.device.type, enabled=False):  # a posterior can be narrower than a bf16 step
-            return (s.log() @ self.loadings).exp()
+            return (s.log() @ self.loadings).clamp(max=LARGEST_LOG_GAIN).exp()
 
     def overall(self, s: Tensor) -> Tensor:
         """One scale for the whole observation, (...): the geometric mean of the gains."""

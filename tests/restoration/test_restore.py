@@ -185,6 +185,16 @@ def test_a_clean_pages_hole_is_filled_and_the_rest_stays():
 
 
 @any_doubts
+@pytest.mark.parametrize("sd", [0, 1.2e-4])
+def test_sharp_edges_on_a_blank_ground_do_not_derail_the_training(rng, sd):
+    clean = np.pad(skimage.data.shepp_logan_phantom()[::4, ::4], 50)
+    holes = rng.random(clean.shape) < 0.02
+    (result,) = ea.restore([rng.normal(clean, sd)], masks=~holes, steps=200, second_pass=False)
+    assert error(result.mean[holes], clean[holes]) < 0.7 * clean.std()
+    assert covered(result, clean)[holes].mean() > 0.85
+
+
+@any_doubts
 @pytest.mark.parametrize("sd", [2, 10])
 def test_print_is_not_taken_for_noise(again, rng, sd):
     result = again(rng.normal(clean := page(200, 30), sd))
