@@ -56,6 +56,7 @@ def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool) -> ph
     for tile, centres, variances in _by_tile(vae, frame, partial(_two_passes, second_pass)):
         for channel, noise in enumerate(frame.noise.channels):
             centre, sd = centres[channel].double().numpy(), variances[channel].sqrt().numpy()
+            centre = photons.levelled(centre, frame.pixels[tile][channel], frame.seen[tile][channel], noise)
             mean[tile][channel] = noise.unstabilise(centre).clip(*noise.limits)  # what lies beyond is unknown
             std[tile][channel] = (noise.unstabilise(centre + sd) - noise.unstabilise(centre - sd)) / 2
     if not photons.needs_binning(frame, mean):

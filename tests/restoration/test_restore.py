@@ -195,6 +195,13 @@ def test_sharp_edges_on_a_blank_ground_do_not_derail_the_training(rng, sd):
 
 
 @any_doubts
+@pytest.mark.parametrize("clean", [CLEAN / 255 * 30, 255 - CLEAN / 255 * 30], ids=["dark", "bright"])
+def test_heavily_clipped_noise_leaves_the_brightness_as_it_was(again, rng, clean):
+    result = again(rng.normal(clean, 25).round().clip(0, 255).astype("u1"))
+    assert abs((result.mean - clean).mean()) < 0.7
+
+
+@any_doubts
 @pytest.mark.parametrize("sd", [2, 10])
 def test_print_is_not_taken_for_noise(again, rng, sd):
     result = again(rng.normal(clean := page(200, 30), sd))
