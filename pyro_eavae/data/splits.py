@@ -35,7 +35,8 @@ BLOCKS, LAYOUT = 100, ("train", "train", "test", "train", "train", "train", "val
 COMPARED_ROWS, COMPARED_COLUMNS, CHANCE = 500, 64, 0.01  # to judge whether a row could repeat by chance
 STRETCH, FEWEST_DISTINCT = 32, 8  # so many rows in one order do not, however little each holds
 
-TIMES_CHANCE, LEAK_P_VALUE = 2, 1e-3  # held-out rows that match training rows surely this often are a leak
+# Held-out rows have leaked if they equal training rows over this many times as often as by chance, at this p-value.
+TIMES_CHANCE, LEAK_P_VALUE = 2, 1e-3
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation"), "val")
 RUN_TOGETHER = re.compile(r"(x|y)?(train|test|val)(x|y|set|data|images|labels|masks)?")
@@ -309,7 +310,11 @@ def _in_repeated_stretches(fingerprints: np.ndarray) -> np.ndarray:
 
 
 def holds_out_trained_rows(parent: SplitRecord, later: SplitRecord) -> bool:
-    """For rows such as ratings, where no single match is a copy. The `parent`'s held-out rows measure chance."""
+    """Whether the `later` data holds out rows that the `parent` run was trained on, by a binomial test.
+
+    Rows with few possible values, such as ratings, can be equal by chance, so no single match proves it. The share of
+    the parent's own held-out rows that match its training rows shows how often that happens.
+    """
     trained = Counter(parent.select(parent.rows_of("train")).fingerprints)
 
     def matches(record: SplitRecord) -> list[bool]:

@@ -31,7 +31,7 @@ BEST, WORSE, UNCLEAR = "best", "worse", "no clear difference"
 
 
 def estimate_evidence(run: Run, count: int, temperatures: int, seed: int) -> Estimates:
-    """For the observations of `held_out_batch`."""
+    """log p(x) of the `count` test observations that `held_out_batch` gives, or why it cannot be estimated."""
     if not run.settings.is_finished:
         return f"it stopped or diverged after step {run.metrics['step'].iloc[-1]:,} of {run.settings.plan.steps:,}."
     try:
@@ -55,7 +55,7 @@ def held_out_groups(run: Run, count: int) -> Tensor:
 
 
 def rank_runs(variants: Variants, estimates: Mapping[str, Estimates]) -> xr.Dataset:
-    """Of runs that share their data and units, and that all have estimates.
+    """Rank runs by held-out log p(x). They must share their data and units, and all have `estimates`.
 
     In the data's null space a model gains log p(x) merely by having less noise, so that gain is left out.
     """

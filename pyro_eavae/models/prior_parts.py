@@ -22,7 +22,7 @@ from pyro_eavae.models.priors import PriorSpec
 PriorLike = Distribution | nn.Module
 FIRST_HYPER_SD = 0.1
 FIRST_DIFFERENCE = 0.3  # between several scales' loadings: if they started equal, they would stay so
-LARGEST_LOG_GAIN = 20  # early in training a gain can overshoot until its square overflows float32
+LARGEST_LOG_GAIN = 20  # early in training a gain can grow so large that its square overflows float32
 
 
 class Prior(nn.Module):

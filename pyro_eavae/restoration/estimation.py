@@ -55,7 +55,7 @@ class Blocks(NamedTuple):
     """`pixels` and `seen` are (N, BLOCK²). The powers (N,) are per dimension, so white noise makes them equal.
 
     Under such noise they are also independent: choosing blocks by one does not bias the other.
-    `around` is the mean of a block's rim, which shares none of its noise.
+    `around` is the mean of a block's rim, which is the `RIM` pixels on each side of it. They share none of its noise.
     """
 
     pixels: np.ndarray
@@ -181,8 +181,10 @@ def _variance_in_gaps(pixels: np.ndarray, seen: np.ndarray, blocks: Blocks) -> f
 
 def _cut_blocks(channel: np.ndarray, seen: np.ndarray, spacing: int) -> Blocks | None:
     """The most complete blocks, of pixels `spacing` apart. Constant ones are left out."""
-    side, is_block = (BLOCK + 2 * RIM) * spacing, np.pad(np.ones((BLOCK, BLOCK), bool), RIM).ravel()
-    padded = (np.pad(each, [(0, 0), *2 * [(RIM * spacing,) * 2]]) for each in (np.where(seen, channel, 0), seen))
+    # Each window is a block with its rim. Padding gives a rim, of unseen pixels, to the blocks at the picture's edge.
+    side, margin = (BLOCK + 2 * RIM) * spacing, RIM * spacing
+    is_block = np.pad(np.ones((BLOCK, BLOCK), bool), RIM).ravel()
+    padded = (np.pad(each, [(0, 0), (margin, margin), (margin, margin)]) for each in (np.where(seen, channel, 0), seen))
     views = (sample_windows(each, side, MOST_BLOCKS, BLOCK // 4)[..., ::spacing, ::spacing] for each in padded)
     pixels, seen = (view.reshape(-1, is_block.size) for view in views)
     around = pixels[:, ~is_block].sum(1, np.float64) / seen[:, ~is_block].sum(1).clip(1)

@@ -17,7 +17,6 @@ from pyro_eavae.restoration.tiling import SIDE
 BINNING_RANGE, TWICING_RANGE = (0.2, 1.0), (1.0, 4.0)
 LEAST_DIM_SHARE = 0.05  # of a frame, for a remedy to be worth its time
 BLUR_WIDTHS = 1.5 * 2 ** np.arange(0, 4.5, 0.5)
-LEVELLING_WIDTH = 16  # pixels
 WIDER = 1.15  # than the best blur of the counts, since the restored picture has their edges already
 
 Estimate = tuple[np.ndarray, np.ndarray]  # a mean and an sd (C, H, W), in the frame's units
@@ -59,16 +58,6 @@ def add_back_residual(pixels: np.ndarray, seen: np.ndarray, noise: Noise, mean: 
     if noise.clips_below:  # the light that clipping adds is taken from the rest
         mean[:] = noise.least + (mean - noise.least) * (twiced.mean() - noise.least) / (mean.mean() - noise.least)
     std[:] = np.sqrt(std**2 + dimness * noise.variance_at(mean) * _central_weight(width))
-
-
-def levelled(centre: np.ndarray, pixels: np.ndarray, seen: np.ndarray, noise: Noise) -> np.ndarray:
-    """A stabilised estimate (H, W), moved to the local mean of its readings if many of those are clipped.
-
-    A patch with more clipped readings looks quieter, so the second pass gives it too much weight.
-    """
-    if noise.slope or np.isin(pixels[seen], noise.limits).sum() <= LEAST_DIM_SHARE * seen.sum():
-        return centre
-    return centre + gaussian_filter(np.where(seen, noise.stabilise(pixels) - centre, 0), LEVELLING_WIDTH)
 
 
 def _best_width(pixels: np.ndarray, weight: np.ndarray) -> float:

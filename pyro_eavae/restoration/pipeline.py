@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
 from pyro_eavae.models.eavae import EAVAE
@@ -13,6 +14,7 @@ from pyro_eavae.restoration import nl_ridge, photons
 from pyro_eavae.restoration.estimation import variance_beyond
 from pyro_eavae.restoration.missing import widen_with_depth
 from pyro_eavae.restoration.model import Moments, deviation_of, posterior_of
+from pyro_eavae.restoration.noise import Noise
 from pyro_eavae.restoration.planes import NoisyFrame
 from pyro_eavae.restoration.spectrum import WHITE
 from pyro_eavae.restoration.tiling import Index, tiles
@@ -22,6 +24,8 @@ from pyro_eavae.restoration.tiling import Index, tiles
 FIRST_PASS_SHARE, FIRST_PASS_SHARE_IF_CORRELATED, WIDENING = 0.1, 0.25, 1.6
 KEPT_SHARE = 0.01  # of the variance of a patch's constant cosine: noise that is coarser than a patch stays
 BEYOND_PATCHES = 4  # the depth in a hole from which patches see little
+LEAST_CLIPPED_SHARE = 0.05  # of a tile's pixels: with more than this at black or white, its mean is corrected
+LOCAL_MEAN_WIDTH = 16  # the sd, in pixels, of the blur that gives that correction
 LONG_WAIT = 10  # seconds, after which the tiles of a frame, or the frames of a stack, get a progress bar
 
 
@@ -56,12 +60,23 @@ def _with_binning(vae: EAVAE | None, frame: NoisyFrame, second_pass: bool) -> ph
     for tile, centres, variances in _by_tile(vae, frame, partial(_two_passes, second_pass)):
         for channel, noise in enumerate(frame.noise.channels):
             centre, sd = centres[channel].double().numpy(), variances[channel].sqrt().numpy()
-            centre = photons.levelled(centre, frame.pixels[tile][channel], frame.seen[tile][channel], noise)
+            centre = _without_clipping_bias(centre, frame.pixels[tile][channel], frame.seen[tile][channel], noise)
             mean[tile][channel] = noise.unstabilise(centre).clip(*noise.limits)  # what lies beyond is unknown
             std[tile][channel] = (noise.unstabilise(centre + sd) - noise.unstabilise(centre - sd)) / 2
     if not photons.needs_binning(frame, mean):
         return mean, std
     return photons.blended(frame, (mean, std), _with_binning(vae, photons.binned(frame), second_pass))
+
+
+def _without_clipping_bias(centre: np.ndarray, pixels: np.ndarray, seen: np.ndarray, noise: Noise) -> np.ndarray:
+    """A channel's estimate (H, W), in units of the noise, shifted so that its local mean is that of the pixels.
+
+    Clipping at black or white removes noise. The second pass favours patches with little noise, and so would pull the
+    estimate towards the clipped value. Photon noise has a correction of its own, in `photons.add_back_residual`.
+    """
+    if noise.slope or np.isin(pixels[seen], noise.limits).sum() <= LEAST_CLIPPED_SHARE * seen.sum():
+        return centre
+    return centre + gaussian_filter(np.where(seen, noise.stabilise(pixels) - centre, 0), LOCAL_MEAN_WIDTH)
 
 
 def _two_passes(second_pass: bool, vae: EAVAE, noisy: Tensor, seen: Tensor, spectra: np.ndarray) -> Moments:

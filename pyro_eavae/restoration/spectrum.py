@@ -27,7 +27,8 @@ SELECTION_BIAS = 0.92  # the flattest patches of pure noise have this share of i
 LEAST_POWER = 1e-3  # of the mean: whitening amplifies no cosine without bound
 WHITE_TOLERANCE, SAMPLING_ERROR = 0.2, 1.5  # of a band's log power; the second is divided by √patches
 STEEPEST_NOISE = 2.3  # the excess over the finest band, in the low band over that in the middle one
-COARSEST_NOISE = 12  # the lowest band over the low one: noise that is blurred by three pixels reaches 11
+# The most power that noise has in the band LOWEST, as a multiple of that in LOW. Noise blurred by three pixels has 11.
+COARSEST_NOISE = 12
 KURTOSIS_PER_RISE = 0.12  # the excess kurtosis that marks texture, for each unit of log(middle / finest) beyond 1
 STEEPENING = 1.25  # the most by which noise rises faster from one band to the next than it did before
 

@@ -39,11 +39,13 @@ def settle_data(vae: EAVAE, data: Data, saved: Provenance | None = None) -> Data
     data = without_leaks(_with_preparation_of(vae.provenance, data, state), state.known())
     if data.split_record is None or state.split_record is None:
         return data
-    split_record = replace(data.split_record, earlier=state.known())
-    data = replace(data, split_record=split_record) if data.source else data
-    if data.source and not state.split_record.has_same_pictures(split_record) and any(split_record.leaks()):
-        warn("The model was trained on some of the data's held-out pictures. The data is split again without them.")
-        data = _load_again(data, data.source, state)
+    if data.source:
+        split_record = replace(data.split_record, earlier=state.known())
+        if not state.split_record.has_same_pictures(split_record) and any(split_record.leaks()):
+            warn("The model was trained on some of the data's held-out pictures. The data is split again without them.")
+            data = _load_again(data, data.source, state)
+        else:
+            data = replace(data, split_record=split_record)
     if len(data.shape) == 1 and data.split_record and holds_out_trained_rows(state.split_record, data.split_record):
         raise UsageError(
             "More held-out rows equal the model's training rows than chance explains. Go on with the new rows alone, "

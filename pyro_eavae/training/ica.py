@@ -28,7 +28,8 @@ MOST_ROWS, BATCH, SWEEPS = 200_000, 20_000, 60
 LARGEST_PATCH = 1600  # batches of larger images are smaller in proportion
 MOST_PIXELS_IN_FULL, SPARE_AXES, SUBSPACE_ROUNDS = 5000, 16, 4
 MOMENTUM = 0.6
-FEW_SOURCES = 24  # evening out the contrast misled ICA up to 14 sources, and no longer from 18
+# With fewer components than this, ICA is also tried on the rows as they are. See `_sparser_rotation`.
+FEW_SOURCES = 24
 FACTOR_VALUES, FEWEST_FACTOR_ROWS = 2**22, 512
 MOST_UNEVEN = 10  # the ratio of the strongest factor's sd to the weakest's, up to which they are rotated
 # Under the conditional encoder a spare filter is never trained, and with a small σ even a faint one would answer.
@@ -128,7 +129,11 @@ def _rotation_to_independence(signals: Iterable[Tensor], sds: Tensor, axes: Tens
 
 
 def _sparser_rotation(white: list[Tensor], start: Tensor) -> Tensor:
-    """With few sources, a row's length says more about them than about its contrast. So ICA is tried both ways."""
+    """Run ICA with and without dividing each row by its length, and keep the rotation that gives sparser components.
+
+    Among many components, a row's length measures its contrast. Among few, it mostly shows whether one of them is
+    large, so dividing by it can hide the sparseness that ICA looks for. That was seen with up to 14.
+    """
     even = list(map(_even_out_contrast, white))
     rotations = [independent_components(rows, start, SWEEPS) for rows in (even, white)]
     return min(rotations, key=lambda rotation: float((even[0] @ rotation).abs().mean()))

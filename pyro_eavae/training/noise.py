@@ -28,7 +28,7 @@ MARGIN = 1.2
 def start(vae: EAVAE) -> None:
     """Before the first step. Networks that are trained further keep their spectrum until the end."""
     if isinstance(vae.likelihood, ColumnNoise):
-        vae.likelihood.margin.fill_(1)  # a parent run's would otherwise be trained away
+        vae.likelihood.margin.fill_(1)  # undo any margin from earlier training, since `finish` applies it again
     if isinstance(vae.likelihood, StructuredImages) and vae.parts.are_as_built:
         vae.likelihood.correlation.zero_()
 

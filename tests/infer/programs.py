@@ -71,6 +71,20 @@ class FactorModel(nn.Module):
         return Reparameterisation
 
 
+def with_spare_units(loc, scale):
+    """A model with standard Normal latents that x ignores, and whose guide is Normal(loc, scale)."""
+
+    class WithSpareUnits(FactorModel):
+        def likelihood(self, z, x, covariates):
+            pyro.sample("spare", dist.Normal(torch.zeros_like(loc), 1.0).to_event(1))
+            return super().likelihood(z, x, covariates)
+
+        def more_guides(self, x):
+            pyro.sample("spare", dist.Normal(loc, scale).to_event(1))
+
+    return WithSpareUnits
+
+
 class MoreSites(FactorModel):
     """An offset z2 of all five values, and deterministic sites as users write them."""
 

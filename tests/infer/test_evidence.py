@@ -1,10 +1,9 @@
 """log p(x) and its stated error, where the importance weights are known to be log-normal."""
 
-import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from infer.programs import COVARIANCE, MARGINAL, SD, WEIGHT, FactorModel, Labelled, X, exact
+from infer.programs import COVARIANCE, MARGINAL, SD, WEIGHT, FactorModel, Labelled, X, exact, with_spare_units
 
 import pyro_eavae as ea
 from pyro_eavae.infer.ais import IMPORTANCE_DRAWS, anneal, held_out
@@ -97,15 +96,7 @@ def test_held_out_weighs_draws_from_a_good_guide_and_anneals_for_any_other():
 
 
 def test_held_out_anneals_where_many_small_errors_make_the_weights_uneven():
-    class WithSpareUnits(FactorModel):
-        def likelihood(self, z, x, covariates):
-            pyro.sample("spare", dist.Normal(torch.zeros(50), 1.0).to_event(1))
-            return super().likelihood(z, x, covariates)
-
-        def more_guides(self, x):
-            pyro.sample("spare", dist.Normal(torch.full((50,), 0.4), 1.0).to_event(1))
-
-    program = off_by(0, WithSpareUnits)
+    program = off_by(0, with_spare_units(torch.full((50,), 0.4), 1.0))
     assert not needs_refining(program, Observations(X)).any()
     assert held_out(program, Observations(X), temperatures=1)[0] == pytest.approx(TRUTH, abs=0.01)
 

@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 import torch
 from helpers import random_data
-from infer.programs import COVARIANCE, FactorModel, X
+from infer.programs import COVARIANCE, FactorModel, X, with_spare_units
 
 import pyro_eavae as ea
 from pyro_eavae.infer.guide_check import check_guide, needs_refining
@@ -68,15 +68,8 @@ def test_a_standalone_encoder_takes_covariates_and_trains_only_what_it_reads():
 
 
 def test_the_check_reports_each_sites_worst_element_and_one_bad_site_fails_it():
-    class WithSpareUnits(FactorModel):
-        def likelihood(self, z, x, covariates):
-            pyro.sample("spare", dist.Normal(torch.zeros(3), 1.0).to_event(1))
-            return super().likelihood(z, x, covariates)
-
-        def more_guides(self, x):
-            pyro.sample("spare", dist.Normal(0.0, torch.tensor([1, 0.7, 1])).to_event(1))
-
-    found = check_guide(WithSpareUnits(), Observations(X.repeat(3, 1)))
+    model = with_spare_units(torch.zeros(3), torch.tensor([1, 0.7, 1]))
+    found = check_guide(model(), Observations(X.repeat(3, 1)))
     error = 0.9 - (2 * scipy.stats.norm.cdf(0.7 * scipy.stats.norm.ppf(0.95)) - 1)
     assert found.coverage == pytest.approx({"z": 0.9, "spare": 0.9 - error / 3}, abs=1e-3)
     assert found.coverage_error == pytest.approx({"z": 0, "spare": error}, abs=5e-3)
